@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/requirements.txt))
+
+.PHONY: run test test-hosts lint check-install clean
+.SECONDARY:
+
+run: .venv/ready  ## train one network on NumPy, PyTorch and JAX
+	$(BIN)/python examples/digits.py --plot out/digits.png
+
+test: .venv/ready  ## the test suite
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-hosts: $(HOSTS:%=test-host-%)  ## the heavy frameworks, each in an environment of its own
+
+test-host-%: .venv-%/ready
+	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= tests/hosts/$*
+
+lint: .venv/ready  ## ruff on everything, mypy on the source
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/python tools/typecheck.py
+
+check-install: .venv/ready  ## every way to install, in clean environments outside the checkout
+	tools/check_install.sh
+
+clean:
+	rm -rf .venv .venv-* build dist out
+
+.venv/ready: requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -r $< -e .
+	touch $@
+
+.venv-%/ready: tests/hosts/%/requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -q -r $< -e .
+	touch $@
