@@ -1,0 +1,49 @@
+"""HIPS autograd, whose boxes stand in for NumPy arrays while a function is differentiated."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from xpoptim._backends.base import Backend
+from xpoptim._backends.numpy import NUMPY
+from xpoptim._typing import Array, DType
+
+
+class Autograd(Backend):
+    wraps_numpy = True
+
+    def dtype(self, name: str) -> DType:
+        return NUMPY.dtype(name)
+
+    def name_of(self, dtype: DType) -> str:
+        return NUMPY.name_of(dtype)
+
+    def widest_float(self, x: Array) -> DType:
+        return np.dtype("float64")
+
+    def device(self, x: Array) -> Any:
+        return None
+
+    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+        return None
+
+    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+        return np.array(values)
+
+    def astype(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else x.astype(dtype)
+
+    def copy(self, x: Array) -> Array:
+        return x * 1
+
+    def result(self, x: Array, others: Sequence[Array]) -> Array:
+        return NUMPY.result(x, others) if isinstance(x, np.ndarray | np.generic) else x
+
+    def is_mutable(self, x: Array) -> bool:
+        return False
+
+
+AUTOGRAD = Autograd("autograd", importlib.import_module("autograd.numpy"))

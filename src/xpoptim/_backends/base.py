@@ -1,0 +1,273 @@
+"""The backend for any library that follows the standard, and the base of the others."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import array_api_compat
+import numpy as np
+import numpy.typing as npt
+
+from xpoptim._typing import Array, DType, Namespace, Shape
+
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+"""The dtypes that a parameter may have, with their sizes in bytes."""
+
+_DTYPES = (
+    *("float32", "float64", "float16", "bfloat16", "bool", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_DLPACK_CPU = 1
+
+Target = Literal["cpu", "jit", "eager"]
+
+
+class Layout(NamedTuple):
+    """Where an array's elements lie, relative to its address. Strides count bytes."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    itemsize: int
+
+    def order(self) -> tuple[int, ...] | None:
+        """Return the axes from fastest to slowest if the elements fill one block, else None."""
+        if 0 in self.shape:
+            return ()
+        axes = sorted((i for i, n in enumerate(self.shape) if n > 1), key=self.strides.__getitem__)
+        expected = self.itemsize
+        for axis in axes:
+            if self.strides[axis] != expected:
+                return None
+            expected *= self.shape[axis]
+        return tuple(axes)
+
+    def span(self) -> tuple[int, int]:
+        """Return the offsets of the first byte and of the byte after the last."""
+        reach = [stride * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + self.itemsize
+
+    def repeats(self) -> bool:
+        """Tell whether two elements may share an address."""
+        covered = self.itemsize
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride < covered:
+                return 0 not in self.shape
+            covered += stride * max(n - 1, 0)
+        return False
+
+
+class Threads(NamedTuple):
+    """A library's own thread count and OpenMP entry point, where it has them."""
+
+    limit: int | None
+    openmp: Callable[[int, int, int, int], None] | None
+
+
+class Backend:
+    """One array library. The defaults use nothing but the standard."""
+
+    defers = False
+    """Whether its operators give way to an unknown right operand. The standard does not ask it."""
+
+    takes_numpy = False
+    """Whether NumPy arrays may stand in for its own in the state."""
+
+    wraps_numpy = False
+    """Whether its arrays are NumPy's in disguise, so that the two mix anywhere."""
+
+    indexes_rows = False
+    """Whether `put_rows` works, so that a sparse step can leave the other rows unread."""
+
+    def __init__(self, name: str, xp: Namespace) -> None:
+        self.name = name
+        self.xp = xp
+        self.overrides: dict[str, Callable[..., Array]] = {}
+
+    # Describing arrays
+
+    def dtype(self, name: str) -> DType:
+        return getattr(self.xp, name)
+
+    def name_of(self, dtype: DType) -> str:
+        known = (n for n in _DTYPES if hasattr(self.xp, n) and dtype == getattr(self.xp, n))
+        return next(known, str(dtype))
+
+    def dtype_name(self, x: Array) -> str:
+        return self.name_of(x.dtype)
+
+    def is_real(self, x: Array) -> bool:
+        name = self.dtype_name(x)
+        return name in FLOATS or name.startswith(("int", "uint"))
+
+    def working_dtype(self, param: Array) -> str:
+        """Name the dtype that a parameter is computed in."""
+        return "float64" if self.dtype_name(param) == "float64" else "float32"
+
+    def widest_float(self, x: Array) -> DType:
+        """Return float64 if the device of `x` has it, else float32."""
+        info = getattr(self.xp, "__array_namespace_info__", None)
+        has = info is None or "float64" in info().dtypes(device=self.device(x))
+        return self.dtype("float64" if has else "float32")
+
+    def device(self, x: Array) -> Any:
+        """Return what creation functions take as `device`, to make an array that mixes with `x`."""
+        return getattr(x, "device", None)
+
+    def same_place(self, x: Array, y: Array) -> bool:
+        return bool(self.device(x) == self.device(y))
+
+    def place(self, arrays: Sequence[Array]) -> Hashable:
+        """Return a key that is equal for parameters that one compiled call can update together."""
+        return str(self.device(arrays[0]))
+
+    def describe(self, arrays: Sequence[Array]) -> Hashable:
+        """Return all that a plan may depend on, addresses apart. This runs on every step."""
+        return tuple((tuple(x.shape), self.dtype_name(x), str(self.device(x))) for x in arrays)
+
+    def refusal(self, x: Array) -> str | None:
+        """Say what `x` is, if it is a kind of array that no step can take."""
+        known = all(isinstance(n, int | np.integer) for n in x.shape)
+        return None if known else "an array of unknown shape"
+
+    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
+        """Name the best target for one parameter's arrays; with "eager", say why."""
+        return "eager", f"there is no kernel for {self.name} arrays"
+
+    # Memory
+
+    def layout(self, x: Array) -> Layout | None:
+        """Return the layout of `x`, or None where its memory cannot be addressed."""
+        return None
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        """Return the address of each array. All must have a layout."""
+        raise NotImplementedError
+
+    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+        """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
+        if not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] != _DLPACK_CPU:
+            return None
+        if self.device(x) != self.device(self.xp.zeros(())):
+            return None
+        return np.from_dlpack(x)
+
+    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+        """Copy a NumPy array to the device of `like`."""
+        made = self.xp.asarray(
+            values.tolist(), dtype=self.dtype(values.dtype.name), **self.at(like)
+        )
+        return self.xp.reshape(made, values.shape)
+
+    def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
+        """Make the array that counts steps for parameters such as `like`."""
+        return self.from_host(values, like)
+
+    def beside(self, x: Array, like: Array) -> Array:
+        """Return the 0-d array `x` where it can be combined with `like`."""
+        return x if self.same_place(x, like) else array_api_compat.to_device(x, self.device(like))
+
+    def at(self, x: Array) -> dict[str, Any]:
+        """Return the keywords that make a creation function put its result beside `x`."""
+        device = self.device(x)
+        return {} if device is None else {"device": device}
+
+    def threads(self) -> Threads:
+        """Say how a CPU kernel should spread over cores without fighting this library."""
+        return Threads(None, None)
+
+    # Computing
+
+    def astype(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def copy(self, x: Array) -> Array:
+        return self.xp.astype(x, x.dtype, copy=True)
+
+    def empty_like(self, x: Array) -> Array:
+        """Allocate an array with the shape, dtype and memory order of `x`."""
+        return self.xp.empty_like(x)
+
+    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
+        """Return the total over all of `arrays`, as a 0-d array beside the first."""
+        xp, dtype = self.xp, self.dtype(max(map(self.working_dtype, arrays)))
+        totals = (xp.sum(xp.square(self.astype(x, dtype))) for x in arrays)
+        return xp.sum(xp.stack([self.beside(total, arrays[0]) for total in totals]))
+
+    def argument(self, x: Array) -> Array:
+        """Return `x` as a rule should get it."""
+        return x
+
+    def result(self, x: Array, others: Sequence[Array]) -> Array:
+        """Return what a rule made as an array of its own, sharing no memory with `others`."""
+        return self.copy(x) if self.is_mutable(x) else x
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Pass `function` this library's namespace first, and compile it if the library can."""
+        return partial(function, self.xp)
+
+    def pin(self, x: Array) -> Array:
+        """Keep a compiler from skipping the rounding that produced `x`."""
+        return x
+
+    def on_device(self, x: Array) -> AbstractContextManager[Any]:
+        """Return a context in which operations on `x` may run."""
+        return nullcontext()
+
+    def untracked(self) -> AbstractContextManager[Any]:
+        """Return a context in which operations record no autograd graph."""
+        return nullcontext()
+
+    # Writing
+
+    def is_mutable(self, x: Array) -> bool:
+        """Tell whether an in-place step overwrites arrays of this kind."""
+        if hasattr(x, "__dask_graph__"):
+            return False
+        try:
+            self.xp.zeros((1,), **self.at(x))[...] = 0
+        except (TypeError, ValueError, NotImplementedError):
+            return False
+        return True
+
+    def write_refusal(self, x: Array) -> str | None:
+        """Say why this array of a mutable kind cannot be overwritten, if it cannot."""
+        return None
+
+    def write(self, target: Array, value: Array) -> None:
+        target[...] = value
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell the library that a kernel wrote to these arrays behind its back."""
+
+    # Rows
+
+    def all_dense(self, arrays: Sequence[Array]) -> bool:
+        return True
+
+    def sparse_rows(self, x: Array) -> tuple[Array, Array] | Array:
+        """Return the library's own sparse array as (indices, values), or else as a dense array."""
+        raise NotImplementedError
+
+    def as_indices(self, indices: Array, values: Array) -> Array:
+        """Return integers of this library or of NumPy as an index for arrays beside `values`."""
+        if isinstance(indices, np.ndarray):
+            return self.from_host(indices.astype(np.int32), values)
+        return indices
+
+    def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
+        """Return `table`, which may be overwritten, with `values` added to its listed rows."""
+        xp = self.xp
+        rows = xp.arange(table.shape[0], dtype=indices.dtype, **self.at(table))
+        hits = xp.astype(rows[:, None] == indices[None, :], values.dtype)
+        flat = xp.reshape(values, (values.shape[0], math.prod(values.shape[1:])))
+        return table + xp.reshape(hits @ flat, table.shape)
+
+    def take_rows(self, table: Array, indices: Array) -> Array:
+        return table[indices]
+
+    def put_rows(self, table: Array, indices: Array, values: Array) -> Array:
+        """Return `table`, which may be overwritten, with its listed rows set to `values`."""
+        table[indices] = values
+        return table

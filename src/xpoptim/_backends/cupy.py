@@ -1,0 +1,68 @@
+"""CuPy."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+import numpy as np
+import numpy.typing as npt
+
+from xpoptim._backends.base import Backend, Layout
+from xpoptim._backends.numpy import NUMPY
+from xpoptim._typing import Array, DType
+
+_FACTS = attrgetter("shape", "strides", "dtype", "device.id")
+
+
+class CuPy(Backend):
+    indexes_rows = True
+
+    def dtype(self, name: str) -> DType:
+        return NUMPY.dtype(name)
+
+    def name_of(self, dtype: DType) -> str:
+        return NUMPY.name_of(dtype)
+
+    def describe(self, arrays: Sequence[Array]) -> Hashable:
+        return tuple(map(_FACTS, arrays))
+
+    def layout(self, x: Array) -> Layout | None:
+        return Layout(x.shape, x.strides, x.itemsize)
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [x.data.ptr for x in arrays]
+
+    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+        return None
+
+    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+        with like.device:
+            return cupy.array(values)
+
+    def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
+        # On the host: scalars are then computed without launching a kernel for each.
+        return np.array(values)
+
+    def on_device(self, x: Array) -> AbstractContextManager[Any]:
+        device: AbstractContextManager[Any] = cupy.cuda.Device(x.device.id)
+        return device
+
+    def result(self, x: Array, others: Sequence[Array]) -> Array:
+        return x.copy(order="K") if x.base is not None or any(x is y for y in others) else x
+
+    def is_mutable(self, x: Array) -> bool:
+        return True
+
+    def write(self, target: Array, value: Array) -> None:
+        with self.on_device(target):
+            target[...] = value
+
+    def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
+        cupy.add.at(table, indices, values)
+        return table
+
+
+CUPY = CuPy("CuPy", array_api_compat.cupy)

@@ -1,0 +1,193 @@
+"""PyTorch."""
+
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from xpoptim._backends.base import Backend, Layout, Target, Threads
+from xpoptim._backends.numpy import NUMPY
+from xpoptim._typing import Array, DType
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LAYOUT = attrgetter("layout")
+_FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
+
+
+def _transforming() -> bool:
+    """Tell whether something is recording operations, and so would miss a raw kernel's."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+@cache
+def _openmp() -> Callable[[int, int, int, int], None] | None:
+    """Find the entry point of torch's own thread pool.
+
+    Its workers spin for a while after each torch operation, so a second pool would compete with
+    them for cores. LLVM's and Intel's OpenMP runtimes export GNU's entry point too.
+    """
+    if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    prototype = ctypes.CFUNCTYPE(
+        None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    )
+    try:
+        return prototype(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    except (AttributeError, OSError):
+        return None
+
+
+def _sign(x: Array) -> Array:
+    # torch.sign drops NaN, and array-api-compat mends that with a masked write, which reads the
+    # device and fails on a DTensor.
+    return torch.where(torch.isnan(x), x, torch.sign(x))
+
+
+class Torch(Backend):
+    defers = True
+    indexes_rows = True
+
+    def __init__(self) -> None:
+        super().__init__("torch", array_api_compat.torch)
+        self.overrides["sign"] = _sign
+
+    def dtype(self, name: str) -> DType:
+        return getattr(torch, name)
+
+    def name_of(self, dtype: DType) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    def widest_float(self, x: Array) -> DType:
+        return torch.float32 if x.device.type == "mps" else torch.float64
+
+    def describe(self, arrays: Sequence[Array]) -> Hashable:
+        try:
+            strides = tuple(map(torch.Tensor.stride, arrays))
+        except RuntimeError:  # compressed sparse tensors have none
+            strides = tuple(x.stride() if x.layout is torch.strided else () for x in arrays)
+        negated = tuple(map(torch.Tensor.is_neg, arrays))
+        return (
+            tuple(map(_FACTS, arrays)),
+            strides,
+            negated,
+            torch.is_grad_enabled(),
+            _transforming(),
+        )
+
+    def refusal(self, x: Array) -> str | None:
+        return None if x.layout is torch.strided else f"a {x.layout} tensor"
+
+    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
+        if _transforming():
+            return "eager", "torch is transforming or tracing the step"
+        if not inplace and torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
+            return "eager", "the step records an autograd graph"
+        for x in arrays:
+            if type(x) not in _PLAIN:
+                return "eager", f"{type(x).__name__} is a tensor subclass"
+            if not x.is_cpu:
+                return "eager", f"there is no kernel for the {x.device.type} device"
+            if x.is_neg():
+                return "eager", "one of its tensors is lazily negated"
+        return "cpu", ""
+
+    def layout(self, x: Array) -> Layout | None:
+        if type(x) not in _PLAIN or x.is_meta or x.layout is not torch.strided or _transforming():
+            return None
+        size = x.element_size()
+        return Layout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, arrays))
+
+    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+        if type(x) not in _PLAIN or not x.is_cpu or _transforming():
+            return None
+        if x.requires_grad:
+            if torch.is_grad_enabled():
+                return None
+            x = x.detach()
+        if x.dtype is torch.bfloat16:
+            return np.asarray(x.view(torch.int16).numpy()).view(NUMPY.dtype("bfloat16"))
+        view: npt.NDArray[Any] = x.numpy()
+        return view
+
+    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+        if values.dtype.name == "bfloat16":
+            return self.from_host(values.view(np.int16), like).view(torch.bfloat16)
+        return torch.from_numpy(np.array(values, order="C")).to(like.device)
+
+    def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
+        # On the host, as in torch.optim: scalars are then computed without touching the device.
+        return torch.from_numpy(np.array(values))
+
+    def threads(self) -> Threads:
+        return Threads(torch.get_num_threads(), _openmp())
+
+    def astype(self, x: Array, dtype: DType) -> Array:
+        return x.to(dtype)
+
+    def copy(self, x: Array) -> Array:
+        return x.clone()
+
+    def empty_like(self, x: Array) -> Array:
+        return torch.empty_like(x)
+
+    def result(self, x: Array, others: Sequence[Array]) -> Array:
+        return x.clone() if x._base is not None or any(x is y for y in others) else x
+
+    def untracked(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def is_mutable(self, x: Array) -> bool:
+        return True
+
+    def write(self, target: Array, value: Array) -> None:
+        with _writing(target):
+            target.copy_(value)
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+    def all_dense(self, arrays: Sequence[Array]) -> bool:
+        return set(map(_LAYOUT, arrays)) <= {torch.strided}
+
+    def sparse_rows(self, x: Array) -> tuple[Array, Array] | Array:
+        if x.layout is torch.sparse_coo and x.sparse_dim() == 1:
+            return x._indices()[0], x._values()
+        return x.to_dense()
+
+    def as_indices(self, indices: Array, values: Array) -> Array:
+        if isinstance(indices, np.ndarray):
+            indices = self.from_host(indices.astype(np.int64), values)
+        return indices.to(values.device, torch.int64).contiguous()
+
+    def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
+        return table.index_add_(0, indices, values)
+
+    def take_rows(self, table: Array, indices: Array) -> Array:
+        return table.index_select(0, indices)
+
+    def put_rows(self, table: Array, indices: Array, values: Array) -> Array:
+        with _writing(table):
+            return table.index_copy_(0, indices, values)
+
+
+def _writing(target: Array) -> AbstractContextManager[Any]:
+    """Allow the write that a raw kernel would make, whichever mode made the tensor."""
+    return torch.inference_mode() if target.is_inference() else torch.no_grad()
+
+
+TORCH = Torch()

@@ -1,0 +1,1 @@
+"""The CPU lowering: LLVM IR for raw buffers, compiled with llvmlite."""

@@ -1,0 +1,197 @@
+"""A small writer of LLVM IR text, and the IR for each operation of a graph.
+
+Every value is a vector, even of one lane, so one piece of code serves the main loop, its tail and
+the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE, as in NumPy.
+"""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+ELEMENT = {
+    "float16": "i16",
+    "bfloat16": "i16",
+    "float32": "float",
+    "float64": "double",
+    "bool": "i1",
+}
+
+_INSTRUCTIONS = {
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
+    "divide": "fdiv",
+    "logical_and": "and",
+    "logical_or": "or",
+    "logical_xor": "xor",
+}
+_PREDICATES = {
+    "less": "olt",
+    "less_equal": "ole",
+    "greater": "ogt",
+    "greater_equal": "oge",
+    "equal": "oeq",
+    "not_equal": "une",
+}
+_INTRINSICS = {"abs": "fabs", "round": "rint"}
+_LIBM_ONLY = ("expm1", "log1p", "tanh")
+
+
+class Value(NamedTuple):
+    """An SSA value or a constant, of type <lanes x element>."""
+
+    text: str
+    element: str
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {self.element}>"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    def constant(self, number: float) -> "Value":
+        """Return `number` in every lane of this value's type."""
+        return constant(number, self.element, self.lanes)
+
+
+def constant(number: float, element: str, lanes: int) -> Value:
+    if element in ("float", "double"):
+        with np.errstate(over="ignore"):
+            exact = float(np.float32(number)) if element == "float" else number
+        text = "0x" + struct.pack(">d", exact).hex()
+    else:
+        text = str(int(number))
+    return Value(f"<{', '.join([f'{element} {text}'] * lanes)}>", element, lanes)
+
+
+class Writer:
+    """Collects the lines of a module."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._declarations: set[str] = set()
+        self._count = 0
+        self.block = ""
+
+    def text(self) -> str:
+        return "\n".join([*sorted(self._declarations), *self._lines])
+
+    def name(self, prefix: str = "%v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def let(self, instruction: str) -> str:
+        name = self.name()
+        self.line(f"{name} = {instruction}")
+        return name
+
+    def label(self, name: str) -> None:
+        self.line(f"{name}:")
+        self.block = name
+
+    # Instructions
+
+    def binary(self, instruction: str, a: Value, b: Value | float) -> Value:
+        b = b if isinstance(b, Value) else a.constant(b)
+        return a._replace(text=self.let(f"{instruction} {a}, {b.text}"))
+
+    def compare(self, predicate: str, a: Value, b: Value | float) -> Value:
+        instruction = "icmp" if a.element.startswith("i") else "fcmp"
+        return self.binary(f"{instruction} {predicate}", a, b)._replace(element="i1")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return a._replace(text=self.let(f"select {condition}, {a}, {b}"))
+
+    def convert(self, instruction: str, x: Value, element: str) -> Value:
+        return Value(self.let(f"{instruction} {x} to <{x.lanes} x {element}>"), element, x.lanes)
+
+    def lane(self, x: Value, index: int) -> Value:
+        text = self.let(f"shufflevector {x}, {x.type} poison, <1 x i32> <i32 {index}>")
+        return Value(text, x.element, 1)
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        text = self.let(f"shufflevector {x}, {x.type} poison, <{lanes} x i32> zeroinitializer")
+        return Value(text, x.element, lanes)
+
+    def pointer(self, base: str, element: str, index: str | int) -> str:
+        return self.let(f"getelementptr {element}, ptr {base}, i64 {index}")
+
+    def load(self, base: str, element: str, index: str | int, lanes: int = 1) -> Value:
+        at = self.pointer(base, element, index)
+        return Value(self.let(f"load <{lanes} x {element}>, ptr {at}, align 1"), element, lanes)
+
+    def store(self, x: Value, base: str, index: str | int) -> None:
+        self.line(f"store {x}, ptr {self.pointer(base, x.element, index)}, align 1")
+
+    def resize(self, x: Value, element: str) -> Value:
+        """Convert between bool, float and double."""
+        if x.element == element:
+            return x
+        if element == "i1":
+            return self.compare("une", x, 0)
+        if x.element == "i1":
+            return self.convert("uitofp", x, element)
+        return self.convert("fpext" if element == "double" else "fptrunc", x, element)
+
+    # The operations of a graph
+
+    def apply(self, op: str, *args: Value) -> Value:
+        a, b = args[0], args[-1]
+        if op in _INSTRUCTIONS:
+            return self.binary(_INSTRUCTIONS[op], a, b)
+        if op in _PREDICATES:
+            return self.compare(_PREDICATES[op], a, b)
+        match op:
+            case "where":
+                return self.select(*args)
+            case "logical_not":
+                return self.binary("xor", a, 1)
+            case "negative":
+                return a._replace(text=self.let(f"fneg {a}"))
+            case "maximum" | "minimum":  # NaN wins, from either side
+                wins = self.compare("ogt" if op == "maximum" else "olt", a, b)
+                return self.select(self.compare("uno", a, a), a, self.select(wins, a, b))
+            case "sign":  # zero and NaN stay as they are
+                unit = self.apply("copysign", a.constant(1), a)
+                return self.select(self.compare("one", a, 0), unit, a)
+            case "remainder":  # takes the divisor's sign, unlike frem
+                rest = self.binary("frem", a, b)
+                differ = self.binary("xor", self.compare("olt", rest, 0), self.compare("olt", b, 0))
+                wraps = self.binary("and", differ, self.compare("one", rest, 0))
+                return self.select(wraps, self.binary("fadd", rest, b), rest)
+        if op in _LIBM_ONLY:
+            return self._libm(op, a)
+        name = f"@llvm.{_INTRINSICS.get(op, op)}.v{a.lanes}f{32 if a.element == 'float' else 64}"
+        self._declarations.add(f"declare {a.type} {name}({', '.join(x.type for x in args)})")
+        return a._replace(text=self.let(f"call {a.type} {name}({', '.join(map(str, args))})"))
+
+    def power(self, base: Value, exponent: Value) -> Value:
+        """Raise to a uniform power. The commonest, 0.5, is a vector instruction, not a call."""
+        root, general, done = (self.name("power") for _ in range(3))
+        is_half = self.compare("oeq", self.lane(exponent, 0), 0.5)
+        self.line(
+            f"br i1 {self.let(f'extractelement {is_half}, i32 0')}, label %{root}, label %{general}"
+        )
+        arms = []
+        for label, op, args in ((root, "sqrt", [base]), (general, "pow", [base, exponent])):
+            self.label(label)
+            arms.append(f"[{self.apply(op, *args).text}, %{label}]")
+            self.line(f"br label %{done}")
+        self.label(done)
+        return base._replace(text=self.let(f"phi {base.type} {', '.join(arms)}"))
+
+    def _libm(self, function: str, x: Value) -> Value:
+        name = f"@{function}{'f' if x.element == 'float' else ''}"
+        self._declarations.add(f"declare {x.element} {name}({x.element})")
+        result = "poison"
+        for lane in range(x.lanes):
+            item = self.let(f"extractelement {x}, i32 {lane}")
+            item = self.let(f"call {x.element} {name}({x.element} {item})")
+            result = self.let(f"insertelement {x.type} {result}, {x.element} {item}, i32 {lane}")
+        return x._replace(text=result)

@@ -1,0 +1,109 @@
+"""A rule in two halves: what compiled code depends on, and the numbers that it is fed."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xpoptim._backends import backend_of
+from xpoptim._fields import Field
+from xpoptim._optimizer import Optimizer, hashable
+from xpoptim._typing import Array
+
+if TYPE_CHECKING:
+    from xpoptim._rule import Rule
+
+_RUN_TIME = object()
+
+
+class Form:
+    """A rule's class and static fields, with a gap for each scalar. It holds no scalar's value."""
+
+    def __init__(self, kind: type["Rule"], fields: dict[str, Any], size: int) -> None:
+        self.kind = kind
+        self.size = size
+        self._fields = fields
+        self._key = (kind, *map(hashable, fields.values()))
+        self._hash = hash(self._key)
+
+    @classmethod
+    def split(cls, rule: "Rule") -> tuple["Form", "Setting"]:
+        """Return the form of `rule`, and its scalars, those of its inner rules included."""
+        scalars: list[tuple[Field, Any]] = []
+
+        def hollow(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(hollow, value))
+            if not isinstance(value, Optimizer):
+                return value
+            if not hasattr(value, "_split"):
+                found = type(value).__name__
+                raise TypeError(f"{type(rule).__name__} can wrap only a Rule, found {found}")
+            form, setting = value._split
+            scalars.extend(setting.scalars)
+            return form
+
+        fields = {}
+        for key, field in rule._fields.items():
+            value = rule.__dict__[key]
+            if field.interval is None:
+                fields[key] = hollow(value)
+            elif field.is_off(value):
+                fields[key] = None
+            else:
+                fields[key] = _RUN_TIME
+                scalars.append((field, value))
+        return cls(type(rule), fields, len(scalars)), Setting(scalars)
+
+    def bind(self, scalars: Iterator[Any]) -> "Rule":
+        """Return the rule that `update` is called on, with `scalars` in the gaps."""
+
+        def fill(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(fill, value))
+            if isinstance(value, Form):
+                return value.bind(scalars)
+            return next(scalars) if value is _RUN_TIME else value
+
+        rule = object.__new__(self.kind)
+        rule.__dict__.update({key: fill(value) for key, value in self._fields.items()})
+        return rule
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Form) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Setting:
+    """The scalars of a rule, as they were given."""
+
+    def __init__(self, scalars: list[tuple[Field, Any]]) -> None:
+        self.scalars = scalars
+        literal = all(type(value) in (float, int) for _, value in scalars)
+        self.fixed = tuple(float(value) for _, value in scalars) if literal else None
+
+    def at(self, step: Array) -> tuple[Any, ...]:
+        """Return each scalar after `step` steps: a checked float, or an array off the host."""
+        if self.fixed is not None:
+            return self.fixed
+        return tuple(value_at(field, value, step) for field, value in self.scalars)
+
+
+def value_at(field: Field, value: Any, step: Array) -> Any:
+    """Evaluate one scalar."""
+    if not callable(value) or backend_of(value) is not None:
+        return field.read(value)
+    backend = backend_of(step)
+    host = None if backend is None else backend.host_view(step)
+    if host is None:
+        return field.read(value(step), " from its schedule")
+    try:
+        # NumPy computes in float64, so that one schedule gives the same numbers on every backend.
+        result = value(np.array(host))
+    except (TypeError, AttributeError):
+        if isinstance(step, np.ndarray):
+            raise
+        result = value(step)  # it is written for this backend alone
+    return field.read(result, f" from its schedule at step {host}")

@@ -1,0 +1,99 @@
+"""Validation of what may change on every step: where the arrays are."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends import Backend, Layout, backend_of
+from xpoptim._engine.call import Call, Ints, Leaf
+
+
+class Memory:
+    """Finds the addresses of a step's arrays, and refuses to write where two of them meet."""
+
+    def __init__(self, leaves: Sequence[Leaf], call: Call) -> None:
+        self._inplace = call.outline.inplace
+        self._leaves = {position: leaf for leaf in leaves for position in leaf.arrays}
+        self._written = {position for leaf in leaves for position in leaf.written}
+        self._layouts: dict[int, Layout] = {}
+        self._readers: dict[Backend, list[int]] = defaultdict(list)
+        self._opaque: list[int] = []
+        for position in sorted(self._leaves):
+            x = call.arrays[position]
+            backend = backend_of(x)
+            assert backend is not None
+            if (layout := backend.layout(x)) is None:
+                self._opaque.append(position)
+            elif 0 not in layout.shape:
+                self._layouts[position] = layout
+                self._readers[backend].append(position)
+        self._positions = np.array([p for group in self._readers.values() for p in group], int)
+        spans = [self._layouts[position].span() for position in self._positions]
+        self._first, self._last = np.array(spans, np.int64).reshape(-1, 2).T
+        self._writes = np.isin(self._positions, list(self._written))
+        self._verified: tuple[list[int] | None, Ints] = (None, self._first)
+
+    def locate(self, call: Call) -> bool:
+        """Set `call.addresses`. Return False if an array turns out to have no memory."""
+        arrays, found = call.arrays, []
+        if self._inplace and self._opaque:
+            self._refuse_repeats(arrays)
+        for backend, positions in self._readers.items():
+            everything = len(positions) == len(arrays)
+            found += backend.addresses(arrays if everything else [arrays[p] for p in positions])
+        known, call.addresses = self._verified
+        if found == known:
+            return True
+        bases = np.array(found, np.int64)
+        call.addresses = np.zeros(len(arrays), np.int64)
+        call.addresses[self._positions] = bases
+        complete = 0 not in found
+        if self._inplace and found:
+            self._refuse_overlaps(bases, call.addresses)
+        if complete:
+            self._verified = (found, call.addresses)
+        return complete
+
+    def _refuse_repeats(self, arrays: Sequence[Any]) -> None:
+        if len({id(arrays[position]) for position in self._opaque}) == len(self._opaque):
+            return
+        seen: dict[int, int] = {}
+        for position in self._opaque:
+            other = seen.setdefault(id(arrays[position]), position)
+            if other != position and {other, position} & self._written:
+                raise self._conflict(other, position, "are the same array")
+
+    def _refuse_overlaps(self, bases: Ints, addresses: Ints) -> None:
+        order = (bases + self._first).argsort(kind="stable")
+        starts, ends = (bases + self._first)[order], (bases + self._last)[order]
+        if (starts[1:] >= ends[:-1]).all():
+            return
+        # Spans meet. That is fine between gradients, and between views that interleave.
+        writes, positions = self._writes[order], self._positions[order]
+        reach = np.maximum.accumulate(ends)[:-1]
+        written_reach = np.maximum.accumulate(ends * writes)[:-1]
+        for i in 1 + np.flatnonzero(starts[1:] < np.where(writes[1:], reach, written_reach)):
+            for j in np.flatnonzero((ends[:i] > starts[i]) & (writes[:i] | writes[i])):
+                pair = sorted((positions[j], positions[i]))
+                ghosts = [_ghost(addresses[p], self._layouts[p]) for p in pair if addresses[p]]
+                if len(ghosts) == 2 and np.shares_memory(*ghosts):
+                    raise self._conflict(pair[0], pair[1], "share memory")
+
+    def _conflict(self, first: int, second: int, problem: str) -> ValueError:
+        one, other = (self._leaves[position].label(position) for position in (first, second))
+        return ValueError(f"cannot update in place: {one} and {other} {problem}")
+
+
+def _ghost(address: int, layout: Layout) -> Any:
+    """Describe memory to NumPy, to ask about its geometry. It may be a device's: never read it."""
+    interface = {
+        "version": 3,
+        "data": (int(address), True),
+        "typestr": f"|V{layout.itemsize}",
+        "shape": layout.shape,
+        "strides": layout.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,146 @@
+"""One step, from trees to trees."""
+
+import sys
+from dataclasses import replace
+from itertools import chain, compress
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+from xpoptim import _sparse
+from xpoptim._backends import all_arrays
+from xpoptim._engine.call import Call, Outline
+from xpoptim._engine.checks import GROW_STATE, owner
+from xpoptim._engine.model import MISSING, Model
+from xpoptim._engine.plan import Plan, plan_for
+from xpoptim._engine.state import check_layout
+from xpoptim._messages import parameter
+from xpoptim._sparse import RowSparse
+from xpoptim._typing import State, Tree
+
+if TYPE_CHECKING:
+    from xpoptim._rule import PerArray, Rule
+
+
+def step(
+    opt: "PerArray", params: Tree, grads: Tree, state: State, *, inplace: bool = False
+) -> tuple[Tree, State]:
+    """Implement `Optimizer.step`."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        # Dynamo can follow neither the planner nor a raw kernel, so the step runs between graphs.
+        result: tuple[Tree, State] = torch.compiler.disable(_step)(
+            opt, params, grads, state, inplace
+        )
+        return result
+    return _step(opt, params, grads, state, inplace)
+
+
+def _step(
+    opt: "PerArray", params: Tree, grads: Tree, state: State, inplace: bool
+) -> tuple[Tree, State]:
+    model = Model.of(params)
+    plan, call = planned(opt, model, grads, state, inplace)
+    plan.run(call)
+    if inplace and not call.results and call.counters[0] is state["step"]:
+        return params, state
+    names, results = call.outline.names, call.results
+    values = map(results.get, range(len(call.arrays)), call.arrays)
+    new_params = dict(zip(names, values, strict=False))  # zip stops without taking one too many
+    for _ in names:
+        next(values)
+    slots = {name: dict(held) for name, held in state["slots"].items()}
+    for name, keys in zip(names, call.outline.slot_names, strict=True):
+        slots[name] = dict(zip(keys, values, strict=False))
+    new = {**state, "step": call.counters[0], "slots": slots, "counts": call.counters[1]}
+    if "residuals" in state:
+        compensated = compress(names, call.outline.compensated)
+        new["residuals"] = {**state["residuals"], **dict(zip(compensated, values, strict=True))}
+    return model.rebuild(new_params), new
+
+
+def planned(
+    opt: "PerArray", model: Model, grads: Tree, state: State, inplace: bool
+) -> tuple[Plan, Call]:
+    """Validate a step and return it ready to run."""
+    check_layout(state)
+    call = _gather(opt, model, model.gradients(grads), state, bool(inplace))
+    plan = plan_for(call)
+    if plan.densify:
+        for index in plan.densify:
+            param = call.arrays[index]
+            backend = owner(param, "a parameter")
+            with backend.on_device(param):
+                dense = _sparse.dense(backend, call.sparse.pop(index), param)
+            call.arrays[len(call.outline.names) + index] = dense
+        sparse = tuple(item for item in call.outline.sparse if item[0] in call.sparse)
+        call.outline = call.outline._replace(sparse=sparse)
+        plan = plan_for(call)
+    return plan, call
+
+
+def _gather(opt: "PerArray", model: Model, grads: list[Any], state: State, inplace: bool) -> Call:
+    names, params = model.names, model.params
+    rules: list[Any] = opt._assign(names, params)
+    complete = all_arrays(grads)
+    if not complete:
+        for name, rule, grad in zip(names, rules, grads, strict=True):
+            if grad is MISSING and rule is not None:
+                raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
+        grads = [None if grad is MISSING else grad for grad in grads]
+    grads = opt._condition(names, params, grads, state["step"])
+    uniform = bool(rules) and rules[0] is not None and all(map(is_, rules, rules[1:]))
+    if not (complete and uniform):
+        moves = [r is not None and g is not None for r, g in zip(rules, grads, strict=True)]
+        names = tuple(compress(names, moves))
+        params, grads, rules = (list(compress(items, moves)) for items in (params, grads, rules))
+
+    sparse = {}
+    if not complete:
+        for index, grad in enumerate(grads):
+            if isinstance(grad, RowSparse):
+                sparse[index] = replace(grad, lazy=grad.lazy or _is_lazy(rules[index]))
+                grads[index] = grad.values[:0, ...]
+    try:
+        slots = list(map(state["slots"].__getitem__, names))
+        slot_arrays = list(chain.from_iterable([held.values() for held in slots]))
+    except KeyError as error:
+        what = parameter(error.args[0])
+        raise ValueError(f"the state has no slots for {what}. {GROW_STATE}") from None
+    except (AttributeError, TypeError):
+        raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
+    residuals = state.get("residuals", {})
+    compensated = tuple(map(residuals.__contains__, names))
+
+    distinct, positions = (rules[:1], (0,) * len(rules)) if uniform else _distinct(rules)
+    halves = [rule._split for rule in distinct]
+    outline = Outline(
+        names,
+        positions,
+        tuple(map(tuple, slots)),
+        compensated,
+        tuple((index, grad.lazy) for index, grad in sparse.items()),
+        tuple(form for form, _ in halves),
+        tuple(state["slots"]),
+        inplace,
+    )
+    arrays = [*params, *grads, *slot_arrays, *map(residuals.get, compress(names, compensated))]
+    scalars = [setting.at(state["step"]) for _, setting in halves]
+    return Call(outline, arrays, scalars, [state["step"], state["counts"]], sparse)
+
+
+def _is_lazy(rule: "Rule") -> bool:
+    return any(getattr(member, "lazy", False) for member in rule._walk())
+
+
+def _distinct(rules: list["Rule"]) -> tuple[list["Rule"], tuple[int, ...]]:
+    """Return each different rule once, and where each of `rules` is in that list."""
+    seen: dict[Any, int] = {}
+    distinct: list[Rule] = []
+    by_id = {}
+    for identity, rule in dict(zip(map(id, rules), rules, strict=True)).items():
+        form, setting = rule._split
+        # A selector function makes a new rule for every parameter; equal ones share a kernel call.
+        by_id[identity] = seen.setdefault((form, setting.fixed or identity), len(seen))
+        if by_id[identity] == len(distinct):
+            distinct.append(rule)
+    return distinct, tuple(map(by_id.__getitem__, map(id, rules)))

@@ -1,0 +1,46 @@
+"""Telling a user which path each parameter takes."""
+
+from xpoptim._engine.model import Model
+from xpoptim._engine.stepping import planned
+from xpoptim._messages import type_name
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import PerArray
+from xpoptim._typing import State, Tree
+
+
+def explain(
+    opt: Optimizer,
+    params: Tree,
+    grads: Tree = None,
+    state: State | None = None,
+    *,
+    inplace: bool = True,
+) -> str:
+    """Return text that says which path each parameter takes in a step, and why. No step is taken.
+
+    Args:
+        grads: By default, gradients are taken to be laid out like their parameters.
+        state: By default, a new state is made for the purpose.
+        inplace: Whether to explain an in-place step or a pure one.
+
+    >>> import numpy as np, xpoptim as xo
+    >>> print(xo.explain(xo.Adam(), {"w": np.ones((4, 3)), "b": np.ones(6)[::2]}))
+    w  Adam  fused: one compiled CPU kernel, 1 pass over memory
+    b  Adam  eager: parameter 'b' is a strided view
+    """
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"explain needs an optimizer first, found {type_name(opt)}")
+    if not isinstance(opt, PerArray) or not all(isinstance(x, PerArray) for x in opt._walk()):
+        return f"{type(opt).__name__} takes the whole model through a step of its own"
+    model = Model.of(params)
+    grads = dict(zip(model.names, model.params, strict=True)) if grads is None else grads
+    state = opt.init(params) if state is None else state
+    routes = planned(opt, model, grads, state, inplace)[0].routes
+    rows = []
+    for name, rule in zip(model.names, opt._assign(model.names, model.params), strict=True):
+        route = routes.get(name)
+        idle = "frozen" if rule is None else "skipped: its gradient is None"
+        path = idle if route is None else f"{route.path}: {route.reason}"
+        rows.append((name or "(array)", "-" if rule is None else type(rule).__name__, path))
+    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+    return "\n".join(f"{name:{widths[0]}}  {rule:{widths[1]}}  {path}" for name, rule, path in rows)

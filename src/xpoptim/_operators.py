@@ -1,0 +1,58 @@
+"""Python's operators for the stand-ins that a rule may be given in place of arrays."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+BINARY = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+_OTHERS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "neg": "negative",
+    "pos": "positive",
+    "abs": "abs",
+    "invert": "bitwise_invert",
+}
+SPELLED_AS_OPERATOR: dict[str, Callable[..., Any]] = {
+    function: getattr(operator, f"__{dunder}__") for dunder, function in (BINARY | _OTHERS).items()
+}
+
+
+class Operand:
+    """Routes every operator to `operate`, under the name of the standard's matching function."""
+
+    __slots__ = ()
+    __array_priority__ = 1000  # asks CuPy and NumPy's scalars to let the reflected operator run
+
+    def operate(self, function: str, *operands: Any) -> Any:
+        raise NotImplementedError
+
+
+def _forward(function: str) -> Callable[..., Any]:
+    return lambda self, *other: self.operate(function, self, *other)
+
+
+def _reflected(function: str) -> Callable[..., Any]:
+    return lambda self, other: self.operate(function, other, self)
+
+
+for _dunder, _function in (BINARY | _OTHERS).items():
+    setattr(Operand, f"__{_dunder}__", _forward(_function))
+for _dunder, _function in BINARY.items():
+    setattr(Operand, f"__r{_dunder}__", _reflected(_function))

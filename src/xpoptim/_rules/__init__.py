@@ -1,0 +1,1 @@
+"""The built-in rules, one file per family. They use only what a user's own rule can use."""

@@ -1,0 +1,97 @@
+"""Adafactor."""
+
+from typing import Annotated, Any, Literal
+
+from xpoptim._fields import Scalar
+from xpoptim._rules.shared import Beta, DecayMode, Descent, Limit, NonNegative, Update, average
+from xpoptim._typing import Array, Namespace, Shape, Slots
+
+
+class Adafactor(Descent):
+    """RMSprop in sublinear memory: a matrix keeps only the row and column means of g².
+
+        β = 1 − t^(beta2_decay), and R, C are moving averages of those means at the rate β
+        U = g / √max(RC / mean(R), ε₁²)
+        w ← w − min(η, 1/√t) · max(ε₂, rms(w)) · U / max(1, rms(U) / d)
+
+    An array that is not factored keeps the moving average of g² itself.
+
+    Args:
+        beta2_decay: The exponent above.
+        eps1: ε₁. `None` is the machine epsilon of the dtype that is computed in.
+        eps2: ε₂.
+        d: The bound on rms(U). `None` leaves it unbounded.
+        eps_mode: With "add", ε₁ is added to g² instead of being a floor.
+        relative_step: Whether η is capped at 1/√t.
+        scale_by_param: Whether the step is scaled by max(ε₂, rms(w)).
+        min_factored_size: Factor the two largest axes, if both are at least this long. `None`
+            factors the last two axes of every array that has two.
+        momentum: The rate of a moving average over the whole step.
+
+    Shazeer and Stern, "Adafactor: adaptive learning rates with sublinear memory cost", 2018.
+
+    >>> import numpy as np
+    >>> slots = Adafactor().init(np.ones((300, 200)))["slots"][""]
+    >>> {name: slot.shape for name, slot in slots.items()}
+    {'row_var': (300, 1), 'col_var': (1, 200)}
+    """
+
+    lr: NonNegative = 1e-2
+    beta2_decay: Annotated[Scalar, "(-inf, 0]"] = -0.8
+    eps1: NonNegative | None = None
+    eps2: NonNegative = 1e-3
+    d: Limit | None = 1.0
+    decay_mode: DecayMode = "decoupled"
+    eps_mode: Literal["floor", "add"] = "floor"
+    relative_step: bool = True
+    scale_by_param: bool = True
+    min_factored_size: int | None = None
+    momentum: Beta | None = None
+
+    def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
+        """Return the axes that `row_var` and `col_var` average over."""
+        if len(shape) < 2 or 0 in shape:
+            return None
+        if self.min_factored_size is None:
+            return len(shape) - 1, len(shape) - 2
+        *_, second, largest = sorted(range(len(shape)), key=shape.__getitem__)
+        return (largest, second) if shape[second] >= self.min_factored_size else None
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        slots = {} if self.momentum is None else {"exp_avg": xp.zeros_like(param)}
+        if (axes := self._factored_axes(param.shape)) is None:
+            return {"variance": xp.zeros_like(param)} | slots
+        row, col = (xp.zeros_like(xp.sum(param, axis=axis, keepdims=True)) for axis in axes)
+        return {"row_var": row, "col_var": col} | slots
+
+    def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        beta, square = 1 - t**self.beta2_decay, grad * grad
+        floor = None
+        if self.eps_mode == "floor":
+            floor = float(xp.finfo(param.dtype).eps) if self.eps1 is None else self.eps1
+        elif self.eps1 is not None:
+            square = square + self.eps1
+
+        if (axes := self._factored_axes(param.shape)) is None:
+            variance = slots["variance"] = average(beta, slots["variance"], square)
+        else:
+            for name, axis in zip(("row_var", "col_var"), axes, strict=True):
+                slots[name] = average(beta, slots[name], xp.mean(square, axis=axis, keepdims=True))
+            overall = xp.mean(slots["row_var"], axis=axes[1], keepdims=True)
+            overall = overall if floor is None else xp.maximum(overall, floor)
+            variance = slots["row_var"] / overall * slots["col_var"]  # R·C alone can underflow
+        u = grad / xp.sqrt(variance if floor is None else xp.maximum(variance, floor * floor))
+
+        rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
+        if self.scale_by_param:
+            rate = rate * xp.maximum(self.eps2, _rms(xp, param))
+        if self.d is not None:
+            rate = rate / xp.maximum(1.0, _rms(xp, u) / self.d)
+        if self.momentum is None:
+            return -rate * u, slots
+        slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
+        return -slots["exp_avg"], slots
+
+
+def _rms(xp: Namespace, x: Array) -> Array:
+    return xp.sqrt(xp.sum(x * x) if 0 in x.shape else xp.mean(x * x))

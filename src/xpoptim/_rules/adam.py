@@ -1,0 +1,251 @@
+"""Adam and its variants.
+
+In the formulas, m ← β₁m + (1 − β₁)g and v ← β₂v + (1 − β₂)g², and a hat means divided by 1 − βᵗ.
+"""
+
+from typing import Annotated
+
+from xpoptim._fields import Scalar
+from xpoptim._rule import bias_correction
+from xpoptim._rules.shared import (
+    Beta,
+    DecayMode,
+    Descent,
+    Limit,
+    NonNegative,
+    Update,
+    average,
+    debiased_nesterov,
+    root,
+    zeros,
+)
+from xpoptim._typing import Array, Namespace, Slots
+
+
+class Moments(Descent):
+    """A rule with Adam's two moving averages.
+
+    Args:
+        beta1: β₁.
+        beta2: β₂.
+        eps: ε, added to the root.
+        eps_root: Added under the root, which keeps the step differentiable at v = 0.
+        eps_before_debias: Add ε to √v and not to √v̂, which makes it larger in early steps.
+        decoupled_weight_decay: Another way to say `decay_mode="decoupled"`.
+    """
+
+    beta1: Beta = 0.9
+    beta2: Beta = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative | None = None
+    eps_before_debias: bool = False
+    decoupled_weight_decay: bool = False
+
+    @property
+    def _decay_mode(self) -> str | None:
+        mode = super()._decay_mode
+        return "decoupled" if mode and self.decoupled_weight_decay else mode
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        return zeros(xp, param, "exp_avg", "exp_avg_sq")
+
+    def _moments(self, grad: Array, exp_avg: Array, exp_avg_sq: Array) -> tuple[Array, Array]:
+        return average(self.beta1, exp_avg, grad), average(self.beta2, exp_avg_sq, grad * grad)
+
+    def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
+        return v * (1 / bias_correction(xp, self.beta2, t))
+
+    def _denominator(self, xp: Namespace, v_hat: Array, t: Array) -> Array:
+        eps = self.eps
+        if self.eps_before_debias:
+            eps = eps / xp.sqrt(bias_correction(xp, self.beta2, t))
+        return root(xp, v_hat, eps, self.eps_root)
+
+
+class Adam(Moments):
+    """Adaptive moment estimation.
+
+        w ← w − η m̂ / (√v̂ + ε)
+
+    Args:
+        amsgrad: Use the running maximum of v in place of v.
+        debiased_max: Take that maximum of v̂, not of v.
+        nesterov: Use β₁m + (1 − β₁)g in place of m. `NAdam` also corrects its bias.
+
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+
+    >>> import numpy as np
+    >>> opt, w = Adam(0.1), np.ones(1)
+    >>> opt.step(w, np.full(1, 50.0), opt.init(w))[0].round(6)
+    array([0.9])
+    """
+
+    amsgrad: bool = False
+    debiased_max: bool = False
+    nesterov: bool = False
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        extra = zeros(xp, param, "max_exp_avg_sq") if self.amsgrad else {}
+        return super().slots(xp, param) | extra
+
+    def _descend(
+        self,
+        xp: Namespace,
+        param: Array,
+        grad: Array,
+        t: Array,
+        exp_avg: Array,
+        exp_avg_sq: Array,
+        max_exp_avg_sq: Array = None,
+    ) -> Update:
+        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        slots = {"exp_avg": m, "exp_avg_sq": v}
+        v_hat = self._debiased(xp, v, t)
+        if self.amsgrad:
+            peak = xp.maximum(max_exp_avg_sq, v_hat if self.debiased_max else v)
+            slots["max_exp_avg_sq"] = peak
+            v_hat = peak if self.debiased_max else self._debiased(xp, peak, t)
+        if self.nesterov:
+            m = average(self.beta1, m, grad)
+        rate = self.lr / bias_correction(xp, self.beta1, t)
+        return -rate * m / self._denominator(xp, v_hat, t), slots
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay.
+
+        w ← w − η (m̂ / (√v̂ + ε) + λw)
+
+    Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+
+    >>> import numpy as np
+    >>> opt, w = AdamW(0.1, weight_decay=0.5), np.ones(1)
+    >>> opt.step(w, np.zeros(1), opt.init(w))[0]
+    array([0.95])
+    """
+
+    weight_decay: NonNegative | None = 1e-2
+    decay_mode: DecayMode = "decoupled"
+
+
+class NAdam(Moments):
+    """Adam with Nesterov momentum, which warms up.
+
+        μ_t = β₁(1 − ½·0.96^(ψt)) and Π_t = μ₁ ⋯ μ_t
+        w ← w − η (μ_{t+1} m / (1 − Π_{t+1}) + (1 − μ_t) g / (1 − Π_t)) / (√v̂ + ε)
+
+    Args:
+        momentum_decay: ψ. Infinity gives a constant momentum.
+
+    Dozat, "Incorporating Nesterov momentum into Adam", 2016.
+
+    >>> import numpy as np
+    >>> opt, w = NAdam(0.1), np.ones(1)
+    >>> opt.step(w, np.ones(1), opt.init(w))[0].round(4)
+    array([0.8944])
+    """
+
+    lr: NonNegative = 2e-3
+    momentum_decay: Limit = 4e-3
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        return super().slots(xp, param) | {"mu_product": xp.ones(())}
+
+    def _descend(
+        self,
+        xp: Namespace,
+        param: Array,
+        grad: Array,
+        t: Array,
+        exp_avg: Array,
+        exp_avg_sq: Array,
+        mu_product: Array,
+    ) -> Update:
+        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        mu, mu_next = (
+            self.beta1 * (1 - 0.5 * 0.96 ** (self.momentum_decay * s)) for s in (t, t + 1)
+        )
+        product = mu_product * mu
+        m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
+        change = -self.lr * m_hat / self._denominator(xp, self._debiased(xp, v, t), t)
+        return change, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
+
+
+class RAdam(Moments):
+    """Adam that rectifies the variance of its early steps, and so needs no warm-up.
+
+        ρ∞ = 2 / (1 − β₂) − 1 and ρ = ρ∞ − 2tβ₂ᵗ / (1 − β₂ᵗ)
+        r = √((ρ − 4)(ρ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρ))
+        w ← w − η r m̂ / (√v̂ + ε) once ρ is over the threshold, and w − η m̂ until then
+
+    Args:
+        threshold: The ρ above which the variance counts as tractable.
+        nesterov: Use m̂ one step ahead.
+
+    Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
+
+    >>> import numpy as np
+    >>> opt, w = RAdam(0.1), np.ones(1)
+    >>> opt.step(w, np.full(1, 2.0), opt.init(w))[0].round(6)
+    array([0.8])
+    """
+
+    eps_before_debias: bool = True
+    threshold: Annotated[Scalar, "[4, inf]"] = 5.0
+    nesterov: bool = False
+
+    def _descend(
+        self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
+    ) -> Update:
+        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        if self.nesterov:
+            m_hat = debiased_nesterov(xp, self.beta1, t, m, grad)
+        else:
+            m_hat = m * (1 / bias_correction(xp, self.beta1, t))
+        limit = 2 / (1 - self.beta2) - 1
+        rho = limit - 2 * t * xp.exp(t * xp.log(self.beta2)) / bias_correction(xp, self.beta2, t)
+        tractable = rho > self.threshold
+        ratio = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+        r = xp.sqrt(xp.where(tractable, ratio, 1.0))
+        denominator = xp.where(tractable, self._denominator(xp, self._debiased(xp, v, t), t), 1.0)
+        return -self.lr * r * m_hat / denominator, {"exp_avg": m, "exp_avg_sq": v}
+
+
+class Adamax(Descent):
+    """Adam with the infinity norm in place of the root mean square.
+
+        u ← max(β₂u, |g| + ε)
+        w ← w − η m̂ / u
+
+    Args:
+        beta1: β₁.
+        beta2: β₂.
+        eps: ε.
+        eps_outside_max: Keep ε out of u, and divide by u + ε.
+
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+
+    >>> import numpy as np
+    >>> opt, w = Adamax(0.1), np.ones(1)
+    >>> opt.step(w, np.full(1, -3.0), opt.init(w))[0].round(6)
+    array([1.1])
+    """
+
+    lr: NonNegative = 2e-3
+    beta1: Beta = 0.9
+    beta2: Beta = 0.999
+    eps: NonNegative = 1e-8
+    eps_outside_max: bool = False
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        return zeros(xp, param, "exp_avg", "exp_inf")
+
+    def _descend(
+        self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_inf: Array
+    ) -> Update:
+        m = average(self.beta1, exp_avg, grad)
+        magnitude = xp.abs(grad) if self.eps_outside_max else xp.abs(grad) + self.eps
+        u = xp.maximum(self.beta2 * exp_inf, magnitude)
+        rate = self.lr / bias_correction(xp, self.beta1, t)
+        change = -rate * m / (u + self.eps if self.eps_outside_max else u)
+        return change, {"exp_avg": m, "exp_inf": u}

@@ -1,0 +1,90 @@
+"""RMSprop."""
+
+from xpoptim._rule import bias_correction
+from xpoptim._rules.shared import (
+    Descent,
+    Fraction,
+    NonNegative,
+    Update,
+    average,
+    heavy_ball,
+    root,
+    zeros,
+)
+from xpoptim._typing import Array, Namespace, Slots
+
+
+class RMSprop(Descent):
+    """Steps divided by a moving root mean square of the gradient.
+
+        v ← αv + (1 − α)g²
+        b ← μb + g / (√v + ε)
+        w ← w − ηb
+
+    Args:
+        alpha: α.
+        eps: ε, added to the root.
+        eps_root: Added under the root.
+        momentum: μ. Without it there is no buffer.
+        centered: Subtract the square of the gradient's moving average from v.
+        initial_square_avg: Where v starts.
+        debias: Divide the moving averages by 1 − αᵗ.
+        nesterov: Look ahead along the momentum.
+        lr_in_momentum: Accumulate steps with their η, so that a new η reaches only new gradients.
+
+    Tieleman and Hinton, "Neural networks for machine learning", lecture 6.5, 2012.
+
+    >>> import numpy as np
+    >>> opt, w = RMSprop(0.01), np.ones(1)
+    >>> opt.step(w, np.ones(1), opt.init(w))[0].round(6)
+    array([0.9])
+    """
+
+    lr: NonNegative = 1e-2
+    alpha: Fraction = 0.99
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative | None = None
+    momentum: NonNegative | None = 0.0
+    centered: bool = False
+    initial_square_avg: NonNegative = 0.0
+    debias: bool = False
+    nesterov: bool = False
+    lr_in_momentum: bool = False
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        extra = ["momentum_buffer"] * (self.momentum is not None) + ["grad_avg"] * self.centered
+        return {"square_avg": xp.full_like(param, self.initial_square_avg)} | zeros(
+            xp, param, *extra
+        )
+
+    def _descend(
+        self,
+        xp: Namespace,
+        param: Array,
+        grad: Array,
+        t: Array,
+        square_avg: Array,
+        momentum_buffer: Array = None,
+        grad_avg: Array = None,
+    ) -> Update:
+        def debiased(mean: Array) -> Array:
+            return mean / bias_correction(xp, self.alpha, t) if self.debias else mean
+
+        slots = {"square_avg": average(self.alpha, square_avg, grad * grad)}
+        variance = debiased(slots["square_avg"])
+        if self.centered:
+            slots["grad_avg"] = average(self.alpha, grad_avg, grad)
+            # Under a steady gradient, rounding can take the difference below zero.
+            variance = xp.maximum(variance - debiased(slots["grad_avg"]) ** 2, 0.0)
+        direction = grad / root(xp, variance, self.eps, self.eps_root)
+        if self.momentum is None:
+            return -self.lr * direction, slots
+        change, buffer = heavy_ball(
+            direction,
+            momentum_buffer,
+            self.lr,
+            self.momentum,
+            nesterov=self.nesterov,
+            lr_in_momentum=self.lr_in_momentum,
+        )
+        return change, slots | buffer

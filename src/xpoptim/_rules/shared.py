@@ -1,0 +1,121 @@
+"""What the rules have in common: gradient conditioning, weight decay and a few formulas."""
+
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal, TypeAlias
+
+from xpoptim._fields import Scalar
+from xpoptim._rule import Rule, bias_correction
+from xpoptim._typing import Array, Namespace, Slots
+
+NonNegative: TypeAlias = Annotated[Scalar, "[0, inf)"]
+Limit: TypeAlias = Annotated[Scalar, "[0, inf]"]
+Beta: TypeAlias = Annotated[Scalar, "[0, 1)"]
+Fraction: TypeAlias = Annotated[Scalar, "[0, 1]"]
+DecayMode: TypeAlias = Literal["l2", "decoupled", "unscaled", "shrink"]
+
+Update: TypeAlias = tuple[Array, Slots]
+
+
+class Descent(Rule):
+    """A rule that prepares the gradient and decays the weight around its own step S(w, g).
+
+    Args:
+        lr: The learning rate η.
+        maximize: Negate the gradient.
+        grad_scale: Then multiply it by this.
+        clip_norm: Then scale it so that its own 2-norm is at most this.
+        clip_value: Then clip each element to this magnitude.
+        weight_decay: The decay rate λ.
+        decay_mode: "l2" is w − S(w, g + λw). "decoupled" is w − S(w, g) − ηλw, and "unscaled" the
+            same without η. "shrink" is w′ − S(w′, g) with w′ = w − ηλw.
+    """
+
+    lr: NonNegative = 1e-3
+    _: KW_ONLY
+    weight_decay: NonNegative | None = 0.0
+    decay_mode: DecayMode = "l2"
+    maximize: bool = False
+    grad_scale: Scalar | None = None
+    clip_norm: Limit | None = None
+    clip_value: Limit | None = None
+
+    def _descend(
+        self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
+    ) -> Update:
+        """Return −S(w, g) and the new slots."""
+        raise NotImplementedError
+
+    @property
+    def _decay_mode(self) -> str | None:
+        return None if self.weight_decay is None else self.decay_mode
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
+    ) -> Update:
+        if self.maximize:
+            grad = -grad
+        if self.grad_scale is not None:
+            grad = self.grad_scale * grad
+        if self.clip_norm is not None:
+            size = norm(xp, grad)
+            grad = grad * xp.where(size <= self.clip_norm, 1.0, self.clip_norm / nonzero(xp, size))
+        if self.clip_value is not None:
+            grad = xp.clip(grad, -self.clip_value, self.clip_value)
+
+        mode = self._decay_mode
+        if mode == "l2":
+            grad = grad + self.weight_decay * param
+        if mode not in ("decoupled", "unscaled", "shrink"):
+            return self._descend(xp, param, grad, t, *args, **slots)
+        rate = self.weight_decay if mode == "unscaled" else self.lr * self.weight_decay
+        decay = rate * param
+        start = param - decay if mode == "shrink" else param
+        change, slots = self._descend(xp, start, grad, t, *args, **slots)
+        return change - decay, slots
+
+
+def zeros(xp: Namespace, param: Array, *names: str) -> Slots:
+    return {name: xp.zeros_like(param) for name in names}
+
+
+def average(beta: Scalar, old: Array, new: Array) -> Array:
+    """One step of an exponential moving average."""
+    return beta * old + (1 - beta) * new
+
+
+def root(xp: Namespace, square: Array, eps: Scalar, eps_root: Scalar | None) -> Array:
+    """√(square + ε_root) + ε."""
+    return xp.sqrt(square if eps_root is None else square + eps_root) + eps
+
+
+def heavy_ball(
+    direction: Array,
+    buffer: Array,
+    lr: Scalar,
+    momentum: Scalar,
+    *,
+    nesterov: bool,
+    lr_in_momentum: bool,
+    admitted: Scalar | None = None,
+) -> Update:
+    """Step along `direction` with momentum, of which the buffer takes the share `admitted`."""
+    if lr_in_momentum:
+        direction = lr * direction
+    buffer = momentum * buffer + (direction if admitted is None else admitted * direction)
+    velocity = direction + momentum * buffer if nesterov else buffer
+    return -velocity if lr_in_momentum else -lr * velocity, {"momentum_buffer": buffer}
+
+
+def debiased_nesterov(xp: Namespace, beta: Scalar, t: Array, mean: Array, grad: Array) -> Array:
+    """The moving average one step ahead, with each of its two parts corrected for its own bias."""
+    ahead = beta / bias_correction(xp, beta, t + 1)
+    return ahead * mean + (1 - beta) / bias_correction(xp, beta, t) * grad
+
+
+def norm(xp: Namespace, x: Array) -> Array:
+    return xp.sqrt(xp.sum(x * x))
+
+
+def nonzero(xp: Namespace, x: Array) -> Array:
+    """A divisor for a branch that `where` drops at x = 0, whose derivative must still be finite."""
+    return xp.where(x == 0, 1.0, x)

@@ -1,0 +1,107 @@
+"""Walking nests of parameters, and giving each leaf its dotted name."""
+
+import copy
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from xpoptim._backends import all_arrays, backend_of
+from xpoptim._sparse import RowSparse
+from xpoptim._typing import Tree
+
+_Build = Callable[[Iterator[Any]], Tree]
+
+
+class Flat(NamedTuple):
+    """A tree taken apart. `None` and other things that are not arrays count as leaves."""
+
+    names: tuple[str, ...]
+    leaves: list[Any]
+    build: _Build
+
+    def rebuild(self, leaves: Sequence[Any]) -> Tree:
+        """Return a tree of the same structure that holds `leaves`."""
+        return self.build(iter(leaves))
+
+
+def flatten(tree: Tree) -> Flat:
+    """List the leaves of `tree` in order, with their names.
+
+    >>> flatten({"encoder": [{"weight": 1.0}], "scale": None}).names
+    ('encoder.0.weight', 'scale')
+    """
+    if type(tree) is list and all_arrays(tree):
+        return Flat(_positions(len(tree)), list(tree), list)
+    if type(tree) is dict and all_arrays(tree.values()) and set(map(type, tree)) <= {str}:
+        keys = tuple(tree)
+        return Flat(keys, list(tree.values()), lambda new: dict(zip(keys, new, strict=True)))
+    names: list[str] = []
+    leaves: list[Any] = []
+    build = _walk(tree, None, names, leaves)
+    if len(set(names)) < len(names):
+        name = Counter(names).most_common(1)[0][0]
+        raise ValueError(f"two paths in the tree give the name {name!r}: rename one of them")
+    return Flat(tuple(names), leaves, build)
+
+
+@lru_cache(maxsize=64)
+def _positions(length: int) -> tuple[str, ...]:
+    return tuple(map(str, range(length)))
+
+
+def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any]) -> _Build:
+    opened = None if backend_of(node) is not None else _open(node)
+    if opened is None:
+        names.append(path or "")
+        leaves.append(node)
+        return next
+    keys, children, close = opened
+    prefix = "" if path is None else f"{path}."
+    builds = [
+        _walk(child, path if key is _UNNAMED else f"{prefix}{key}", names, leaves)
+        for key, child in zip(keys, children, strict=True)
+    ]
+    return lambda new: close([build(new) for build in builds])
+
+
+_UNNAMED = object()
+_Opened = tuple[Sequence[Any], Sequence[Any], Callable[[list[Any]], Any]]
+
+
+def _open(node: Any) -> _Opened | None:
+    """Return a container's keys and children, and a function that makes one like it."""
+    if isinstance(node, dict):
+        keys = list(node)
+        return keys, list(node.values()), lambda new: _refill(node, keys, new)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return node._fields, node, lambda new: type(node)(*new)
+    if type(node) in (list, tuple):
+        return range(len(node)), node, type(node)
+    if node is None or isinstance(node, RowSparse):
+        return None
+    opened = _open_pytree(node) if "jax" in sys.modules else None
+    if opened is None and isinstance(node, list | tuple):
+        return range(len(node)), node, type(node)
+    return opened
+
+
+def _refill(model: dict[Any, Any], keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+    # A copy keeps a subclass's own attributes, such as a defaultdict's factory.
+    filled = {} if type(model) is dict else copy.copy(model)
+    filled.update(zip(keys, values, strict=True))
+    return filled
+
+
+def _open_pytree(node: Any) -> _Opened | None:
+    tree_util = sys.modules["jax"].tree_util
+    pairs, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if len(pairs) == 1 and not pairs[0][0]:
+        return None
+    children = [child for _, child in pairs]
+    # nnx hands over `kernel.value` at init and a bare `kernel` afterwards: one name for both.
+    if isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ())):
+        return [_UNNAMED], children, structure.unflatten
+    keys = [tree_util.keystr(path, simple=True) for path, _ in pairs]
+    return keys, children, structure.unflatten

@@ -1,0 +1,11 @@
+"""Names for what the type checker cannot see: arrays come from libraries that may be absent."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Namespace: TypeAlias = Any
+Tree: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Slots: TypeAlias = dict[str, Array]
+State: TypeAlias = dict[str, Any]

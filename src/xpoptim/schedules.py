@@ -1,0 +1,321 @@
+"""Values that change with the number of completed steps, for any `Scalar` hyperparameter.
+
+Each schedule is a frozen, picklable value. Call it with a Python int or a 0-d integer array of any
+library, traced ones included. Past its last step, a schedule keeps its last value.
+
+>>> from xpoptim import schedules
+>>> lr = schedules.warmup(schedules.cosine(1.0, steps=100), steps=10)
+>>> [round(lr(step), 6) for step in (0, 5, 10, 60, 110, 500)]
+[0.0, 0.5, 1.0, 0.5, 0.0, 0.0]
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from itertools import pairwise
+from typing import Any, dataclass_transform
+
+import numpy as np
+
+from xpoptim._backends import NUMPY, backend_of
+from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._typing import Array, Namespace
+
+__all__ = [
+    "constant",
+    "cosine",
+    "cosine_restarts",
+    "exponential",
+    "inverse_sqrt",
+    "join",
+    "linear",
+    "one_cycle",
+    "piecewise",
+    "polynomial",
+    "table",
+    "warmup",
+]
+
+_Piece = float | Callable[[Array], Array]
+
+
+@dataclass_transform(frozen_default=True)
+class _Schedule:
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True)
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if field.name in ("values", "boundaries", "schedules"):
+                self.__dict__[field.name] = tuple(self._plain(field.name, item) for item in value)
+            elif not isinstance(value, bool):
+                self.__dict__[field.name] = self._plain(field.name, value)
+        if not getattr(self, "steps", 1) > 0 and not isinstance(self, warmup):
+            self._refuse(f"steps must be positive, found {self.__dict__['steps']}")
+        self._check()
+
+    def _plain(self, name: str, value: Any) -> Any:
+        """Turn NumPy's numbers into Python's. Arrays pass, so that a traced peak rate works."""
+        if isinstance(value, numbers.Real):
+            if math.isnan(value):
+                self._refuse(f"{name} is NaN")
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        if getattr(value, "shape", None) == () or (callable(value) and name.startswith("schedule")):
+            return value
+        raise TypeError(f"{type(self).__name__}: {name} must be a number, found {value!r}")
+
+    def _check(self) -> None:
+        """Check the fields that only this schedule has."""
+
+    def _refuse(self, problem: str) -> None:
+        raise ValueError(f"{type(self).__name__}: {problem}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        """Return the value, given the step as a floating 0-d value of `xp`."""
+        raise NotImplementedError
+
+    def __call__(self, step: Array) -> Array:
+        backend = backend_of(step) or NUMPY
+        xp = EagerNamespace(backend, step, backend.name_of(backend.widest_float(step)))
+        with np.errstate(all="ignore"):
+            value = self._at(xp, xp.number(float(step) if backend is NUMPY else step))
+        return xp.operand(value) if backend is NUMPY else xp.array(value)
+
+
+def _progress(xp: Namespace, step: Array, steps: float) -> Array:
+    return xp.minimum(xp.maximum(step / steps, 0.0), 1.0)
+
+
+def _blend(start: Array, end: Array, share: Array) -> Array:
+    """Exactly `start` at a share of 0, and exactly `end` at 1."""
+    return start * (1 - share) + end * share
+
+
+def _half_cosine(xp: Namespace, start: Array, end: Array, progress: Array) -> Array:
+    return _blend(start, end, (1 - xp.cos(math.pi * progress)) / 2)
+
+
+def _piece_at(piece: _Piece, xp: Namespace, step: Array) -> Array:
+    if isinstance(piece, _Schedule):
+        return piece._at(xp, step)
+    if not callable(piece):
+        return xp.number(piece)
+    return xp.number(piece(xp.array(xp.astype(step, xp.dtype("int32")))))
+
+
+class constant(_Schedule):
+    """Always `value`. In a `Scalar | None` field, `constant(0)` keeps the term and its slots."""
+
+    value: float
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return xp.number(self.value)
+
+
+class linear(_Schedule):
+    """A straight line from `start` to `end` over `steps` steps."""
+
+    start: float
+    end: float
+    steps: int
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _blend(self.start, self.end, _progress(xp, step, self.steps))
+
+
+class polynomial(_Schedule):
+    """end + (start − end)·(1 − step/steps)^power."""
+
+    start: float
+    end: float
+    power: float
+    steps: int
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _blend(self.end, self.start, (1 - _progress(xp, step, self.steps)) ** self.power)
+
+
+class cosine(_Schedule):
+    """Half a cosine wave from `start` to `end` over `steps` steps."""
+
+    start: float
+    steps: int
+    _: KW_ONLY
+    end: float = 0.0
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _half_cosine(xp, self.start, self.end, _progress(xp, step, self.steps))
+
+
+class cosine_restarts(_Schedule):
+    """`cosine` again and again: each cycle `growth` times as long, from `decay` times as high."""
+
+    start: float
+    steps: int
+    _: KW_ONLY
+    end: float = 0.0
+    growth: float = 1.0
+    decay: float = 1.0
+
+    def _check(self) -> None:
+        if self.growth < 1:
+            self._refuse(f"growth must be at least 1, found {self.growth}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        def begins(cycle: Array) -> Array:
+            lengths = cycle if self.growth == 1 else (self.growth**cycle - 1) / (self.growth - 1)
+            return self.steps * lengths
+
+        cycle = step / self.steps
+        if self.growth != 1:
+            cycle = xp.log1p(cycle * (self.growth - 1)) / math.log(self.growth)
+        # Rounding could put a cycle's first step at the end of the one before.
+        cycle = xp.round(cycle)
+        cycle = xp.where(step + 0.25 < begins(cycle), cycle - 1, cycle)
+        progress = _progress(xp, step - begins(cycle), self.steps * self.growth**cycle)
+        return _half_cosine(xp, self.start * self.decay**cycle, self.end, progress)
+
+
+class exponential(_Schedule):
+    """start·rate^(step/steps). With `staircase`, the exponent is rounded down."""
+
+    start: float
+    steps: int
+    rate: float
+    _: KW_ONLY
+    staircase: bool = False
+
+    def _check(self) -> None:
+        if isinstance(self.rate, int | float) and self.rate < 0:
+            self._refuse(f"rate must not be negative, found {self.rate}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        # Half a step keeps a division that a compiler made inexact from missing a stair.
+        exponent = xp.floor((step + 0.5) / self.steps) if self.staircase else step / self.steps
+        return self.start * self.rate**exponent
+
+
+class inverse_sqrt(_Schedule):
+    """`start` for the first `steps` steps, then start·√(steps/step)."""
+
+    start: float
+    steps: int = 1
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return self.start * xp.sqrt(self.steps / xp.maximum(step, self.steps))
+
+
+class one_cycle(_Schedule):
+    """Cosine from peak/`start_divisor` up to `peak` and down to peak/`end_divisor`.
+
+    The peak comes after the fraction `rise` of the `steps`.
+    """
+
+    peak: float
+    steps: int
+    _: KW_ONLY
+    rise: float = 0.3
+    start_divisor: float = 25.0
+    end_divisor: float = 2.5e5
+
+    def _check(self) -> None:
+        if not 0 < self.rise < 1:
+            self._refuse(f"rise must be in (0, 1), found {self.rise}")
+        if min(self.start_divisor, self.end_divisor) <= 0:
+            self._refuse("start_divisor and end_divisor must be positive")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        top = self.rise * self.steps
+        up = _half_cosine(xp, self.peak / self.start_divisor, self.peak, _progress(xp, step, top))
+        falling = _progress(xp, step - top, self.steps - top)
+        down = _half_cosine(xp, self.peak, self.peak / self.end_divisor, falling)
+        return xp.where(step < top, up, down)
+
+
+class table(_Schedule):
+    """`values[step]`."""
+
+    values: Sequence[float]
+
+    def _check(self) -> None:
+        if not self.values:
+            self._refuse("values is empty")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        index = xp.minimum(xp.maximum(step, 0.0), len(self.values) - 1)
+        if xp.backend is NUMPY:
+            return xp.number(self.values[int(index)])
+        index = xp.reshape(xp.astype(index, xp.dtype("int32")), (1,))
+        return xp.take(xp.asarray(self.values, dtype=xp.working), index)[0]
+
+
+def _check_boundaries(
+    schedule: _Schedule, pieces: Sequence[Any], boundaries: Sequence[int]
+) -> None:
+    if len(pieces) != len(boundaries) + 1:
+        schedule._refuse(
+            f"{len(boundaries)} boundaries part {len(boundaries) + 1} pieces, found {len(pieces)}"
+        )
+    if any(early >= late for early, late in pairwise((-1, *boundaries))):
+        schedule._refuse(f"boundaries must increase from 0 on, found {boundaries}")
+
+
+def _joined(
+    pieces: Sequence[_Piece], boundaries: Sequence[int], xp: Namespace, step: Array
+) -> Array:
+    value = _piece_at(pieces[0], xp, step)
+    for piece, boundary in zip(pieces[1:], boundaries, strict=True):
+        later = _piece_at(piece, xp, xp.maximum(step - boundary, 0.0))
+        value = xp.where(step < boundary, value, later)
+    return value
+
+
+class piecewise(_Schedule):
+    """`values[0]` at first, and `values[i + 1]` from step `boundaries[i]` on."""
+
+    values: Sequence[float]
+    boundaries: Sequence[int]
+
+    def _check(self) -> None:
+        _check_boundaries(self, self.values, self.boundaries)
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _joined(self.values, self.boundaries, xp, step)
+
+
+class join(_Schedule):
+    """`schedules[0]` at first, and `schedules[i + 1]` from step `boundaries[i]` on.
+
+    Each counts its own steps from 0. A number stands for a constant.
+    """
+
+    schedules: Sequence[_Piece]
+    boundaries: Sequence[int]
+
+    def _check(self) -> None:
+        _check_boundaries(self, self.schedules, self.boundaries)
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _joined(self.schedules, self.boundaries, xp, step)
+
+
+class warmup(_Schedule):
+    """A line from `start` to the first value of `schedule` over `steps` steps, then `schedule`.
+
+    The schedule, which may be a number, counts its own steps from the end of the warm-up.
+    """
+
+    schedule: _Piece
+    steps: int
+    _: KW_ONLY
+    start: float = 0.0
+
+    def _check(self) -> None:
+        if self.steps < 0:
+            self._refuse(f"steps must not be negative, found {self.steps}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        value = _piece_at(self.schedule, xp, xp.maximum(step - self.steps, 0.0))
+        return _blend(self.start, value, _progress(xp, step, self.steps)) if self.steps else value

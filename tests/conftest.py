@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+# Before anything imports JAX or Keras. Tests ask for float64 through the `x64` fixture.
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+@pytest.fixture
+def x64():
+    import jax
+
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["fused", "eager"])
+def path(request, monkeypatch):
+    """Run a test with compiled kernels on, and again with them off."""
+    monkeypatch.setenv("XPOPTIM_FUSE", "1" if request.param == "fused" else "0")
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["pure", "inplace"])
+def inplace(request):
+    return request.param
