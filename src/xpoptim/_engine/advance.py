@@ -20,12 +20,18 @@ Spec = tuple[str, Shape]
 
 
 def advance(
-    rule: "Rule", xp: Namespace, t: Any, slot_names: Sequence[str], arrays: Sequence[Any]
+    rule: "Rule",
+    xp: Namespace,
+    t: Any,
+    slot_names: Sequence[str],
+    arrays: Sequence[Any],
+    additive: bool,
 ) -> list[Any]:
     """Return the new parameter, slots and residual.
 
     Args:
         arrays: The parameter, its gradient, its slots, and its residual if it has one.
+        additive: Return the change in place of the new parameter.
     """
     param, grad, *stored = arrays
     residual = stored.pop() if len(stored) > len(slot_names) else None
@@ -43,7 +49,7 @@ def advance(
     if tuple(getattr(change, "shape", ())) not in (tuple(param.shape), ()):
         raise ValueError(_misfit(rule, "a change", change, param))
 
-    exact = weight + xp.astype(change, xp.working)
+    exact = (xp.zeros_like(weight) if additive else weight) + xp.astype(change, xp.working)
     results = [xp.astype(exact, param.dtype)]
     for name, old in zip(slot_names, stored, strict=True):
         if tuple(getattr(slots[name], "shape", ())) != tuple(old.shape):
@@ -91,13 +97,15 @@ def traced_slots(form: Form, shape: Shape, working: str) -> dict[str, Spec] | No
 
 
 @lru_cache(maxsize=4096)
-def traced(form: Form, slot_names: tuple[str, ...], specs: tuple[Spec, ...]) -> Graph | str:
+def traced(
+    form: Form, slot_names: tuple[str, ...], specs: tuple[Spec, ...], additive: bool = False
+) -> Graph | str:
     """Return the graph of `advance` for arrays like `specs`, or the reason why there is none."""
     dtype, shape = specs[0]
     xp = Tracer(shape, "float64" if dtype == "float64" else "float32", form.size)
     try:
         arrays = [xp.array(position, *spec) for position, spec in enumerate(specs)]
-        results = advance(form.bind(iter(xp.scalars)), xp, xp.t, slot_names, arrays)
+        results = advance(form.bind(iter(xp.scalars)), xp, xp.t, slot_names, arrays, additive)
         return xp.graph(zip([arrays[0], *arrays[2:]], results, strict=True))
     except ImpureRuleError as error:
         raise ImpureRuleError(f"{form.kind.__name__}.{error}") from None

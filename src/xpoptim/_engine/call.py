@@ -28,6 +28,7 @@ class Outline(NamedTuple):
     forms: tuple[Form, ...]
     counted: tuple[str, ...]  # every name in the state
     inplace: bool
+    additive: bool  # whether the result for a parameter is its change, in a pure step
 
 
 @dataclass(slots=True)

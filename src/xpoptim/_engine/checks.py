@@ -68,7 +68,7 @@ def leaves_of(call: Call) -> Iterator[Leaf]:
         leaf = Leaf(name, index, rule, count_of[name], backend, (*wanted[key],), (*positions,), "")
         specs = _check_arrays(leaf, call, expected)
         _check_scalars(leaf, call)
-        yield replace(leaf, graph=traced(form, leaf.slot_names, specs))
+        yield replace(leaf, graph=traced(form, leaf.slot_names, specs, outline.additive))
 
 
 def _slots_wanted(

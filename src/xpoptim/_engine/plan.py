@@ -32,7 +32,7 @@ class Plan:
         routes: Each parameter's route, by name.
     """
 
-    def __init__(self, call: Call, unfused: str | None) -> None:
+    def __init__(self, call: Call, mode: str) -> None:
         self._leaves = list(leaves_of(call))
         self._counters = Counters(self._leaves, call)
         self._memory: Memory | None = None
@@ -41,7 +41,7 @@ class Plan:
         self.densify: list[int] = []
         batches: dict[routing.Route, list[Leaf]] = defaultdict(list)
         for leaf in self._leaves:
-            route = routing.choose(leaf, call, self._counters.on_host, unfused)
+            route = routing.choose(leaf, call, self._counters.on_host, mode)
             if route is None:
                 self.densify.append(leaf.index)
             else:
@@ -65,7 +65,7 @@ class Plan:
         if self._memory is None:
             self._memory = self._check_memory(call)
         if not self._memory.locate(call) and any(r.path == "fused" for r in self.routes.values()):
-            Plan(call, "one of the arrays has no memory of its own").run(call)
+            Plan(call, "hollow").run(call)
             return
         count = self._counters.prepare(call)
         commits = [*(runner.prepare(call) for runner in self._runners), count]
@@ -124,9 +124,9 @@ def _slot(key: Hashable) -> list[Plan]:
 
 def plan_for(call: Call) -> Plan:
     """Return the plan for `call`. Making one validates the call."""
-    unfused = "XPOPTIM_FUSE is 0" if os.environ.get("XPOPTIM_FUSE") == "0" else None
+    mode = os.environ.get("XPOPTIM_FUSE", "1")
     kinds = tuple(tuple(map(type, scalars)) for scalars in call.scalars)
-    cell = _slot((call.outline, _describe(call.arrays), _describe(call.counters), kinds, unfused))
+    cell = _slot((call.outline, _describe(call.arrays), _describe(call.counters), kinds, mode))
     if not cell:
-        cell.append(Plan(call, unfused))
+        cell.append(Plan(call, mode))
     return cell[0]

@@ -33,16 +33,16 @@ def eager(reason: str) -> Route:
     return Route(Eager, "eager", reason)
 
 
-def choose(leaf: Leaf, call: Call, counts_on_host: bool, unfused: str | None) -> Route | None:
+def choose(leaf: Leaf, call: Call, counts_on_host: bool, mode: str) -> Route | None:
     """Return the route of a leaf, or None if its sparse gradient should be made dense first.
 
     Args:
-        unfused: Why nothing may be compiled, if that is so.
+        mode: The value of XPOPTIM_FUSE, or "hollow" if an array turned out to have no memory.
     """
     if leaf.index in call.sparse:
         return _sparse_route(leaf, call)
-    if unfused is not None:
-        return eager(unfused)
+    if mode in ("0", "hollow"):
+        return eager("XPOPTIM_FUSE is 0" if mode == "0" else "an array has no memory of its own")
     arrays = leaf.take(call)
     target, reason = leaf.backend.route(arrays, call.outline.inplace)
     if target == "jit":

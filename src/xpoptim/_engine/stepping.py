@@ -15,7 +15,7 @@ from xpoptim._engine.plan import Plan, plan_for
 from xpoptim._engine.state import check_layout
 from xpoptim._messages import parameter
 from xpoptim._sparse import RowSparse
-from xpoptim._typing import State, Tree
+from xpoptim._typing import Array, State, Tree
 
 if TYPE_CHECKING:
     from xpoptim._rule import PerArray, Rule
@@ -43,6 +43,27 @@ def _step(
     plan.run(call)
     if inplace and not call.results and call.counters[0] is state["step"]:
         return params, state
+    new_params, new_state = _results(call, state)
+    return model.rebuild(new_params), new_state
+
+
+def changes(opt: "PerArray", params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
+    """Take a pure step for a caller that adds the changes itself, and so leave residuals out.
+
+    The change of a frozen or skipped parameter is zero.
+    """
+    model = Model.of(params)
+    plan, call = planned(opt, model, grads, state, inplace=False, additive=True)
+    plan.run(call)
+    found, new_state = _results(call, state)
+    for name, param in zip(model.names, model.params, strict=True):
+        if name not in found:
+            found[name] = owner(param, parameter(name)).xp.zeros_like(param)
+    return model.rebuild(found), new_state
+
+
+def _results(call: Call, state: State) -> tuple[dict[str, Array], State]:
+    """Return the updated parameters by name, and the whole new state."""
     names, results = call.outline.names, call.results
     values = map(results.get, range(len(call.arrays)), call.arrays)
     new_params = dict(zip(names, values, strict=False))  # zip stops without taking one too many
@@ -55,15 +76,15 @@ def _step(
     if "residuals" in state:
         compensated = compress(names, call.outline.compensated)
         new["residuals"] = {**state["residuals"], **dict(zip(compensated, values, strict=True))}
-    return model.rebuild(new_params), new
+    return new_params, new
 
 
 def planned(
-    opt: "PerArray", model: Model, grads: Tree, state: State, inplace: bool
+    opt: "PerArray", model: Model, grads: Tree, state: State, inplace: bool, additive: bool = False
 ) -> tuple[Plan, Call]:
     """Validate a step and return it ready to run."""
     check_layout(state)
-    call = _gather(opt, model, model.gradients(grads), state, bool(inplace))
+    call = _gather(opt, model, model.gradients(grads), state, bool(inplace), additive)
     plan = plan_for(call)
     if plan.densify:
         for index in plan.densify:
@@ -78,7 +99,9 @@ def planned(
     return plan, call
 
 
-def _gather(opt: "PerArray", model: Model, grads: list[Any], state: State, inplace: bool) -> Call:
+def _gather(
+    opt: "PerArray", model: Model, grads: list[Any], state: State, inplace: bool, additive: bool
+) -> Call:
     names, params = model.names, model.params
     rules: list[Any] = opt._assign(names, params)
     complete = all_arrays(grads)
@@ -108,7 +131,7 @@ def _gather(opt: "PerArray", model: Model, grads: list[Any], state: State, inpla
         raise ValueError(f"the state has no slots for {what}. {GROW_STATE}") from None
     except (AttributeError, TypeError):
         raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
-    residuals = state.get("residuals", {})
+    residuals = {} if additive else state.get("residuals", {})
     compensated = tuple(map(residuals.__contains__, names))
 
     distinct, positions = (rules[:1], (0,) * len(rules)) if uniform else _distinct(rules)
@@ -122,6 +145,7 @@ def _gather(opt: "PerArray", model: Model, grads: list[Any], state: State, inpla
         tuple(form for form, _ in halves),
         tuple(state["slots"]),
         inplace,
+        additive,
     )
     arrays = [*params, *grads, *slot_arrays, *map(residuals.get, compress(names, compensated))]
     scalars = [setting.at(state["step"]) for _, setting in halves]

@@ -61,11 +61,13 @@ def _update(leaf: Leaf, call: Call) -> list[Array]:
             arrays[1] = _sparse.dense(backend, lazy, arrays[0])
         rule = call.outline.forms[leaf.rule].bind(map(xp.number, call.scalars[leaf.rule]))
         t = xp.number(call.counts[leaf.count])
-        new = advance(rule, xp, t, leaf.slot_names, [xp.hand_over(x) for x in arrays])
+        given = [xp.hand_over(x) for x in arrays]
+        new = advance(rule, xp, t, leaf.slot_names, given, call.outline.additive)
         results: list[Array] = []
         listed = None if lazy is None else _sparse.listed_rows(backend, lazy, arrays[0])
         for x, old in zip(map(xp.array, new), (arrays[0], *arrays[2:]), strict=True):
             if listed is not None and old.shape == arrays[0].shape:
-                x = backend.xp.where(listed, x, old)
+                is_change = call.outline.additive and not results
+                x = backend.xp.where(listed, x, backend.xp.zeros_like(old) if is_change else old)
             results.append(backend.result(x, [*arrays, *results]))
     return results

@@ -70,7 +70,7 @@ class Jitted:
 
     def __init__(self, leaves: Sequence[Leaf], call: Call) -> None:
         self._leaves = leaves
-        self._forms = call.outline.forms
+        self._forms, self._additive = call.outline.forms, call.outline.additive
         self._starts = [0, *accumulate(form.size for form in self._forms)]
         self._written = [position for leaf in leaves for position in leaf.written]
         self._grads = [leaf.arrays[1] for leaf in leaves]
@@ -131,5 +131,6 @@ class Jitted:
             Number(xp, symbol) if array is None else xp.number(array)
             for symbol, array in zip(symbols, traced, strict=True)
         )
-        new = advance(self._forms[rule].bind(scalars), xp, xp.number(t), slot_names, arrays)
+        bound = self._forms[rule].bind(scalars)
+        new = advance(bound, xp, xp.number(t), slot_names, arrays, self._additive)
         return [xp.array(x) for x in new]
