@@ -15,6 +15,7 @@ class Adagrad(Descent):
         initial_accumulator_value: Where s starts.
         eps: ε, added to the root.
         eps_root: Added under the root.
+        accumulate: Whether g² is added to s. Otherwise s stays as it is.
 
     Duchi et al., "Adaptive subgradient methods for online learning and stochastic
     optimization", 2011.
@@ -30,12 +31,13 @@ class Adagrad(Descent):
     initial_accumulator_value: NonNegative = 0.0
     eps: NonNegative = 1e-10
     eps_root: NonNegative | None = None
+    accumulate: bool = True
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"sum": xp.full_like(param, self.initial_accumulator_value)}
 
     def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, sum: Array) -> Update:
-        total = sum + grad * grad
+        total = sum + grad * grad if self.accumulate else sum
         rate = self.lr / (1 + (t - 1) * self.lr_decay)
         return -rate * grad / root(xp, total, self.eps, self.eps_root), {"sum": total}
 

@@ -26,6 +26,28 @@ def _ratio_or_one(xp: Namespace, above: Array, below: Array, *norms: Array) -> A
     return xp.where(idle, 1.0, above / xp.where(idle, 1.0, below))
 
 
+def clipped_local_rate(
+    xp: Namespace,
+    param: Array,
+    grad: Array,
+    *,
+    weight_decay: Array,
+    trust: Array,
+    offset: Array,
+    lowest: Array,
+    highest: Array,
+) -> Array:
+    """Return trust / (‖g‖ / ‖w‖ + λ + offset), or 1 unless ‖w‖ > 0, clipped.
+
+    The clipping is C's `fmax(fmin(rate, highest), lowest)`: a NaN gives way to the other operand.
+    """
+    weight = norm(xp, param)
+    rate = trust / (norm(xp, grad) / nonzero(xp, weight) + weight_decay + offset)
+    rate = xp.where(weight > 0, rate, 1.0)
+    rate = xp.where((rate < highest) | xp.isnan(highest), rate, highest)
+    return xp.where(rate > lowest, rate, lowest)
+
+
 class LAMB(Moments):
     """Adam with a trust ratio per array, for large batches.
 
