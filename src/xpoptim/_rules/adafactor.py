@@ -18,12 +18,14 @@ class Adafactor(Descent):
 
     Args:
         beta2_decay: The exponent above.
+        step_offset: Subtracted from t in β, to restart its rise in a run that is resumed.
         eps1: ε₁. `None` is the machine epsilon of the dtype that is computed in.
         eps2: ε₂.
         d: The bound on rms(U). `None` leaves it unbounded.
         eps_mode: With "add", ε₁ is added to g² instead of being a floor.
         relative_step: Whether η is capped at 1/√t.
         scale_by_param: Whether the step is scaled by max(ε₂, rms(w)).
+        factored: Without it no array is factored.
         min_factored_size: Factor the two largest axes, if both are at least this long. `None`
             factors the last two axes of every array that has two.
         momentum: The rate of a moving average over the whole step.
@@ -38,6 +40,7 @@ class Adafactor(Descent):
 
     lr: NonNegative = 1e-2
     beta2_decay: Annotated[Scalar, "(-inf, 0]"] = -0.8
+    step_offset: Scalar | None = None
     eps1: NonNegative | None = None
     eps2: NonNegative = 1e-3
     d: Limit | None = 1.0
@@ -45,12 +48,13 @@ class Adafactor(Descent):
     eps_mode: Literal["floor", "add"] = "floor"
     relative_step: bool = True
     scale_by_param: bool = True
+    factored: bool = True
     min_factored_size: int | None = None
     momentum: Beta | None = None
 
     def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         """Return the axes that `row_var` and `col_var` average over."""
-        if len(shape) < 2 or 0 in shape:
+        if not self.factored or len(shape) < 2 or 0 in shape:
             return None
         if self.min_factored_size is None:
             return len(shape) - 1, len(shape) - 2
@@ -65,7 +69,8 @@ class Adafactor(Descent):
         return {"row_var": row, "col_var": col} | slots
 
     def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        beta, square = 1 - t**self.beta2_decay, grad * grad
+        age = t if self.step_offset is None else t - self.step_offset
+        beta, square = 1 - age**self.beta2_decay, grad * grad
         floor = None
         if self.eps_mode == "floor":
             floor = float(xp.finfo(param.dtype).eps) if self.eps1 is None else self.eps1

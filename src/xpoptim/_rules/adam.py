@@ -135,7 +135,8 @@ class NAdam(Moments):
         w ← w − η (μ_{t+1} m / (1 − Π_{t+1}) + (1 − μ_t) g / (1 − Π_t)) / (√v̂ + ε)
 
     Args:
-        momentum_decay: ψ. Infinity gives a constant momentum.
+        momentum_decay: ψ.
+        warm_up: Without it μ_t = β₁ and Π_t = β₁ᵗ, which needs no slot.
 
     Dozat, "Incorporating Nesterov momentum into Adam", 2016.
 
@@ -147,9 +148,10 @@ class NAdam(Moments):
 
     lr: NonNegative = 2e-3
     momentum_decay: Limit = 4e-3
+    warm_up: bool = True
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return super().slots(xp, param) | {"mu_product": xp.ones(())}
+        return super().slots(xp, param) | ({"mu_product": xp.ones(())} if self.warm_up else {})
 
     def _descend(
         self,
@@ -159,16 +161,19 @@ class NAdam(Moments):
         t: Array,
         exp_avg: Array,
         exp_avg_sq: Array,
-        mu_product: Array,
+        mu_product: Array = None,
     ) -> Update:
         m, v = self._moments(grad, exp_avg, exp_avg_sq)
-        mu, mu_next = (
-            self.beta1 * (1 - 0.5 * 0.96 ** (self.momentum_decay * s)) for s in (t, t + 1)
-        )
-        product = mu_product * mu
-        m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
-        change = -self.lr * m_hat / self._denominator(xp, self._debiased(xp, v, t), t)
-        return change, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
+        slots = {"exp_avg": m, "exp_avg_sq": v}
+        if self.warm_up:
+            mu, mu_next = (
+                self.beta1 * (1 - 0.5 * 0.96 ** (self.momentum_decay * s)) for s in (t, t + 1)
+            )
+            product = slots["mu_product"] = mu_product * mu
+            m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
+        else:
+            m_hat = debiased_nesterov(xp, self.beta1, t, m, grad)
+        return -self.lr * m_hat / self._denominator(xp, self._debiased(xp, v, t), t), slots
 
 
 class RAdam(Moments):

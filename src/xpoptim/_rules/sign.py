@@ -63,6 +63,8 @@ class Rprop(Descent):
         eta_plus: η₊.
         step_size_min: The lower bound on s.
         step_size_max: The upper bound on s.
+        clip_unadapted: Apply the bounds also where g·prev = 0, and so to the first s.
+        delayed: Take each step one update late, and drop it if the sign has flipped by then.
 
     Riedmiller and Braun, "A direct adaptive method for faster backpropagation learning", 1993.
 
@@ -77,6 +79,8 @@ class Rprop(Descent):
     eta_plus: Annotated[Scalar, "(1, inf)"] = 1.2
     step_size_min: NonNegative = 1e-6
     step_size_max: Limit = 50.0
+    clip_unadapted: bool = True
+    delayed: bool = False
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"prev": xp.zeros_like(param), "step_size": xp.full_like(param, self.lr)}
@@ -88,7 +92,13 @@ class Rprop(Descent):
         factor = xp.where(
             agreement > 0, self.eta_plus, xp.where(agreement < 0, self.eta_minus, 1.0)
         )
-        size = xp.where(t == 1, self.lr, step_size) * factor
-        size = xp.clip(size, self.step_size_min, self.step_size_max)
+        old = xp.where(t == 1, self.lr, step_size)
+        size = xp.clip(old * factor, self.step_size_min, self.step_size_max)
+        if not self.clip_unadapted:
+            size = xp.where(agreement == 0, old, size)
         grad = xp.where(agreement < 0, 0.0, grad)
-        return -size * xp.sign(grad), {"prev": grad, "step_size": size}
+        if self.delayed:
+            change = xp.where(agreement < 0, 0.0, -old * xp.sign(prev))
+        else:
+            change = -size * xp.sign(grad)
+        return change, {"prev": grad, "step_size": size}
