@@ -10,6 +10,7 @@ array([0.9, 1.1])
 """
 
 from xpoptim import like, schedules
+from xpoptim._checkpoint import load, save
 from xpoptim._explain import explain
 from xpoptim._fields import Scalar
 from xpoptim._gradients import Clipped, all_finite, clip_by_global_norm
@@ -58,5 +59,7 @@ __all__ = [
     "clip_by_global_norm",
     "explain",
     "like",
+    "load",
+    "save",
     "schedules",
 ]

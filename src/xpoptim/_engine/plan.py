@@ -130,3 +130,8 @@ def plan_for(call: Call) -> Plan:
     if not cell:
         cell.append(Plan(call, mode))
     return cell[0]
+
+
+def forget() -> None:
+    """Drop every plan."""
+    _slot.cache_clear()
