@@ -1,6 +1,6 @@
 """The format of a recorded case: one optimizer call, its inputs, and where a framework went.
 
-`recordings/<dialect>.json` labels the recording and lists its cases. `recordings/<dialect>.npz`
+`recordings/<name>.json` labels the recording and lists its cases. `recordings/<name>.npz`
 holds their arrays, in which each step's parameters lie end to end in one row.
 """
 
@@ -116,7 +116,7 @@ def _evaluate(node: ast.expr, dialect: str) -> Any:
 
 @cache
 def load_cases(folder: Path = RECORDINGS) -> tuple[Case, ...]:
-    """Return every case in `folder`, dialect by dialect. Their arrays are read-only."""
+    """Return every case in `folder`, file by file. Their arrays are read-only."""
     paths = sorted(folder.glob("*.json"))
     if not paths:
         raise FileNotFoundError(f"there are no recordings in {folder}")
@@ -140,12 +140,12 @@ def _read(path: Path) -> Iterator[Case]:
         rows = {name: arrays.get(f"{problem}/rows/{name}") for name in shapes}
         yield Case(
             name=f"{path.stem}.{entry['name']}",
-            dialect=path.stem,
+            dialect=index["dialect"],
             call=entry["call"],
             framework=index["framework"],
             version=index["version"],
             recorder=index["recorder"],
-            source=entry.get("source", "framework"),
+            source=entry["source"],
             note=entry.get("note", ""),
             dtype=entry["dtype"],
             start=_split(arrays[f"{problem}/start"], shapes),

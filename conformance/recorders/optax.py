@@ -1,0 +1,97 @@
+"""Records optax."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Iterator
+
+import numpy as np
+
+from ._runs import MATRICES, TINY, ZERO_NORMS, Call, Changing, Run, Spelling
+from ._write import write
+
+if TYPE_CHECKING:
+    from ._runs import Arrays
+
+RATE = {"learning_rate": 0.01}
+plain = partial(Spelling("learning_rate", {}).runs, required=RATE)
+decaying = partial(Spelling("learning_rate").runs, required=RATE)
+ADAMAX = {"b1": 0.8, "b2": 0.9, "eps": 1e-3}
+ADAM = {**ADAMAX, "eps_root": 1e-4}
+NO_BIAS = {"dense.weight": True, "dense.bias": False}
+
+FLOAT32_DECAY = "optax finds Adafactor's decay rate in float32, whatever the dtype"
+ADAFACTOR = Spelling("learning_rate", {"weight_decay_rate": 0.01}).runs(
+    "adafactor",
+    {"min_dim_size_to_factor": 2, "decay_rate": 0.5, "clipping_threshold": 0.8, "eps": 1e-3},
+    lr=0.05,
+    required=RATE,
+    tiny=TINY,
+    unscaled={"multiply_by_parameter_scale": False, "clipping_threshold": None},
+    momentum={"momentum": 0.8, "dtype_momentum": None},
+)
+
+RUNS = [
+    *plain("sgd", {"momentum": 0.8}, nesterov={"momentum": 0.9, "nesterov": True}),
+    *plain("adam", ADAM, nesterov={"nesterov": True}),
+    *decaying("adamw", ADAM, mask={"weight_decay": 0.5, "mask": NO_BIAS}),
+    *plain("amsgrad", ADAM),
+    *plain("nadam", ADAM),
+    *decaying("nadamw", ADAM),
+    *plain("adamax", ADAMAX),
+    *decaying("adamaxw", ADAMAX),
+    *plain("radam", {**ADAM, "threshold": 7.0}, nesterov={"nesterov": True}),
+    *plain("adagrad", {"initial_accumulator_value": 0.5, "eps": 1e-3}),
+    *decaying("adadelta", {"rho": 0.8, "eps": 1e-3}, lr=0.5, required={"learning_rate": 1.0}),
+    *plain(
+        "rmsprop",
+        {"decay": 0.8, "eps": 1e-3, "initial_scale": 0.5, "centered": True, "momentum": 0.8},
+        nesterov={"momentum": 0.8, "nesterov": True, "eps": 1e-3, "eps_in_sqrt": False},
+        debiased={"bias_correction": True},
+    ),
+    *Spelling("learning_rate", {}, schedules=False).runs(
+        "rprop",
+        {"eta_minus": 0.4, "eta_plus": 1.5, "min_step_size": 2e-3, "max_step_size": 0.03},
+        required=RATE,
+    ),
+    *decaying("lion", {"b1": 0.8, "b2": 0.9}),
+    *decaying("lamb", ADAM, tiny=TINY),
+    Run("zero-norms", Call("lamb", **RATE), ZERO_NORMS),
+    *decaying(
+        "lars",
+        {"trust_coefficient": 0.01, "eps": 1e-2, "momentum": 0.8, "nesterov": True},
+        lr=1.0,
+        required={"learning_rate": 1.0},
+        tiny=TINY,
+        masks={"weight_decay": 0.5, "weight_decay_mask": NO_BIAS, "trust_ratio_mask": NO_BIAS},
+    ),
+    Run("zero-norms", Call("lars", learning_rate=1.0), ZERO_NORMS),
+    *(run.within(1e-7, FLOAT32_DECAY, "float64") for run in ADAFACTOR),
+    *decaying(
+        "muon",
+        {"beta": 0.8, "nesterov": False, "ns_steps": 3, "adam_b1": 0.7, "adam_weight_decay": 0.2},
+    ),
+    Run("tall-and-wide", Call("muon", **RATE), MATRICES),
+    Run("match-rms", Call("muon", learning_rate=Changing(0.01), consistent_rms=0.3), MATRICES),
+]
+
+
+def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    module = optax.contrib if run.call.function == "muon" else optax
+    with jax.enable_x64(True):
+        arguments = run.call.with_schedules(lambda rate: jnp.array(rate.table()).__getitem__)
+        optimizer = getattr(module, run.call.function)(**arguments)
+        params = jax.tree.map(jnp.array, run.problem.start(dtype))
+        state = optimizer.init(params)
+        for grads in run.problem.grads(dtype):
+            updates, state = optimizer.update(jax.tree.map(jnp.array, grads), state, params)
+            params = optax.apply_updates(params, updates)
+            yield jax.tree.map(np.array, params)
+
+
+if __name__ == "__main__":
+    write("optax", RUNS, trajectory, framework="optax", distribution="optax", dtype="float64")
