@@ -1,0 +1,106 @@
+"""From a torch optimizer in mid-run to an optimizer, parameters and state of the core."""
+
+import glob
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from xpoptim._engine.state import assemble, counts_by_name
+from xpoptim._gradients import Clipped
+from xpoptim._groups import Groups
+from xpoptim._messages import parameter
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import PerArray, Rule
+from xpoptim._rules.adafactor import Adafactor
+from xpoptim._typing import State
+from xpoptim.adapters._torch_named import Named
+from xpoptim.adapters._torch_optimizer import ByGroup
+from xpoptim.adapters._torch_state import Ledger, admitted
+from xpoptim.adapters._torch_wrap import Wrapped
+
+
+def twin(optimizer: torch.optim.Optimizer, kind: type[Named]) -> Named:
+    """Return an optimizer of `kind` that looks at the groups and the state of torch's own."""
+    flags = ("capturable", "differentiable")
+    groups = [{k: v for k, v in g.items() if k not in flags} for g in optimizer.param_groups]
+    ours = kind(groups)
+    ours.state = optimizer.state
+    for member in ours._members(ours.param_groups):
+        rule, narrow = member.rule, member.param.element_size() == 2
+        if isinstance(rule, Adafactor) and rule.eps1 is None and narrow:
+            raise ValueError(
+                f"cannot adopt Adafactor exactly: torch takes eps[0] from {member.param.dtype}, "
+                "and xpoptim from float32. Set it to a number in each parameter group"
+            )
+    return ours
+
+
+def export(
+    model: torch.nn.Module, optimizer: ByGroup, step: int | None
+) -> tuple[Optimizer, dict[str, Tensor], State]:
+    """Implement `adopt`."""
+    params: dict[str, Tensor] = dict(model.named_parameters())
+    names = {id(param): name for name, param in params.items()}
+    for name, param in params.items():
+        if param.is_complex():
+            raise TypeError(f"cannot adopt {parameter(name)}: only the adapter takes complex ones")
+    members, storage = [], optimizer._storage
+    for member in optimizer._members(optimizer.param_groups):
+        if id(member.param) not in names:
+            raise ValueError(
+                f"the optimizer's {parameter(member.name)}, of shape {tuple(member.param.shape)}, "
+                "is not in the model. Pass a module that holds them all, such as a ModuleDict"
+            )
+        members.append(member._replace(name=names[id(member.param)]))
+    if len({member.name for member in members}) < len(members):
+        raise ValueError("cannot adopt an optimizer that lists one parameter twice")
+
+    entries = {m.param: admitted(m, optimizer.state.get(m.param, {}), storage) for m in members}
+    trained = [member.param.requires_grad for member in members]
+    state = Ledger(members, entries, trained, storage).state
+    counts = counts_by_name(state)
+    calls = _calls(optimizer, max(counts.values(), default=0), step)
+    residuals = state.get("residuals", {})
+    state = assemble(calls, counts, state["slots"], residuals, list(params.values()))
+
+    rules = dict.fromkeys(params) | {m.name: m.rule for m in members if m.param.requires_grad}
+    return _optimizer(optimizer, rules, params), params, state
+
+
+def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
+    """Return the number of completed steps, at which a schedule will go on."""
+    if step is not None:
+        if type(step) is not int or step < 0:
+            raise ValueError(f"step must be a count, found {step!r}")
+        return step
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        advice = "Pass step=scheduler.last_epoch, and go on with opt.replace(lr=schedule)"
+        if not optimizer._storage.counted:
+            name = type(optimizer).__name__
+            raise ValueError(f"a scheduler drives this {name}, which counts no steps. {advice}")
+        warnings.warn(f"a scheduler cannot be adopted: lr stays as it is. {advice}", stacklevel=4)
+    calls = optimizer._calls()
+    return updates if calls is None else calls
+
+
+def _optimizer(
+    optimizer: ByGroup, rules: Mapping[str, Rule | None], params: Mapping[str, Tensor]
+) -> Optimizer:
+    first, *others = rules.values()
+    opt: PerArray
+    if first is not None and all(rule == first for rule in others):
+        opt = first
+    else:
+        # With no default, a name that changes on the way raises instead of getting a wrong rule.
+        opt = Groups({glob.escape(name): rule for name, rule in rules.items()})
+    if not isinstance(optimizer, Wrapped):
+        return opt
+    source = optimizer._source
+    if source._assign(list(params), list(params.values())) == list(rules.values()):
+        return source
+    inner = source.inner if isinstance(source, Clipped) else source
+    if any(isinstance(member, Clipped) for member in inner._walk()):
+        raise ValueError("cannot adopt clipping within Groups once the groups have been changed")
+    return Clipped(opt, source.max_norm) if isinstance(source, Clipped) else opt

@@ -1,0 +1,105 @@
+"""An optimizer's hyperparameters as the keys of a parameter group, and back."""
+
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from xpoptim._backends import backend_of
+from xpoptim._engine.form import value_at
+from xpoptim._fields import Field
+from xpoptim._optimizer import Optimizer, hashable
+from xpoptim.adapters._torch_optimizer import Group, unboxed
+
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+_BETAS = ("beta1", "beta2")
+
+
+def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
+    """Return each field with its value. In a wrapper, the innermost that is switched on counts."""
+    found: dict[str, tuple[Field, Any]] = {}
+    for member in opt._walk():
+        for key, field in member._fields.items():
+            if key not in found or not field.is_off(vars(member)[key]):
+                found[key] = field, vars(member)[key]
+    return found
+
+
+def _is_schedule(field: Field, value: Any) -> bool:
+    return field.interval is not None and callable(value) and backend_of(value) is None
+
+
+def _at(field: Field, value: Any, calls: int) -> Any:
+    return (
+        value_at(field, value, np.array(calls, np.int32)) if _is_schedule(field, value) else value
+    )
+
+
+def has_schedule(opt: Optimizer) -> bool:
+    return any(
+        _is_schedule(field, vars(member)[key])
+        for member in opt._walk()
+        for key, field in member._fields.items()
+    )
+
+
+def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
+    """Return the keys for `opt` after `calls` steps: its scalars but None, and those in `also`."""
+    group = {
+        key: _at(field, value, calls)
+        for key, (field, value) in _fields(opt).items()
+        if key in also or (field.interval is not None and value is not None)
+    }
+    if all(key in group for key in _BETAS):
+        group["betas"] = tuple(map(group.pop, _BETAS))
+    return group
+
+
+def scheduled(opt: Optimizer, group: Group, calls: int) -> Group:
+    """Return new values for those keys of `group` that follow a schedule."""
+    values = {key: _at(*pair, calls) for key, pair in _fields(opt).items() if _is_schedule(*pair)}
+    if "betas" in group and not values.keys().isdisjoint(_BETAS):
+        values["betas"] = tuple(map(values.pop, _BETAS, group["betas"]))
+    return values
+
+
+def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, Any]) -> _Optimizer:
+    """Return `opt` with the values that `group` has for its fields."""
+    name, fields = type(opt).__name__, _fields(opt)
+    given = {key: unboxed(group[key]) for key in fields if key in group}
+    if "betas" in group and all(key in fields for key in _BETAS):
+        betas = unboxed(group["betas"])
+        if type(betas) is not tuple or len(betas) != 2:
+            raise ValueError(f"{name}: betas must be a pair, found {betas!r}")
+        given = dict(zip(_BETAS, betas, strict=True)) | given
+    # Trainers put this key into the groups of whatever optimizer they are given.
+    if group.get("weight_decay") and "weight_decay" not in (*fields, *defaults):
+        raise ValueError(f"a group has weight_decay={group['weight_decay']}, but {name} has none")
+
+    changes = {}
+    for key, new in given.items():
+        field, old = fields[key]
+        if _is_schedule(field, old):
+            if new != (due := _at(field, old, calls)):
+                raise ValueError(
+                    f"{name}: {key} follows its own schedule, which gives {due}, but its group "
+                    f"has {new}. Use either that schedule or one of torch's schedulers"
+                )
+        elif _is_schedule(field, new):
+            raise TypeError(f"{name}: a group's {key} must be a number: put schedules in the rule")
+        elif new is not old and (isinstance(new, Tensor) or hashable(new) != hashable(old)):
+            changes[key] = new
+    return _replaced(opt, changes) if changes else opt
+
+
+def _replaced(opt: _Optimizer, changes: dict[str, Any]) -> _Optimizer:
+    """Like `replace`, but a term that one layer of a wrapper has does not start in another."""
+    new = opt.replace(**changes)
+    layers = list(zip(opt._walk(), new._walk(), strict=False))
+    for key in changes if len(layers) > 1 else ():
+        holders = [(old, copy) for old, copy in layers if key in old._fields]
+        off = [(old, copy) for old, copy in holders if old._fields[key].is_off(vars(old)[key])]
+        for old, copy in off[1:] if len(off) == len(holders) else off:
+            vars(copy)[key] = vars(old)[key]
+    return new

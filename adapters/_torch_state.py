@@ -1,0 +1,324 @@
+"""torch's state, one dict per parameter, seen as the core's. Both hold the same tensors."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpoptim import _engine
+from xpoptim._engine.advance import Spec, traced_slots
+from xpoptim._engine.checks import spec_of
+from xpoptim._engine.counters import LARGEST
+from xpoptim._engine.state import assemble
+from xpoptim._messages import parameter, type_name
+from xpoptim._rule import Rule
+from xpoptim._rules.adafactor import Adafactor
+from xpoptim._rules.muon import Muon
+from xpoptim._rules.sgd import SGD
+from xpoptim._typing import Array, State
+
+Entry = dict[str, Any]
+"""What `optimizer.state` holds for one parameter."""
+
+RESIDUAL = "rounding_residual"
+_OWN_KEYS = ("step", RESIDUAL)
+_EXACT_IN_FLOAT32 = 2**24
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Storage(NamedTuple):
+    """How an optimizer keeps its state.
+
+    Attributes:
+        state_dtype: As in `Optimizer.init`.
+        compensate: As in `Optimizer.init`.
+        frugal: Without a `state_dtype`, a bfloat16 parameter gets bfloat16 slots, as in torch.
+        counted: Whether entries have a "step". In torch's SGD and Muon they do not.
+    """
+
+    state_dtype: torch.dtype | None
+    compensate: bool
+    frugal: bool = False
+    counted: bool = True
+
+    def new(self, name: str, param: Tensor, rule: Rule) -> Entry:
+        """Return the tensors that `param` starts with."""
+        state = _engine.init(
+            rule,
+            {name: as_real(param)},
+            state_dtype=self._chosen(param),
+            compensate=self.compensate,
+        )
+        return entry_from(state, name, param)
+
+    def dtype(self, param: Tensor, shape: Sequence[int]) -> torch.dtype:
+        """Return the dtype in which `new` stores a floating slot of this shape."""
+        return (self._chosen(param) if shape or not param.ndim else None) or _working(param)
+
+    def _chosen(self, param: Tensor) -> torch.dtype | None:
+        narrow = self.frugal and param.dtype is torch.bfloat16
+        return self.state_dtype or (param.dtype if narrow else None)
+
+
+class Member(NamedTuple):
+    """A parameter in its place. `name` is unique, and `rule` is None if it is frozen."""
+
+    name: str
+    param: Tensor
+    group: int
+    rule: Rule | None
+
+
+def _working(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def as_real(x: Tensor) -> Tensor:
+    """View a complex tensor as pairs of reals, which is how torch's optimizers treat it."""
+    return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x
+
+
+def _key(slot: str) -> str:
+    return f"{slot}_slot" if slot in _OWN_KEYS else slot
+
+
+def entry_from(
+    state: State, name: str, param: Tensor, convert: Callable[[Array], Tensor] = lambda x: x
+) -> Entry:
+    """Return one parameter's tensors from a state of the core, under torch's keys."""
+    entry = {_key(slot): convert(x) for slot, x in state["slots"][name].items()}
+    if name in state.get("residuals", {}):
+        entry[RESIDUAL] = convert(state["residuals"][name])
+    for key, x in entry.items() if param.is_complex() else ():
+        if x.shape == (*param.shape, 2) and x.dtype is param.dtype.to_real():
+            entry[key] = torch.view_as_complex(x)
+    return entry
+
+
+def _slots(name: str, param: Tensor, rule: Rule) -> dict[str, Spec]:
+    """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
+    if param.is_complex() and any(isinstance(r, Adafactor | Muon) for r in rule._walk()):
+        raise TypeError(
+            f"{parameter(name)} is complex, but {type(rule).__name__} needs the rows and columns "
+            "of a real matrix"
+        )
+    working = "float64" if _working(param) is torch.float64 else "float32"
+    slots = traced_slots(rule._split[0], tuple(as_real(param).shape), working)
+    if slots is None:
+        made = _engine.init(rule, {name: as_real(param)}, compensate=False)["slots"][name]
+        return {slot: spec_of(x) for slot, x in made.items()}
+    return slots
+
+
+def _is_optional(slot: str, name: str, param: Tensor, rule: Rule) -> bool:
+    """Tell whether `slot` belongs to a term, such as momentum, that may have been off so far."""
+    fields = (pair for member in rule._walk() for pair in member._fields.items())
+    terms = {key for key, field in fields if field.optional}
+    for term in terms:
+        try:
+            if slot not in _slots(name, param, rule.replace(**{term: None})):
+                return True
+        except (TypeError, ValueError):  # the rule cannot do without this term
+            continue
+    return False
+
+
+def _read(member: Member, entry: Mapping[str, Any], counted: bool) -> tuple[int, dict[str, Spec]]:
+    """Check an entry against its rule, and return its count and the slots that the rule has."""
+    name, param, _, rule = member
+    assert rule is not None
+    wanted, what = _slots(name, param, rule), parameter(name)
+    held = {slot: x for slot in wanted if (x := entry.get(_key(slot))) is not None}
+    for slot, x in held.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"slot {slot!r} of {what} must be a tensor, found {type_name(x)}")
+        if tuple(as_real(x).shape) != wanted[slot][1]:
+            raise ValueError(
+                f"slot {slot!r} of {what} has shape {tuple(as_real(x).shape)}, expected "
+                f"{wanted[slot][1]}. Is this the state of another model?"
+            )
+    if counted and "step" in entry:
+        count = _count(entry["step"], what)
+    elif not held or isinstance(rule, SGD) or (isinstance(rule, Muon) and not rule.debias):
+        count = int(bool(held))  # all that these two need to know is whether they have started
+    else:
+        raise ValueError(f"the state of {what} has no 'step', which {type(rule).__name__} needs")
+    for slot in wanted if count else ():
+        if slot not in held and not _is_optional(slot, name, param, rule):
+            raise _missing(slot, member, entry)
+    return count, wanted
+
+
+def _missing(slot: str, member: Member, entry: Mapping[str, Any]) -> ValueError:
+    return ValueError(
+        f"the state has no slot {slot!r} for {parameter(member.name)}, which "
+        f"{type(member.rule).__name__} needs; found {list(entry)}. "
+        "Is this the state of another optimizer?"
+    )
+
+
+def _count(step: Any, what: str) -> int:
+    try:
+        value = float(step)
+    except (TypeError, ValueError, RuntimeError):
+        value = float("nan")
+    if not (value >= 0 and value.is_integer()):
+        raise ValueError(f"the 'step' of {what} must be a count, found {step!r}")
+    return min(int(value), LARGEST)
+
+
+def _count_dtype(largest: int) -> type[np.floating[Any]]:
+    """Return torch's dtype for a "step", unless that would round it."""
+    wide = largest >= _EXACT_IN_FLOAT32 or torch.get_default_dtype() is torch.float64
+    return np.float64 if wide else np.float32
+
+
+def admitted(member: Member, saved: Mapping[str, Any], storage: Storage) -> Entry:
+    """Check a saved entry, and return a copy that shares no memory with it and loses no digit."""
+    param, wanted = member.param, {}
+    entry = {key: value for key, value in saved.items() if value is not None}
+    if member.rule is not None:
+        count, slots = _read(member, entry, storage.counted)
+        wanted = {_key(slot): spec for slot, spec in slots.items()}
+        if entry.keys() - wanted.keys() - set(_OWN_KEYS) and wanted.keys() - entry.keys():
+            raise _missing(min(wanted.keys() - entry.keys()), member, entry)
+        if storage.counted and entry:
+            entry["step"] = torch.from_numpy(np.array(count, _count_dtype(count)))
+        else:
+            entry.pop("step", None)
+    for key, value in entry.items():
+        if key == "step" or not isinstance(value, Tensor):
+            entry[key] = copied(value, None if key == "step" else param.device)
+            continue
+        value, dtype = value.detach().to_dense(), value.dtype  # torch's SGD keeps sparse buffers
+        if key in wanted and value.is_floating_point():
+            dtype = torch.promote_types(dtype, storage.dtype(param, value.shape))
+            dtype = _working(param) if dtype is torch.float64 else dtype
+        if value.shape == param.shape and type(value) in _PLAIN and type(param) in _PLAIN:
+            # One kernel walks a parameter and its slots together only if they share a layout.
+            entry[key] = torch.empty_like(param, dtype=dtype).copy_(value)
+        else:
+            entry[key] = value.to(param.device, dtype, copy=True)
+    return entry
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    """Copy a nest of containers and tensors. Anything else in it is kept as it is."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device or value.device, copy=True)
+    if isinstance(value, dict):
+        return {key: copied(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied(item, device) for item in value)
+    return value
+
+
+def same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Compare by identity, since `==` on tensors is slow and elementwise."""
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
+class Ledger:
+    """The core's state over the entries of `optimizer.state`, valid until someone edits those.
+
+    Making one changes nothing. `publish` writes back what is new, once a step has succeeded.
+
+    Attributes:
+        members: Every parameter of the optimizer.
+        covered: For each member, whether it can be stepped without another ledger.
+        state: What the core steps.
+    """
+
+    def __init__(
+        self,
+        members: list[Member],
+        entries: Mapping[Tensor, Entry],
+        needed: Iterable[bool],
+        storage: Storage,
+    ) -> None:
+        self.members = members
+        self.covered: list[bool] = []
+        self._counted = storage.counted
+        self._tensors: dict[str, tuple[Member, Entry, Iterable[str]]] = {}
+        counts = {}
+        for member, is_needed in zip(members, needed, strict=True):
+            entry = entries.get(member.param, {})
+            self.covered.append(member.rule is None or is_needed or bool(entry))
+            if member.rule is not None and self.covered[-1]:
+                counts[member.name], wanted = _read(member, entry, storage.counted)
+                keys = [*map(_key, wanted)]
+                if member.param.element_size() == 2 and (storage.compensate or RESIDUAL in entry):
+                    keys.append(RESIDUAL)
+                held = {key: entry[key] for key in keys if entry.get(key) is not None}
+                if len(held) < len(keys):
+                    held = storage.new(member.name, member.param, member.rule) | held
+                self._tensors[member.name] = (member, held, wanted)
+
+        slots = {name: self._real_slots(name) for name in self._tensors}
+        residuals = {n: e[RESIDUAL] for n, (_, e, _) in self._tensors.items() if RESIDUAL in e}
+        params = [member.param for member in members[:1]]
+        self.state = assemble(max(counts.values(), default=0), counts, slots, residuals, params)
+        self.complex = [n for n, (m, _, _) in self._tensors.items() if m.param.is_complex()]
+        self._counts = np.asarray(self.state["counts"])
+        self._before = self._counts.copy()
+        self._seen: list[Any] | None = None
+
+    def _real_slots(self, name: str) -> dict[str, Tensor]:
+        _, held, wanted = self._tensors[name]
+        return {slot: as_real(held[_key(slot)]) for slot in wanted}
+
+    def view_complex(self, params: dict[str, Tensor], grads: dict[str, Any]) -> None:
+        """Put real views in place of complex tensors, afresh, since their memory may have moved."""
+        for name in self.complex:
+            if name in params:
+                params[name], grads[name] = as_real(params[name]), as_real(grads[name])
+                self.state["slots"][name] = self._real_slots(name)
+
+    def is_current(self, entries: Mapping[Tensor, Entry]) -> bool:
+        """Tell whether `entries` are as `publish` left them. No tensor operation is involved."""
+        return (
+            self._seen is not None
+            and self._headroom > 0
+            and same(_contents(entries), self._seen)
+            and self._shown.tobytes() == self._shown_bytes
+            and list(map(Tensor.data_ptr, self._steps)) == self._addresses
+        )
+
+    def has_advanced(self) -> bool:
+        """Tell whether the core has taken a step that `publish` has not seen."""
+        return bool((self._counts != (self._before if self._seen is None else self._shown)).any())
+
+    def publish(self, entries: MutableMapping[Tensor, Entry]) -> None:
+        """Bring `entries` up to date with the core's state."""
+        if self._seen is None:
+            self._install(entries)
+        self._shown[:] = self._counts
+        self._shown_bytes = self._shown.tobytes()
+        self._headroom -= 1
+
+    def _install(self, entries: MutableMapping[Tensor, Entry]) -> None:
+        largest = int(self._counts.max(initial=0))
+        self._shown = np.empty(len(self._counts), _count_dtype(largest + 1))
+        self._headroom = _EXACT_IN_FLOAT32 - largest if self._shown.itemsize == 4 else LARGEST
+        # Each "step" is a window on one vector, so that one assignment updates them all.
+        windows = range(len(self._shown)) if self._counted else ()
+        self._steps = [torch.from_numpy(self._shown[i, ...]) for i in windows]
+        steps = dict(zip(sorted(self._tensors), self._steps, strict=False))
+        for name, (member, held, _) in self._tensors.items():
+            if new := ({"step": steps[name]} if steps else {}) | held:
+                entries.setdefault(member.param, {}).update(new)
+        self._addresses = list(map(Tensor.data_ptr, self._steps))
+        self._seen = _contents(entries)
+
+
+def _contents(entries: Mapping[Tensor, Entry]) -> list[Any]:
+    values = entries.values()
+    try:
+        return [*entries, *values, *chain.from_iterable(map(dict.values, values))]
+    except TypeError:  # some tools keep a value of their own beside the entries
+        inner = (entry.values() for entry in values if isinstance(entry, Mapping))
+        return [*entries, *values, *chain.from_iterable(inner)]

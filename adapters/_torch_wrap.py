@@ -1,0 +1,265 @@
+"""Any `xo.Optimizer` behind torch's interface."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from xpoptim._backends.torch import TORCH
+from xpoptim._engine.checks import owner
+from xpoptim._engine.state import check_layout, counts_by_name
+from xpoptim._gradients import Clipped
+from xpoptim._messages import parameter, suggest
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import PerArray, Rule
+from xpoptim._typing import Array, State
+from xpoptim.adapters import _torch_keys as keys
+from xpoptim.adapters._torch_optimizer import Base, ByGroup, Group, between_graphs, names_in
+from xpoptim.adapters._torch_state import Entry, Ledger, Member, Storage, copied, entry_from
+
+
+class Wrapped(ByGroup):
+    """An optimizer that comes down to one rule per parameter.
+
+    A group whose parameters have different rules is split, so that a group's keys are the
+    hyperparameters of one rule. With a schedule, each group also has the count of steps, "step".
+    """
+
+    _pickled = ("_storage", "_source", "_scheduled")
+
+    def __init__(self, opt: PerArray, params: ParamsT, storage: Storage) -> None:
+        self._source = opt
+        self._scheduled = keys.has_schedule(opt)
+        defaults: Group = {}
+        for member in opt._walk():
+            defaults = (keys.shown(member, 0) if isinstance(member, Rule) else {}) | defaults
+        super().__init__(params, defaults, storage)
+        names, tensors = self._model()
+        if all(name.isdigit() for name in names):
+            try:
+                opt._check_model(names, tensors)
+            except ValueError as error:
+                hint = "Parameters are named by position unless you pass model.named_parameters()."
+                warnings.warn(f"{error} {hint}", stacklevel=3)
+
+    def _model(self) -> tuple[list[str], list[Tensor]]:
+        names = [name for names in names_in(self.param_groups) for name in names]
+        return names, [param for group in self.param_groups for param in group["params"]]
+
+    def add_param_group(self, param_group: Group) -> None:
+        groups, calls = self.param_groups, self._calls() or 0
+        if not isinstance(self._source, Rule) and isinstance(param_group, dict):
+            _number(param_group, start=sum(len(group["params"]) for group in groups))
+        defaults, self.defaults = self.defaults, {}  # a group's own rule comes before these
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = defaults
+        names = names_in(groups)[-1]
+        parts = self._split(groups.pop(), names)
+        for rule, part in parts:
+            self._changed(rule, part, calls)
+
+        before = len(defaults), self._scheduled
+        for rule in filter(None, (rule for rule, _ in parts)):
+            self._scheduled |= keys.has_schedule(rule)
+            defaults.update(keys.shown(rule, 0) | defaults)
+        groups += [part for _, part in parts]
+        if before != (len(defaults), self._scheduled):
+            parts = list(zip(map(self._base, groups, names_in(groups)), groups, strict=True))
+        for rule, group in parts:  # schedulers expect every key of `defaults` in every group
+            own = {} if rule is None else keys.shown(rule, calls, also=defaults)
+            group.update(defaults | own | ({"step": calls} if self._scheduled else {}) | group)
+
+    def _split(self, group: Group, names: list[str]) -> list[tuple[Rule | None, Group]]:
+        shares: dict[Rule | None, list[int]] = {}
+        if not isinstance(self._source, Rule):
+            for position, rule in enumerate(self._source._assign(names, group["params"])):
+                shares.setdefault(rule, []).append(position)
+        if len(shares) < 2:
+            return [(self._base(group, names), group)]
+        return [
+            (
+                rule,
+                group | {key: [group[key][i] for i in share] for key in ("params", "param_names")},
+            )
+            for rule, share in shares.items()
+        ]
+
+    def _base(self, group: Group, names: Sequence[str]) -> Rule | None:
+        """Return a group's rule as it was given, before any change to the group's keys."""
+        if isinstance(self._source, Rule):
+            return self._source
+        return self._source._assign(names[:1], group["params"][:1])[0] if names else None
+
+    def _rule_of(self, group: Group, names: Sequence[str]) -> Rule | None:
+        return self._changed(self._base(group, names), group, group.get("step", 0))
+
+    def _changed(self, rule: Rule | None, group: Group, calls: int) -> Rule | None:
+        if "max_norm" in group and any(isinstance(m, Clipped) for m in self._source._walk()):
+            raise ValueError("max_norm applies to all gradients together: a group cannot set it")
+        return rule and keys.applied(rule, group, calls, self.defaults)
+
+    def _conditioner(self, members: list[Member]) -> Any:
+        if isinstance(self._source, Rule):
+            return None
+        names, params = self._model()
+        by_id = dict(zip(map(id, params), names, strict=True))
+        return partial(self._source._condition, [by_id[id(member.param)] for member in members])
+
+    def _calls(self) -> int | None:
+        if not self._scheduled:
+            return None
+        return max((int(group.get("step", 0)) for group in self.param_groups), default=0)
+
+    def _show(self, groups: list[Group], calls: int) -> None:
+        """Set the count of steps, and the value that each schedule gives the next one."""
+        for group, names in zip(groups, names_in(groups), strict=True):
+            rule = self._base(group, names)
+            group.update({} if rule is None else keys.scheduled(rule, group, calls), step=calls)
+
+    @between_graphs
+    def _update(self) -> None:
+        if not self.state and self._is_priming():
+            self._prime()
+        else:
+            super()._update()
+
+    def _finish(self, ledger: Ledger) -> None:
+        super()._finish(ledger)
+        if self._scheduled:
+            self._show(self.param_groups, int(ledger.state["step"]))
+
+    def _is_priming(self) -> bool:
+        """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""
+        rates = [group.get("lr") for group in self.param_groups]
+        grads = [param.grad for param in self._model()[1] if param.grad is not None]
+        return (
+            all(rate is not None and rate == 0 for rate in rates)
+            and bool(grads)
+            and not any(grad.is_meta or grad.is_sparse or grad.any() for grad in grads)
+        )
+
+    def _prime(self) -> None:
+        """Only make the state: a real step could still decay weights, and shift a schedule."""
+        groups = [dict(group) for group in self.param_groups]
+        if (calls := self._calls()) is not None:
+            self._show(groups, calls)
+        members = self._members(groups)
+        present = [member.param.grad is not None for member in members]
+        Ledger(members, self.state, present, self._storage).publish(self.state)
+
+    def _merged(self, saved: list[Group]) -> tuple[list[Group], dict[Any, Tensor]]:
+        groups, params = super()._merged(saved)
+        for group, source in zip(groups, saved, strict=True):
+            if self._scheduled and "step" not in source:
+                del group["step"]
+        return groups, params
+
+    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+        if self._scheduled:
+            # What was saved without a schedule has only the counts of its parameters.
+            holders = [g for g in groups if "step" in g] or [e for e in saved.values() if e]
+            if not all("step" in holder for holder in holders):
+                raise ValueError("the loaded state has no 'step', which the schedule needs")
+            self._show(groups, max((int(holder["step"]) for holder in holders), default=0))
+        return super()._admit(groups, saved)
+
+    def resume(self, state: State) -> None:
+        """Take a copy of a state of the core, whose arrays may be of any library."""
+        check_layout(state)
+        counts, names = counts_by_name(state), self._model()[0]
+        for name in state["slots"].keys() - set(names):
+            hint = suggest(name, names) or " Pass model.named_parameters() to give them names."
+            raise ValueError(f"the state has {parameter(name)}, but params does not.{hint}")
+        if len(set(names)) < len(names):
+            raise ValueError("a state goes by name, but two parameters have the same one")
+        if self._scheduled:
+            self._show(self.param_groups, int(state["step"]))
+        saved = {}
+        for member in self._members(self.param_groups):
+            name, param = member.name, member.param
+            if name in counts:
+                entry = entry_from(state, name, param, partial(_tensor, like=param))
+                saved[param] = {"step": int(counts[name])} | entry
+            elif member.rule is not None and param.requires_grad:
+                raise ValueError(
+                    f"the state has no slots for {parameter(name)}. "
+                    "If the model has grown, use state = opt.init(params, state=state)."
+                )
+        self.state.update(super()._admit(self.param_groups, saved))
+
+
+def _number(group: Group, start: int) -> None:
+    """Name unnamed parameters by their position, which splitting the group would change."""
+    params = group["params"]
+    if not isinstance(params, set):  # torch explains what is wrong with a set
+        group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
+        if not any(isinstance(param, tuple) for param in params):
+            group.setdefault("param_names", [str(start + i) for i in range(len(params))])
+
+
+def _tensor(x: Array, like: Tensor) -> Array:
+    if isinstance(x, Tensor):
+        return x
+    backend = owner(x, "a slot of the state")
+    host = backend.host_view(x)
+    if host is None:  # it is on a device, or lazy
+        host = x.get() if hasattr(x, "get") else np.asarray(x)
+    return TORCH.from_host(host, like)
+
+
+class Whole(Base):
+    """An optimizer that needs the whole model at once.
+
+    As with `torch.optim.LBFGS`, there is one group, and the first parameter holds all the state.
+    """
+
+    _pickled = ("_source", "_options")
+
+    def __init__(self, opt: Optimizer, params: ParamsT, options: dict[str, Any]) -> None:
+        self._source, self._options = opt, options
+        super().__init__(params, keys.shown(opt, 0) | {"step": 0})
+
+    def add_param_group(self, param_group: Group) -> None:
+        if self.param_groups:
+            name = type(self._source).__name__
+            raise ValueError(f"{name} works on the whole model, so it takes one parameter group")
+        super().add_param_group(param_group)
+        if not param_group["params"]:
+            raise ValueError("optimizer got an empty parameter list")
+
+    @between_graphs
+    def _update(self) -> None:
+        (group,), (names,) = self.param_groups, names_in(self.param_groups)
+        opt = keys.applied(self._source, group, group["step"], self.defaults)
+        params = dict(zip(names, group["params"], strict=True))
+        if len(params) < len(names):
+            raise ValueError("the optimizer goes by name, but two parameters have the same one")
+        grads = {name: param.grad for name, param in params.items()}
+        first = group["params"][0]
+        with torch.no_grad():
+            entry = self.state.get(first) or {"state": opt.init(params, **self._options)}
+            new, state = opt.step(params, grads, entry["state"], inplace=True)
+            for name, param in params.items():
+                if new[name] is not param:
+                    param.copy_(new[name])
+        self.state[first]["state"] = state
+        group.update(keys.scheduled(self._source, group, group["step"] + 1), step=group["step"] + 1)
+
+    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+        if any(entry.keys() != {"state"} for entry in saved.values()):
+            raise ValueError(f"the loaded state is not that of {type(self._source).__name__}")
+        return {param: copied(entry) for param, entry in saved.items()}
+
+    def resume(self, state: State) -> None:
+        """Take a copy of a state that the optimizer made."""
+        (group,) = self.param_groups
+        calls = int(state.get("step", 0))
+        group.update(keys.scheduled(self._source, group, calls), step=calls)
+        self.state[group["params"][0]]["state"] = copied(state)
