@@ -10,7 +10,7 @@ from typing import Any
 
 import array_api_compat
 
-from xpoptim._backends.base import FLOATS, Backend, Layout, Threads
+from xpoptim._backends.base import FLOATS, Backend, Layout, Target, Threads
 from xpoptim._backends.numpy import NUMPY
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "NUMPY",
     "Backend",
     "Layout",
+    "Target",
     "Threads",
     "all_arrays",
     "backend_of",

@@ -21,7 +21,7 @@ _DTYPES = (
 )
 _DLPACK_CPU = 1
 
-Target = Literal["cpu", "jit", "eager"]
+Target = Literal["cpu", "jit", "foreach", "cuda", "eager"]
 
 
 class Layout(NamedTuple):
@@ -80,6 +80,9 @@ class Backend:
     indexes_rows = False
     """Whether `put_rows` works, so that a sparse step can leave the other rows unread."""
 
+    has_foreach = False
+    """Whether the foreach lowering can take whatever the CPU kernel can."""
+
     def __init__(self, name: str, xp: Namespace) -> None:
         self.name = name
         self.xp = xp
@@ -135,6 +138,10 @@ class Backend:
         """Name the best target for one parameter's arrays; with "eager", say why."""
         return "eager", f"there is no kernel for {self.name} arrays"
 
+    def any_sharded(self, arrays: Sequence[Array]) -> bool:
+        """Tell whether one of `arrays` is spread over processes, which a step must see to."""
+        return False
+
     # Memory
 
     def layout(self, x: Array) -> Layout | None:
@@ -179,6 +186,11 @@ class Backend:
 
     # Computing
 
+    def function(self, name: str) -> Callable[..., Array]:
+        """Return one of the standard's functions."""
+        found: Callable[..., Array] = self.overrides.get(name) or getattr(self.xp, name)
+        return found
+
     def astype(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
@@ -194,6 +206,11 @@ class Backend:
         xp, dtype = self.xp, self.dtype(max(map(self.working_dtype, arrays)))
         totals = (xp.sum(xp.square(self.astype(x, dtype))) for x in arrays)
         return xp.sum(xp.stack([self.beside(total, arrays[0]) for total in totals]))
+
+    def all_finite(self, arrays: Sequence[Array]) -> Array:
+        """Return a 0-d boolean array beside the first of `arrays`."""
+        xp = self.xp
+        return xp.all(xp.stack([self.beside(xp.all(xp.isfinite(x)), arrays[0]) for x in arrays]))
 
     def argument(self, x: Array) -> Array:
         """Return `x` as a rule should get it."""

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._backends.base import Backend, Layout
+from xpoptim._backends.base import Backend, Layout, Target
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
@@ -26,8 +26,14 @@ class CuPy(Backend):
     def name_of(self, dtype: DType) -> str:
         return NUMPY.name_of(dtype)
 
+    def widest_float(self, x: Array) -> DType:
+        return np.dtype("float64")
+
     def describe(self, arrays: Sequence[Array]) -> Hashable:
         return tuple(map(_FACTS, arrays))
+
+    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
+        return "cuda", ""
 
     def layout(self, x: Array) -> Layout | None:
         return Layout(x.shape, x.strides, x.itemsize)
@@ -45,6 +51,10 @@ class CuPy(Backend):
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
         # On the host: scalars are then computed without launching a kernel for each.
         return np.array(values)
+
+    def beside(self, x: Array, like: Array) -> Array:
+        with self.on_device(like):
+            return cupy.asarray(x)
 
     def on_device(self, x: Array) -> AbstractContextManager[Any]:
         device: AbstractContextManager[Any] = cupy.cuda.Device(x.device.id)

@@ -1,6 +1,8 @@
 """PyTorch."""
 
 import ctypes
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -17,6 +19,7 @@ from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
 _LAYOUT = attrgetter("layout")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
 
@@ -29,6 +32,20 @@ def _transforming() -> bool:
         or torch._C._is_tracing()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     )
+
+
+def _has_dtensor(arrays: Sequence[Array]) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and any(issubclass(t, kind) for t in set(map(type, arrays)))
+
+
+def _parts(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Return the tensors that have the memory: for a DTensor, this process's part of it."""
+    if not _has_dtensor(arrays):
+        return arrays
+    from xpoptim._backends import dtensor
+
+    return list(map(dtensor.local, arrays))
 
 
 @cache
@@ -58,6 +75,7 @@ def _sign(x: Array) -> Array:
 class Torch(Backend):
     defers = True
     indexes_rows = True
+    has_foreach = True
 
     def __init__(self) -> None:
         super().__init__("torch", array_api_compat.torch)
@@ -73,6 +91,10 @@ class Torch(Backend):
         return torch.float32 if x.device.type == "mps" else torch.float64
 
     def describe(self, arrays: Sequence[Array]) -> Hashable:
+        if (parts := _parts(arrays)) is not arrays:
+            from xpoptim._backends import dtensor
+
+            return tuple(map(dtensor.facts, arrays)), self.describe(parts)
         try:
             strides = tuple(map(torch.Tensor.stride, arrays))
         except RuntimeError:  # compressed sparse tensors have none
@@ -94,23 +116,31 @@ class Torch(Backend):
             return "eager", "torch is transforming or tracing the step"
         if not inplace and torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
             return "eager", "the step records an autograd graph"
-        for x in arrays:
+        for x in (parts := _parts(arrays)):
             if type(x) not in _PLAIN:
                 return "eager", f"{type(x).__name__} is a tensor subclass"
-            if not x.is_cpu:
-                return "eager", f"there is no kernel for the {x.device.type} device"
             if x.is_neg():
                 return "eager", "one of its tensors is lazily negated"
-        return "cpu", ""
+        if parts[0].is_cpu:
+            return "cpu", ""
+        if (device := parts[0].device.type) in _LAZY_DEVICES:
+            return "eager", f"the {device} device compiles its own operations"
+        return "foreach", ""
+
+    def any_sharded(self, arrays: Sequence[Array]) -> bool:
+        return _has_dtensor(arrays)
 
     def layout(self, x: Array) -> Layout | None:
-        if type(x) not in _PLAIN or x.is_meta or x.layout is not torch.strided or _transforming():
+        x = x if type(x) in _PLAIN else _parts([x])[0]
+        if type(x) not in _PLAIN or x.layout is not torch.strided or _transforming():
+            return None
+        if not x.is_cpu and x.device.type in ("meta", *_LAZY_DEVICES):
             return None
         size = x.element_size()
         return Layout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, arrays))
+        return list(map(torch.Tensor.data_ptr, _parts(arrays)))
 
     def host_view(self, x: Array) -> npt.NDArray[Any] | None:
         if type(x) not in _PLAIN or not x.is_cpu or _transforming():
@@ -127,11 +157,20 @@ class Torch(Backend):
     def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
         if values.dtype.name == "bfloat16":
             return self.from_host(values.view(np.int16), like).view(torch.bfloat16)
-        return torch.from_numpy(np.array(values, order="C")).to(like.device)
+        # CUDA stages pageable memory before it returns, so it need not wait for its queue.
+        made = torch.from_numpy(np.array(values, order="C"))
+        return made.to(like.device, non_blocking=like.is_cuda)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
         # On the host, as in torch.optim: scalars are then computed without touching the device.
         return torch.from_numpy(np.array(values))
+
+    def beside(self, x: Array, like: Array) -> Array:
+        if _has_dtensor([x]):
+            from xpoptim._backends import dtensor
+
+            x = dtensor.whole(x)
+        return x.to(like.device)
 
     def threads(self) -> Threads:
         return Threads(torch.get_num_threads(), _openmp())
@@ -144,6 +183,27 @@ class Torch(Backend):
 
     def empty_like(self, x: Array) -> Array:
         return torch.empty_like(x)
+
+    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
+        if _has_dtensor(arrays):
+            from xpoptim._backends import dtensor
+
+            return dtensor.total(arrays, self.sum_of_squares)
+        if _transforming() or not all(map(_takes_foreach_norm, arrays)):
+            return super().sum_of_squares(arrays)
+        dtype = self.dtype(max(map(self.working_dtype, arrays)))
+        by_kind = defaultdict(list)  # torch batches a list only if it has one device and dtype
+        for x in arrays:
+            by_kind[x.device, x.dtype].append(x)
+        norms = (torch.stack(torch._foreach_norm(xs, 2, dtype=dtype)) for xs in by_kind.values())
+        return torch.cat([x.to(arrays[0].device) for x in norms]).square().sum()
+
+    def all_finite(self, arrays: Sequence[Array]) -> Array:
+        if not _has_dtensor(arrays):
+            return super().all_finite(arrays)
+        from xpoptim._backends import dtensor
+
+        return dtensor.total(arrays, lambda parts: (~self.all_finite(parts)).float()) == 0
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         return x.clone() if x._base is not None or any(x is y for y in others) else x
@@ -183,6 +243,12 @@ class Torch(Backend):
     def put_rows(self, table: Array, indices: Array, values: Array) -> Array:
         with _writing(table):
             return table.index_copy_(0, indices, values)
+
+
+def _takes_foreach_norm(x: Array) -> bool:
+    # The CPU's norm adds in sequence and loses digits, and a norm has no derivative at zero.
+    on_device = type(x) in _PLAIN and not x.is_cpu
+    return on_device and x.is_floating_point() and not x.requires_grad
 
 
 def _writing(target: Array) -> AbstractContextManager[Any]:

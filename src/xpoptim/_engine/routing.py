@@ -2,14 +2,16 @@
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+from xpoptim._backends import Target
 from xpoptim._compiler import sparsity
 from xpoptim._compiler.graph import Graph
 from xpoptim._compiler.passes import split
 from xpoptim._engine.advance import traced
 from xpoptim._engine.call import Call, Leaf, Runner
+from xpoptim._engine.runners.dense import misfit
 from xpoptim._engine.runners.eager import Eager
 from xpoptim._engine.runners.rows import Rows
 
@@ -38,44 +40,89 @@ def choose(leaf: Leaf, call: Call, counts_on_host: bool, mode: str) -> Route | N
 
     Args:
         mode: The value of XPOPTIM_FUSE, or "hollow" if an array turned out to have no memory.
+            "foreach" sends torch's CPU tensors the way of those on other devices.
     """
+    arrays = leaf.take(call)
+    if leaf.backend.any_sharded(arrays):
+        return _sharded_route(leaf, call, *_target(leaf, call, counts_on_host, mode))
     if leaf.index in call.sparse:
         return _sparse_route(leaf, call)
-    if mode in ("0", "hollow"):
-        return eager("XPOPTIM_FUSE is 0" if mode == "0" else "an array has no memory of its own")
-    arrays = leaf.take(call)
-    target, reason = leaf.backend.route(arrays, call.outline.inplace)
+    target, reason = _target(leaf, call, counts_on_host, mode)
+    if target == "eager":
+        return eager(reason)
     if target == "jit":
         from xpoptim._engine.runners.jit import Jitted
 
         return Route(Jitted, "jit", "compiled by jax.jit", leaf.backend.place(arrays))
-    if target == "eager":
-        return eager(reason)
-    if not isinstance(leaf.graph, Graph):
-        return eager(leaf.graph)
-    if not counts_on_host or any(type(x) is not float for x in call.scalars[leaf.rule]):
-        return eager("a hyperparameter or the count is traced or on a device")
-    return _cpu_route(leaf, call, leaf.graph)
+    batch = (leaf.backend, leaf.backend.place(arrays), leaf.rule, leaf.graph)
+    if target == "foreach":
+        from xpoptim._engine.runners.foreach import Foreach
 
+        return Route(Foreach, "foreach", _how(leaf, target), batch)
+    if (problem := misfit(leaf, call)) is not None:
+        return eager(problem)
+    if target == "cuda":
+        from xpoptim._engine.runners.cuda import probed
 
-def _cpu_route(leaf: Leaf, call: Call, graph: Graph) -> Route:
-    orders = set()
-    for position in leaf.arrays:
-        layout = leaf.backend.layout(call.arrays[position])
-        assert layout is not None
-        if (order := layout.order()) is None:
-            return eager(f"{leaf.label(position)} is a strided view")
-        if layout.shape:
-            orders.add(order)
-        if len(orders) > 1:
-            return eager(f"{leaf.label(position)} is in another memory order")
-    if (missing := _missing_compiler()) is not None:
-        return eager(missing)
+        return Route(probed, "fused", _how(leaf, target), batch)
+    if (problem := _missing_compiler()) is not None:
+        return eager(problem)
     from xpoptim._engine.runners.cpu import Kernel
 
-    passes = len(split(graph))
-    reason = f"one compiled CPU kernel, {passes} pass{'es' * (passes > 1)} over memory"
-    return Route(Kernel, "fused", reason, (leaf.backend, leaf.rule, graph))
+    return Route(Kernel, "fused", _how(leaf, target), batch)
+
+
+def _target(leaf: Leaf, call: Call, counts_on_host: bool, mode: str) -> tuple[Target, str]:
+    """Name the lowering for a leaf, whatever its layout. With "eager", say why."""
+    if mode in ("0", "hollow"):
+        return "eager", "XPOPTIM_FUSE is 0" if mode == "0" else "an array has no memory of its own"
+    target, reason = leaf.backend.route(leaf.take(call), call.outline.inplace)
+    if target in ("jit", "eager"):
+        return target, reason
+    if not isinstance(leaf.graph, Graph):
+        return "eager", leaf.graph
+    if not counts_on_host or any(type(x) is not float for x in call.scalars[leaf.rule]):
+        return "eager", "a hyperparameter or the count is traced or on a device"
+    return "foreach" if mode == "foreach" and leaf.backend.has_foreach else target, ""
+
+
+def _how(leaf: Leaf, target: Target) -> str:
+    assert isinstance(leaf.graph, Graph)
+    passes = _passes(leaf.graph)
+    if target == "foreach":
+        return f"torch._foreach_* calls on batches of tensors, in {passes}"
+    if target == "cuda":
+        return f"one CUDA launch per tensor and pass, {passes} over memory"
+    return f"one compiled CPU kernel, {passes} over memory"
+
+
+@lru_cache(maxsize=256)
+def _passes(graph: Graph) -> str:
+    count = len(split(graph))
+    return f"{count} pass{'es' * (count > 1)}"
+
+
+def _sharded_route(leaf: Leaf, call: Call, target: Target, reason: str) -> Route:
+    from xpoptim._backends import dtensor
+    from xpoptim._engine.runners import sharded
+
+    sharded.check(leaf, call)
+    misplaced = sharded.misplaced(leaf, call)
+    if moved := [position for position in misplaced if position != leaf.arrays[1]]:
+        target, reason = "eager", f"{leaf.label(moved[0])} is not sharded as its parameter is"
+    elementwise = isinstance(leaf.graph, Graph) and sparsity.is_elementwise(leaf.graph)
+    if target == "eager":
+        if elementwise and not misplaced:
+            return eager(reason)
+        return Route(sharded.Gathered, "gathered", f"eager on the whole tensor, since {reason}")
+    param = call.arrays[leaf.index]
+    compiled = target == "cpu" and not misplaced and _missing_compiler() is None
+    reason = _how(leaf, "cpu" if compiled else "foreach") + ", on the local shard"
+    reason += "" if elementwise else ", with reductions all-reduced"
+    batch = (dtensor.split_of(param), param.device, leaf.rule, leaf.graph)
+    if compiled:
+        return Route(sharded.ShardedOnCpu, "fused", reason, batch)
+    return Route(sharded.Sharded, "foreach", reason, batch)
 
 
 @cache

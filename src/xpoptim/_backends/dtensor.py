@@ -1,0 +1,122 @@
+"""torch's `DTensor`: a tensor of which each process holds a part.
+
+It passes for a plain tensor, but its `data_ptr()` is null and `float(x.sum())` is the sum of this
+process's part. So nothing here reads one except through its local tensor or by a collective.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from xpoptim._typing import Array
+
+Split = tuple[Any, tuple[bool, ...]]
+"""A device mesh, and whether a tensor is cut along each of its dimensions."""
+
+
+def local(x: Array) -> Array:
+    """Return this process's part of a DTensor, outside autograd, or else `x` itself."""
+    if not isinstance(x, DTensor):
+        return x
+    part = x._local_tensor
+    return part.wait() if isinstance(part, AsyncCollectiveTensor) else part
+
+
+def placement(x: Array) -> tuple[Any, tuple[Any, ...]] | None:
+    """Return the mesh and placements of a DTensor, or None for a plain tensor."""
+    return (x.device_mesh, x.placements) if isinstance(x, DTensor) else None
+
+
+def facts(x: Array) -> Hashable:
+    """Return what a plan depends on, besides the facts of the local part."""
+    return x.shape, x.requires_grad, placement(x)
+
+
+def is_partial(x: Array) -> bool:
+    """Tell whether the processes hold terms of `x` that are yet to be combined."""
+    return isinstance(x, DTensor) and any(p.is_partial() for p in x.placements)
+
+
+def split_of(x: Array) -> Split:
+    return x.device_mesh, tuple(not (p.is_replicate() or p.is_partial()) for p in x.placements)
+
+
+def whole(x: Array) -> Array:
+    """Return a plain tensor with all of `x`. Every process of its mesh must call this."""
+    if not isinstance(x, DTensor):
+        return x
+    full = x.full_tensor()
+    return full.to(local(x).device)  # a part may be offloaded from the mesh's device
+
+
+def placed_like(x: Array, like: Array) -> Array:
+    """Distribute `x` as `like` is. A plain `x` must be the same in every process."""
+    if not isinstance(like, DTensor):
+        return x
+    if not isinstance(x, DTensor):
+        replicated = [Replicate()] * like.device_mesh.ndim
+        x = DTensor.from_local(x, like.device_mesh, replicated, run_check=False)
+    return x.redistribute(placements=like.placements)
+
+
+def from_part(part: Array, like: Array) -> Array:
+    """Return the tensor that is distributed as `like` is, and of which this process has `part`."""
+    return DTensor(part, like._spec, requires_grad=False) if isinstance(like, DTensor) else part
+
+
+class Shards:
+    """What a runner of local parts needs to know about whole tensors, which are cut alike."""
+
+    def __init__(self, tensors: Sequence[Array]) -> None:
+        self.sizes = [x.numel() for x in tensors]
+        self._split = split_of(tensors[0])
+
+    def combined(self, totals: Sequence[Array], ops: Sequence[str]) -> list[Array]:
+        """Reduce each vector of `totals` over the parts, by "sum", "max" or "min".
+
+        The sums share one collective for each dimension of the mesh, and so do the others.
+        """
+        results: dict[int, Array] = {}
+        if sums := {row: totals[row] for row, op in enumerate(ops) if op == "sum"}:
+            reduced = _all_reduced(torch.stack([*sums.values()]), "sum", self._split)
+            results.update(zip(sums, reduced, strict=True))
+        if signs := {row: 1 if op == "max" else -1 for row, op in enumerate(ops) if op != "sum"}:
+            peaks = torch.stack([sign * totals[row] for row, sign in signs.items()])
+            # A collective's maximum may drop a NaN, so those travel as flags.
+            flagged = torch.stack([peaks, peaks.isnan().to(peaks.dtype)])
+            peaks, nans = _all_reduced(flagged, "max", self._split)
+            pairs = zip(signs.items(), peaks.where(nans == 0, torch.nan), strict=True)
+            results.update((row, sign * peak) for (row, sign), peak in pairs)
+        return [results[row] for row in range(len(ops))]
+
+
+def _all_reduced(x: Array, op: str, split: Split) -> Array:
+    mesh, cuts = split
+    placements = [Partial(op) if cut else Replicate() for cut in cuts]
+    return whole(DTensor.from_local(x, mesh, placements, run_check=False)).to(x.device)
+
+
+def total(arrays: Sequence[Array], measure: Callable[[list[Array]], Array]) -> Array:
+    """Return the plain 0-d tensor that an additive `measure` would give for the whole `arrays`.
+
+    Tensors that are cut alike share a collective. A replicated tensor counts once.
+    """
+    groups: dict[Hashable, list[Array]] = defaultdict(list)
+    for x in arrays:
+        if is_partial(x):
+            x = x.redistribute(
+                placements=[Replicate() if p.is_partial() else p for p in x.placements]
+            )
+        if isinstance(x, DTensor):
+            groups[split_of(x)].append(x.to_local() if x.requires_grad else local(x))
+        else:
+            groups[None].append(x)
+    totals = [
+        _all_reduced(measure(parts), "sum", split) if isinstance(split, tuple) else measure(parts)
+        for split, parts in groups.items()
+    ]
+    return sum((x.to(totals[0].device) for x in totals[1:]), totals[0])
