@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/requirements.txt))
 
-.PHONY: run test test-hosts lint check-install clean
+.PHONY: run test test-hosts lint check-install bench gpu record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX
@@ -23,6 +23,15 @@ lint: .venv/ready  ## ruff on everything, mypy on the source
 
 check-install: .venv/ready  ## every way to install, in clean environments outside the checkout
 	tools/check_install.sh
+
+bench: .venv/ready  ## the benchmarks; SUITES="adamw rules" picks some
+	$(BIN)/python -m benchmarks $(SUITES)
+
+gpu: .venv/ready  ## conformance and the benchmark on a CUDA GPU
+	$(BIN)/python benchmarks/gpu.py
+
+record:  ## record conformance/recordings again from the real frameworks
+	$(PYTHON) conformance/recorders $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build dist out

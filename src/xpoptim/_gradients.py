@@ -1,8 +1,10 @@
 """Functions of all the gradients at once: global clipping, and the check for overflow."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from functools import partial
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -10,14 +12,16 @@ from xpoptim import _sparse
 from xpoptim._backends import FLOATS, NUMPY, Backend, backend_of
 from xpoptim._engine.checks import owner
 from xpoptim._engine.form import value_at
+from xpoptim._engine.model import Scaled
 from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._engine.norms import Norms, norms_for
 from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
 from xpoptim._sparse import RowSparse
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State, Tree
+from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
 
 
 def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
@@ -33,9 +37,15 @@ def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     ([array([1.5]), array([2.]), None], array(5.))
     """
     tree = flatten(grads)
-    limit = Clipped._fields["max_norm"]._replace(label="max_norm").read(max_norm)
-    clipped, norm = _clipped(tree.names, tree.leaves, limit)
-    return tree.rebuild(clipped), norm
+    limit = _MAX_NORM.read(max_norm)
+    if (found := _measured(tree.leaves, limit)) is None:
+        clipped, norm = _clipped(tree.names, tree.leaves, limit, widen=False)
+        return tree.rebuild(clipped), norm
+    scaled = iter(found.kernels.scaled(found.arrays, found.factor))
+    norm = found.kernels.backend.from_host(
+        np.array(found.norm, found.kernels.working), found.arrays[0]
+    )
+    return tree.rebuild([leaf if leaf is None else next(scaled) for leaf in tree.leaves]), norm
 
 
 def all_finite(grads: Tree) -> Array:
@@ -50,9 +60,7 @@ def all_finite(grads: Tree) -> Array:
     arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
     if not arrays:
         return np.array(True)
-    xp = backend.xp
-    flags = [backend.beside(xp.all(xp.isfinite(x)), arrays[0]) for x in arrays]
-    return backend.result(xp.all(xp.stack(flags)), ())
+    return backend.result(backend.all_finite(arrays), ())
 
 
 class Clipped(PerArray):
@@ -87,7 +95,14 @@ class Clipped(PerArray):
     def _condition(
         self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
     ) -> list[Array]:
-        clipped = _clipped(names, grads, self._limit(step))[0]
+        limit = self._limit(step)
+        innermost = not any(
+            isinstance(x, Clipped) or x._takes_any_change() for x in self.inner._walk()
+        )
+        if innermost and (found := _measured(grads, limit)) is not None:
+            scale = partial(_ClippedRule, factor=found.factor)
+            return [grad if grad is None else Scaled(grad, scale) for grad in grads]
+        clipped = _clipped(names, grads, limit, widen=True)[0]
         return self._per_array._condition(names, params, clipped, step)
 
     def _limit(self, step: Array) -> Any:
@@ -112,6 +127,26 @@ class Clipped(PerArray):
         return self.inner.step(params, clipped, state, inplace=inplace)
 
 
+_MAX_NORM = Clipped._fields["max_norm"]._replace(label="max_norm")
+
+
+class _ClippedRule(Rule):
+    """Multiplies the gradient by the factor that clipping found, inside the rule's own kernel."""
+
+    inner: Rule
+    factor: Scalar
+
+    _positional: ClassVar[tuple[str, ...]] = ("inner",)
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        return self.inner.slots(xp, param)
+
+    def update(
+        self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
+    ) -> tuple[Array, Slots]:
+        return self.inner.update(xp, param, grad * self.factor, t, **slots)
+
+
 def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict[int, Any]]:
     """Return the one backend of the gradients, and those that are not None by position."""
     first, found = None, {}
@@ -133,7 +168,33 @@ def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict
     return first or NUMPY, found
 
 
-def _clipped(names: Sequence[str], leaves: Sequence[Any], limit: Any) -> tuple[list[Any], Array]:
+def _factor(xp: Namespace, norm: Array, limit: Any) -> Array:
+    # A NaN norm takes the second branch, so that it reaches every gradient.
+    return xp.where(norm <= limit, 1.0, limit / xp.where(norm == 0, 1.0, norm))
+
+
+class _Measured(NamedTuple):
+    kernels: Norms
+    arrays: list[Array]
+    norm: float
+    factor: float
+
+
+def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
+    """Take the norm with a kernel, if one can take every gradient and the norm is finite."""
+    arrays = [leaf for leaf in leaves if leaf is not None]
+    kernels = norms_for(arrays) if type(limit) is float else None
+    total = None if kernels is None else kernels.sum_of_squares(arrays)
+    if kernels is None or total is None or not math.isfinite(total):
+        return None
+    norm = math.sqrt(total)
+    return _Measured(kernels, arrays, norm, float(_factor(np, np.float64(norm), limit)))
+
+
+def _clipped(
+    names: Sequence[str], leaves: Sequence[Any], limit: Any, *, widen: bool
+) -> tuple[list[Any], Array]:
+    """Clip with the library's own operations. With `widen`, 16-bit gradients become float32."""
     backend, found = _present(names, leaves)
     arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
     if not arrays:
@@ -143,18 +204,14 @@ def _clipped(names: Sequence[str], leaves: Sequence[Any], limit: Any) -> tuple[l
     with np.errstate(all="ignore"), backend.on_device(arrays[0]):
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
         norm = xp.sqrt(xp.number(backend.sum_of_squares(summed)))
-        limit = xp.number(limit)
-        # A NaN norm takes the second branch, so that it reaches every gradient.
-        scale = xp.array(xp.where(norm <= limit, 1.0, limit / xp.where(norm == 0, 1.0, norm)))
+        factor = xp.array(_factor(xp, norm, xp.number(limit)))
         for (position, grad), x in zip(found.items(), arrays, strict=True):
             wide = backend.astype(x, backend.dtype(backend.working_dtype(x)))
-            scaled = wide * backend.astype(backend.beside(scale, x), wide.dtype)
-            scaled = backend.astype(
-                scaled, x.dtype if backend.dtype_name(x) in FLOATS else wide.dtype
-            )
-            clipped[position] = (
-                replace(grad, values=scaled) if isinstance(grad, RowSparse) else scaled
-            )
+            scaled = wide * backend.astype(backend.beside(factor, x), wide.dtype)
+            keep = not widen and backend.dtype_name(x) in FLOATS
+            scaled = backend.astype(scaled, x.dtype if keep else wide.dtype)
+            is_sparse = isinstance(grad, RowSparse)
+            clipped[position] = replace(grad, values=scaled) if is_sparse else scaled
     return clipped, backend.astype(xp.array(norm), xp.working)
 
 

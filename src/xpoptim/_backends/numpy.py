@@ -14,7 +14,7 @@ import numpy.typing as npt
 from xpoptim._backends.base import Backend, Layout, Target
 from xpoptim._typing import Array, DType
 
-_FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
+FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
 _pointer_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
 
@@ -64,7 +64,7 @@ class NumPy(Backend):
         return None
 
     def describe(self, arrays: Sequence[Array]) -> Hashable:
-        return tuple(map(_FACTS, arrays))
+        return tuple(map(FACTS, arrays))
 
     def refusal(self, x: Array) -> str | None:
         return "a masked array" if hasattr(x, "mask") else None

@@ -1,6 +1,6 @@
 """From a user's trees to flat lists of parameters and gradients that line up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xpoptim import _sparse
@@ -12,6 +12,17 @@ from xpoptim._typing import Array, Tree
 
 MISSING = object()
 """Stands for a gradient that the tree does not mention."""
+
+
+class Scaled(NamedTuple):
+    """A gradient that is yet to be multiplied, so that no scaled copy of it need be stored.
+
+    Attributes:
+        scale: Turns a rule into one that multiplies its gradient first.
+    """
+
+    grad: Array
+    scale: Callable[[Any], Any]
 
 
 class Model(NamedTuple):

@@ -5,18 +5,15 @@ import os
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 
-from xpoptim._backends import BACKENDS, backend_of
 from xpoptim._compiler.trace import UntraceableError
-from xpoptim._engine import routing
+from xpoptim._engine import cache, routing
 from xpoptim._engine.call import Call, Leaf, Runner
 from xpoptim._engine.checks import check_writable, leaves_of
 from xpoptim._engine.counters import Counters
 from xpoptim._engine.memory import Memory
-from xpoptim._typing import Array
 
 _LONG_STEP = 1 << 16  # elements, from which the cost of holding back Ctrl-C is lost in the step
 
@@ -102,36 +99,12 @@ def _interrupt_deferred() -> Iterator[None]:
             handler(*args)
 
 
-def _describe(arrays: Sequence[Array]) -> Hashable:
-    backends = set(map(BACKENDS.get, set(map(type, arrays))))
-    if len(backends) == 1 and (only := backends.pop()) is not None:
-        return only, only.describe(arrays)
-    owners = tuple(map(backend_of, arrays))
-    if len(set(owners)) == 1 and owners[0] is not None:  # its types were new
-        return owners[0], owners[0].describe(arrays)
-    return owners, *(
-        backend.describe([x for x, owner in zip(arrays, owners, strict=True) if owner is backend])
-        for backend in dict.fromkeys(owners)
-        if backend is not None
-    )
-
-
-@lru_cache(maxsize=64)
-def _slot(key: Hashable) -> list[Plan]:
-    """Return the cache's cell for a key, so that a plan can be made from more than its key."""
-    return []
-
-
 def plan_for(call: Call) -> Plan:
     """Return the plan for `call`. Making one validates the call."""
     mode = os.environ.get("XPOPTIM_FUSE", "1")
-    kinds = tuple(tuple(map(type, scalars)) for scalars in call.scalars)
-    cell = _slot((call.outline, _describe(call.arrays), _describe(call.counters), kinds, mode))
-    if not cell:
-        cell.append(Plan(call, mode))
-    return cell[0]
+    kinds = [tuple(map(type, scalars)) for scalars in call.scalars]
+    key = (call.outline, mode, *kinds)
+    return cache.cached(key, call.arrays + call.counters, lambda: Plan(call, mode))
 
 
-def forget() -> None:
-    """Drop every plan."""
-    _slot.cache_clear()
+forget = cache.clear

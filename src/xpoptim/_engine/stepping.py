@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import cache
 from itertools import chain, compress
 from operator import is_
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from xpoptim import _sparse
 from xpoptim._backends import all_arrays
 from xpoptim._engine.call import Call, Outline
 from xpoptim._engine.checks import GROW_STATE, owner
-from xpoptim._engine.model import MISSING, Model
+from xpoptim._engine.model import MISSING, Model, Scaled
 from xpoptim._engine.plan import Plan, plan_for
 from xpoptim._engine.state import check_layout
 from xpoptim._messages import parameter
@@ -110,7 +111,9 @@ def _gather(
             if grad is MISSING and rule is not None:
                 raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
         grads = [None if grad is MISSING else grad for grad in grads]
-    grads = opt._condition(names, params, grads, state["step"])
+    conditioned = opt._condition(names, params, grads, state["step"])
+    if conditioned is not grads:
+        rules, grads = _absorb_factors(rules, conditioned)
     uniform = bool(rules) and rules[0] is not None and all(map(is_, rules, rules[1:]))
     if not (complete and uniform):
         moves = [r is not None and g is not None for r, g in zip(rules, grads, strict=True)]
@@ -150,6 +153,19 @@ def _gather(
     arrays = [*params, *grads, *slot_arrays, *map(residuals.get, compress(names, compensated))]
     scalars = [setting.at(state["step"]) for _, setting in halves]
     return Call(outline, arrays, scalars, [state["step"], state["counts"]], sparse)
+
+
+def _absorb_factors(rules: list[Any], grads: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Move each pending factor from its gradient into its rule, where the kernel applies it."""
+    if Scaled not in set(map(type, grads)):
+        return rules, grads
+    scaling = cache(lambda identity, scale: scale(by_id[identity]))
+    by_id = dict(zip(map(id, rules), rules, strict=True))
+    rules = [
+        scaling(id(rule), grad.scale) if type(grad) is Scaled and rule is not None else rule
+        for rule, grad in zip(rules, grads, strict=True)
+    ]
+    return rules, [grad.grad if type(grad) is Scaled else grad for grad in grads]
 
 
 def _is_lazy(rule: "Rule") -> bool:

@@ -1,0 +1,64 @@
+"""Quick tests that new arrays still fit the description of earlier ones.
+
+`Backend.describe` builds and hashes several objects per array, which for thousands of small arrays
+costs more than their update. A watch compares in passing and keeps nothing. It may answer no when
+the answer is yes, never the other way round.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter, eq
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends.numpy import FACTS
+from xpoptim._typing import Array
+
+Watch = Callable[[Sequence[Array]], bool]
+
+
+def never(arrays: Sequence[Array]) -> bool:
+    return False
+
+
+def watch(arrays: Sequence[Array]) -> Watch:
+    """Return a test that passes only for arrays with the same description as these."""
+    types = list(map(type, arrays))
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if set(types) == {np.ndarray}:
+        return _comparing(FACTS, arrays)
+    if torch is not None and set(types) <= {torch.Tensor, torch.nn.Parameter} and types:
+        return _torch_guards(torch, arrays)
+    if jax is not None and len(set(types)) == 1 and isinstance(arrays[0], jax.Array):
+        return never if isinstance(arrays[0], jax.core.Tracer) else _jax_avals(jax, arrays)
+    return never
+
+
+def _comparing(facts: Callable[[Array], Any], arrays: Sequence[Array]) -> Watch:
+    types, known = list(map(type, arrays)), list(map(facts, arrays))
+    return lambda new: list(map(type, new)) == types and all(map(eq, map(facts, new), known))
+
+
+def _jax_avals(jax: Any, arrays: Sequence[Array]) -> Watch:
+    same = _comparing(attrgetter("aval", "sharding"), arrays)
+    is_deleted, x64 = type(arrays[0]).is_deleted, jax.config.jax_enable_x64
+    return lambda new: (
+        same(new) and not any(map(is_deleted, new)) and jax.config.jax_enable_x64 == x64
+    )
+
+
+def _torch_guards(torch: Any, arrays: Sequence[Array]) -> Watch:
+    """Use Dynamo's check, in C++, of types, dtypes, devices, shapes, strides and dispatch keys."""
+    from xpoptim._backends.torch import TORCH
+
+    try:
+        sizes = [list(x.shape) for x in arrays]
+        strides = [list(x.stride()) for x in arrays]
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        )
+    except (AttributeError, RuntimeError, TypeError):  # it is private, so it may change
+        return never
+    count, modes = len(arrays), TORCH.describe(())
+    return lambda new: len(new) == count and guards.check(*new) and TORCH.describe(()) == modes

@@ -1,0 +1,83 @@
+"""The two halves of global clipping as CPU kernels: the sum of squares, and the scaling."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from xpoptim._backends import BACKENDS, FLOATS, Backend
+from xpoptim._compiler.graph import Graph
+from xpoptim._compiler.trace import Tracer
+from xpoptim._engine import routing
+from xpoptim._engine.cache import cached
+from xpoptim._typing import Array
+
+
+@cache
+def _graphs(dtype: str, working: str) -> tuple[Graph, Graph]:
+    xp = Tracer((2,), working, scalars=1)
+    x = xp.array(0, dtype, (2,))
+    wide = xp.astype(x, working)
+    scaling = xp.graph([(x, wide * xp.scalars[0])])
+    return xp.graph([(xp.array(1, "float64", ()), xp.sum(wide * wide))]), scaling
+
+
+class Norms:
+    """Kernels for dense arrays of one backend in host memory, one pair per dtype."""
+
+    def __init__(self, backend: Backend, arrays: Sequence[Array]) -> None:
+        from xpoptim._compiler.cpu.batch import Batch
+
+        self.backend = backend
+        self.working = max(map(backend.working_dtype, arrays))
+        by_dtype = defaultdict(list)
+        for position, x in enumerate(arrays):
+            by_dtype[backend.dtype_name(x), backend.working_dtype(x)].append(position)
+        self._filled = np.array([0 not in x.shape for x in arrays])
+        self._groups = []
+        for dtypes, positions in by_dtype.items():
+            sizes = [math.prod(arrays[position].shape) for position in positions]
+            squares, scaling = (Batch(graph, sizes, backend) for graph in _graphs(*dtypes))
+            total = _graphs(*dtypes)[0].outputs[0][1]
+            self._groups.append((np.array(positions), squares, total, scaling))
+
+    def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
+        """Return the total, or None if an array turns out to have no memory."""
+        addresses = np.array(self.backend.addresses(arrays), np.int64)
+        if not addresses[self._filled].all():
+            return None
+        result = 0.0
+        for positions, squares, total, _ in self._groups:
+            sources = addresses[positions].repeat(2)  # the graph's output is never written
+            result += sum(squares.start((0,), 0, sources, sources, arrays)[0][:, total].tolist())
+        return result
+
+    def scaled(self, arrays: Sequence[Array], factor: float) -> list[Array]:
+        results = list(map(self.backend.empty_like, arrays))
+        old, new = (np.array(self.backend.addresses(x), np.int64) for x in (arrays, results))
+        for positions, _, _, scaling in self._groups:
+            scaling.start((factor,), 0, old[positions], new[positions], (arrays, results))[1]()
+        return results
+
+
+def norms_for(arrays: Sequence[Array]) -> Norms | None:
+    """Return kernels for `arrays`, or None unless they can take them all."""
+    backends = set(map(BACKENDS.get, set(map(type, arrays))))
+    if len(backends) != 1 or (backend := backends.pop()) is None:
+        return None
+    if os.environ.get("XPOPTIM_FUSE", "1") != "1":
+        return None
+    return cached(Norms, arrays, lambda: Norms(backend, arrays) if _fits(backend, arrays) else None)
+
+
+def _fits(backend: Backend, arrays: Sequence[Array]) -> bool:
+    for x in arrays:
+        layout = None if backend.refusal(x) else backend.layout(x)
+        if layout is None or layout.order() is None or backend.dtype_name(x) not in FLOATS:
+            return False
+        if backend.route([x], inplace=False)[0] != "cpu":
+            return False
+    return not backend.any_sharded(arrays) and routing._missing_compiler() is None
