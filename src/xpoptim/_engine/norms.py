@@ -41,7 +41,7 @@ class Norms:
         for dtypes, positions in by_dtype.items():
             sizes = [math.prod(arrays[position].shape) for position in positions]
             squares, scaling = (Batch(graph, sizes, backend) for graph in _graphs(*dtypes))
-            total = _graphs(*dtypes)[0].outputs[0][1]
+            total = [node.op for node in _graphs(*dtypes)[0].nodes].index("sum")
             self._groups.append((np.array(positions), squares, total, scaling))
 
     def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
