@@ -1,0 +1,206 @@
+"""The check that each adapter's `wrap` takes the same steps as the core."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xpoptim import Clipped, Optimizer
+from xpoptim._typing import Array
+from xpoptim.conformance._backends import Cell
+from xpoptim.conformance._compare import compare
+from xpoptim.conformance._results import Finding
+from xpoptim.conformance._trials import Problem, Trial, blaming, follow, is_per_array, not_run
+
+_Arrays: TypeAlias = dict[str, Array]
+_Step: TypeAlias = Callable[[_Arrays], Iterable[Array]]
+"""Takes the gradients by name, and returns the new parameters in the same order."""
+
+
+class _Variable(np.ndarray[Any, Any]):
+    """An array with a name, as a host's variables have."""
+
+    name: str
+
+    @classmethod
+    def each(cls, params: _Arrays) -> Iterator["_Variable"]:
+        for name, param in params.items():
+            variable = param.view(cls)
+            variable.name = name
+            yield variable
+
+
+def _tensorlayer(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    optimizer, variables = wrap(opt), list(_Variable.each(params))
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        optimizer.apply_gradients(zip(grads.values(), variables, strict=True))
+        return variables
+
+    return step
+
+
+def _mindspore(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    variables = list(_Variable.each(params))
+    optimizer = wrap(opt, variables)
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        optimizer(tuple(grads.values()))
+        return variables
+
+    return step
+
+
+def _mxnet(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    optimizer = wrap(opt, param_idx2name=dict(enumerate(params)))
+    states = [optimizer.create_state(*pair) for pair in enumerate(params.values())]
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        for index, name in enumerate(params):
+            optimizer.update(index, params[name], grads[name], states[index])
+        return params.values()
+
+    return step
+
+
+def _tvm(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    values = tuple(params.values())
+    optimizer = wrap(opt).init(values)
+    function, state = optimizer.get_function(), optimizer.state
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        nonlocal values, state
+        values, state = function(values, tuple(grads.values()), state)
+        return values
+
+    return step
+
+
+def _torch(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    optimizer = wrap(opt, [(name, param.requires_grad_()) for name, param in params.items()])
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        for name, param in params.items():
+            param.grad = grads[name]
+        optimizer.step()
+        return params.values()
+
+    return step
+
+
+def _optax(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    transformation = wrap(opt)
+    state = transformation.init(params)
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        nonlocal state
+        updates, state = transformation.update(grads, state, params)
+        params.update(sys.modules["optax"].apply_updates(params, updates))
+        return params.values()
+
+    return step
+
+
+def _keras(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    keras, optimizer = sys.modules["keras"], wrap(opt)
+    variables = [keras.Variable(param, name=name) for name, param in params.items()]
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        optimizer.apply(list(map(keras.ops.convert_to_tensor, grads.values())), variables)
+        return [variable.numpy() for variable in variables]
+
+    return step
+
+
+def _keras_backend() -> str | None:
+    """Find Keras's backend without importing it, which would fix the choice for the process."""
+    if "keras" in sys.modules:
+        return str(sys.modules["keras"].backend.backend())
+    return os.environ.get("KERAS_BACKEND")
+
+
+def choose_keras_backend(backends: Iterable[str]) -> None:
+    """Unless the user has chosen, give Keras one of `backends`. Only the command line may."""
+    for name in ("jax", "torch"):
+        if name in backends and importlib.util.find_spec(name):
+            os.environ.setdefault("KERAS_BACKEND", name)
+
+
+class Host(NamedTuple):
+    """An adapter, and how its framework would drive it.
+
+    Attributes:
+        library: The library whose arrays it is given.
+        needs: The package that must be installed, beside that library.
+    """
+
+    name: str
+    start: Callable[[Any, Optimizer, _Arrays], _Step]
+    library: str = "numpy"
+    needs: str | None = None
+
+    def applies(self, cell: Cell) -> bool:
+        library = self.library
+        if self.name == "keras" and _keras_backend() in ("jax", "torch"):
+            library = str(_keras_backend())
+        here = cell.library.name.partition(":")[0]
+        return (here, cell.path, cell.dtype) == (library, "eager", "float32")
+
+    def check(self, trial: Trial) -> Finding:
+        """Behind each framework's interface, the steps equal those of the core."""
+        opt, cell, problem = trial.opt, trial.cell, trial.problem
+        wrap = self._wrap()
+        if self.name == "mxnet" and any(isinstance(member, Clipped) for member in opt._walk()):
+            raise not_run("it updates one array at a time, so cannot clip by the global norm")
+        if self.name == "tvm":
+            problem = _by_position(opt, problem)
+        expected = trial.trajectory if problem is trial.problem else follow(opt, cell, problem)
+        try:
+            step = self.start(wrap, opt, cell.put(problem.start))
+        except TypeError:
+            if is_per_array(opt):
+                raise
+            raise not_run("it takes only optimizers that are made of rules") from None
+        found = {}
+        for number, grads in enumerate(problem.grads, 1):
+            with blaming(number):
+                found[number] = cell.get(dict(zip(grads, step(cell.put(grads)), strict=True)))
+        return compare(problem.start, found, expected, against="the core", dtype=cell.dtype)
+
+    def _wrap(self) -> Any:
+        if self.needs is not None:
+            if importlib.util.find_spec(self.needs) is None:
+                raise not_run("not installed")
+            if self.name == "keras" and _keras_backend() is None:
+                raise not_run("KERAS_BACKEND is not set")
+            try:
+                importlib.import_module(self.needs)
+            except ImportError as error:
+                raise not_run(f"{self.needs} cannot be imported: {error}") from None
+        return importlib.import_module(f"xpoptim.adapters.{self.name}").wrap
+
+
+def _by_position(opt: Optimizer, problem: Problem) -> Problem:
+    def renamed(arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return {str(position): x for position, x in enumerate(arrays.values())}
+
+    try:
+        opt.init(renamed(problem.start))
+    except ValueError:
+        raise not_run("it knows parameters by position, and the optimizer needs names") from None
+    return Problem(renamed(problem.start), list(map(renamed, problem.grads)))
+
+
+HOSTS = (
+    Host("tensorlayer", _tensorlayer),
+    Host("mindspore", _mindspore),
+    Host("mxnet", _mxnet),
+    Host("tvm", _tvm),
+    Host("torch", _torch, "torch"),
+    Host("optax", _optax, "jax", needs="optax"),
+    Host("keras", _keras, needs="keras"),
+)

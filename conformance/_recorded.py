@@ -1,0 +1,104 @@
+"""The check against outside truth: replaying what the real frameworks did."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
+
+from xpoptim import LARS, Optimizer
+from xpoptim.conformance._backends import Cell
+from xpoptim.conformance._cases import Case, load_cases
+from xpoptim.conformance._replay import replay
+from xpoptim.conformance._results import Finding
+from xpoptim.conformance._subjects import RULES, Subject
+from xpoptim.conformance._trials import Problem, Trial, blaming, not_run, why_eager
+
+
+class Recording(NamedTuple):
+    """A recorded case, and the subject's rules by the built-in class that each stands in for."""
+
+    case: Case
+    stand_ins: Mapping[type, Optimizer]
+
+    def dtype_among(self, dtypes: Iterable[str]) -> str | None:
+        """Choose the one dtype to replay in: the recording's own if that is on offer."""
+        usable = [dtype for dtype in dtypes if dtype in self.case.tolerances]
+        return self.case.dtype if self.case.dtype in usable else next(iter(usable), None)
+
+    def check(self, trial: Trial) -> Finding:
+        """Every step equals what the real framework did with the same arguments and gradients."""
+        case, cell, library = self.case, trial.cell, trial.cell.library
+        opt = _swapped(case.optimizer(), self.stand_ins)
+        first = Problem(case.start, [{name: grads[0] for name, grads in case.grads.items()}])
+        if (reason := why_eager(opt, cell, first)) is not None:
+            raise not_run(reason)
+        outcome = replay(
+            case,
+            library.put,
+            library.get,
+            cell.dtype,
+            inplace=True,
+            optimizer=opt,
+            transform=lambda step: _watched(step, cell),
+        )
+        curve = tuple(enumerate(outcome.curve.tolist(), 1))
+        limit, reason = outcome.tolerance
+        if outcome.first_difference is None:
+            return Finding(error=outcome.worst, tolerance=limit, curve=curve, reason=reason)
+        step, name = outcome.first_difference
+        message = (
+            f"{case.call} differs from {case.label} by {outcome.errors[name][step - 1]:.1e} of "
+            f"its displacement, where {limit:.0e} is allowed"
+        )
+        return Finding("failed", message, step, name, outcome.worst, limit, curve, reason)
+
+
+def recordings_of(subject: Subject) -> list[Recording]:
+    """Return the recordings of each built-in rule that the subject holds or derives from."""
+    if not subject.recorded:
+        return []
+    stand_ins: dict[type, Optimizer] = {}
+    for member in subject.opt._walk():
+        base = next((kind for kind in type(member).__mro__ if kind in RULES.values()), None)
+        if base is not None and type(stand_ins.get(base)) in (base, type(None)):
+            stand_ins[base] = member
+    names = {kind.__name__ for kind in stand_ins}
+    # Caffe2 has an operator and no rule. Its cases go with the rule that it belongs to.
+    operator = type(stand_ins.get(LARS)) is LARS
+    return [
+        Recording(case, stand_ins)
+        for case, rules in (_rules_by_case().items() if names else ())
+        if rules & names or (operator and not rules)
+    ]
+
+
+def sample(recordings: Iterable[Recording]) -> list[Recording]:
+    """Return one recording from each dialect."""
+    return list({recording.case.dialect: recording for recording in recordings}.values())
+
+
+@cache
+def _rules_by_case() -> dict[Case, frozenset[str]]:
+    return {case: case.rules() for case in load_cases()}
+
+
+def _swapped(value: Any, stand_ins: Mapping[type, Optimizer]) -> Any:
+    """Rebuild each rule in `value` as its stand-in, which keeps only the fields that it adds."""
+    if type(value) is tuple:
+        return tuple(_swapped(item, stand_ins) for item in value)
+    if type(value) is dict:
+        return {key: _swapped(item, stand_ins) for key, item in value.items()}
+    if not isinstance(value, Optimizer):
+        return value
+    model = stand_ins.get(type(value), value)
+    return type(model)(**model._values() | _swapped(value._values(), stand_ins))
+
+
+def _watched(step: Callable[..., Any], cell: Cell) -> Callable[..., Any]:
+    numbers = count(1)
+
+    def watched(*arguments: Any) -> Any:
+        with blaming(next(numbers)):
+            return cell.library.settle(step(*arguments))
+
+    return watched

@@ -1,0 +1,157 @@
+"""The optimizers under test, and the names that select them."""
+
+import ast
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import xpoptim as xo
+from xpoptim._messages import suggest
+
+RULES: dict[str, type[xo.Rule]] = {
+    name: kind
+    for name, kind in sorted(vars(xo).items(), key=lambda item: item[0].lower())
+    if isinstance(kind, type) and issubclass(kind, xo.Rule) and kind is not xo.Rule
+}
+
+# Steps as large as the weights, so that float32's rounding of a weight hides nothing, with the
+# optional terms on. The recordings cover the defaults and the switches.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "Adadelta": {"lr": 10.0},
+    "Adafactor": {"lr": 0.3},
+    "Adam": {"amsgrad": True},
+    "ASGD": {"t0": 3},
+    "FTRL": {"l1": 0.05, "l2": 0.01},
+    "LAMB": {"lr": 0.3},
+    "LARS": {"lr": 1.0, "trust_coefficient": 0.1},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "SGD": {"momentum": 0.9, "nesterov": True},
+}
+
+
+class Subject(NamedTuple):
+    """An optimizer to test.
+
+    Attributes:
+        spec: What `--optimizer` takes to select it, or None if nothing does.
+        recorded: Whether the recordings of the rules in it apply.
+    """
+
+    name: str
+    opt: xo.Optimizer
+    spec: str | None
+    recorded: bool = True
+
+
+def built_in() -> dict[str, Subject]:
+    """Return every rule, and `Groups` and `Clipped` around a scheduled one."""
+    usual = {"lr": 0.05, "weight_decay": 0.1}
+    subjects = {
+        name: Subject(name, kind(**usual | _SETTINGS.get(name, {})), name)
+        for name, kind in RULES.items()
+    }
+    scheduled = xo.AdamW(xo.schedules.cosine(0.05, 12))
+    groups = xo.Groups({"bias": xo.SGD(0.05), "frozen": None}, default=scheduled)
+    for opt in (groups, xo.Clipped(scheduled, 7.5)):
+        name = type(opt).__name__
+        subjects[name] = Subject(name, opt, name, recorded=False)
+    return subjects
+
+
+def select(spec: str) -> Subject:
+    """Resolve `Adam`, `keras.RMSprop` or `module:Class`, any of them with literal arguments."""
+    call = Call.parse(spec)
+    if ":" in call.name:
+        target = _imported(call.name)
+        name = spec.partition(":")[2]
+    elif "." in call.name:
+        dialect, function = dialect_function(call.name)
+        target, name = getattr(getattr(xo.like, dialect), function), f"{dialect}.{function}"
+    else:
+        subjects = built_in()
+        hint = " For your own, write module:Class."
+        name = match(call.name, subjects, "optimizer", hint)
+        if not call.called:
+            return subjects[name]
+        target = type(subjects[name].opt)
+    if call.called and ":" not in call.name:
+        name += spec[spec.index("(") :]
+    try:
+        opt = target(*call.args, **call.keywords) if callable(target) else target
+    except Exception as error:
+        hint = "" if call.called else f'. Arguments go in brackets: "{spec}(...)"'
+        raise ValueError(f"cannot build {spec}: {error}{hint}") from error
+    if not isinstance(opt, xo.Optimizer):
+        raise ValueError(f"{spec} gives a {type(opt).__name__}, expected an xpoptim optimizer")
+    return Subject(name, opt, spec)
+
+
+def describe(opt: xo.Optimizer) -> Subject:
+    """Make a subject of an instance, with the spec that rebuilds it if there is one."""
+    kind = type(opt)
+    spec = repr(opt) if kind in RULES.values() else f"{kind.__module__}:{opt!r}"
+    try:
+        rebuilds = kind.__module__ != "__main__" and select(spec).opt == opt
+    except ValueError:
+        rebuilds = False
+    return Subject(kind.__name__, opt, spec if rebuilds else None)
+
+
+class Call(NamedTuple):
+    """A name from the command line, with the arguments in brackets that may follow it."""
+
+    name: str
+    called: bool
+    args: tuple[Any, ...]
+    keywords: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> "Call":
+        name, bracket, rest = text.partition("(")
+        if not bracket:
+            return cls(name.strip(), False, (), {})
+        try:
+            node = ast.parse(f"f({rest}", mode="eval").body
+            if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+                raise ValueError(text)
+            keywords = {str(item.arg): ast.literal_eval(item.value) for item in node.keywords}
+            return cls(name.strip(), True, tuple(map(ast.literal_eval, node.args)), keywords)
+        except (SyntaxError, TypeError, ValueError):
+            raise ValueError(
+                f"cannot read the arguments in {text!r}: expected literals, as in (lr=0.1)"
+            ) from None
+
+
+def match(word: str, choices: Iterable[str], what: str, hint: str = "") -> str:
+    """Return the choice that is `word` in any letter case, or raise with the nearest."""
+    choices = list(choices)
+    found = [word] if word in choices else [c for c in choices if c.lower() == word.lower()]
+    if not found:
+        near = suggest(word, choices) or f" Choose from {', '.join(choices)}."
+        raise ValueError(f"there is no {what} {word!r}.{near}{hint}")
+    return found[0]
+
+
+def dialect_function(name: str) -> tuple[str, str]:
+    """Return the proper spelling of a name such as "Keras.rmsprop", in its two parts."""
+    dialect, dot, function = name.partition(".")
+    if not dot:
+        raise ValueError(f"expected framework.Optimizer, as in keras.RMSprop, found {name!r}")
+    dialect = match(dialect, xo.like.__all__, "framework")
+    module = getattr(xo.like, dialect)
+    functions = [key for key in module.__all__ if inspect.isfunction(getattr(module, key))]
+    return dialect, match(function.rpartition(".")[2], functions, f"{dialect} optimizer")
+
+
+def _imported(name: str) -> Callable[..., Any] | Any:
+    module, _, path = name.partition(":")
+    try:
+        found = importlib.import_module(module)
+    except Exception as error:  # importing runs the user's code
+        raise ValueError(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
+    for attribute in path.split("."):
+        if not hasattr(found, attribute):
+            raise ValueError(f"{module} has no {attribute!r}.{suggest(attribute, dir(found))}")
+        found = getattr(found, attribute)
+    return found

@@ -1,0 +1,226 @@
+"""Taking an optimizer through a problem in one cell."""
+
+import re
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpoptim import Groups, Optimizer
+from xpoptim._backends import NUMPY, backend_of
+from xpoptim._engine.model import Model
+from xpoptim._engine.stepping import planned
+from xpoptim._rule import PerArray
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, Shape, State, Tree
+from xpoptim.conformance._backends import REFERENCE, Cell, Values
+from xpoptim.conformance._compare import Trajectory, compare
+from xpoptim.conformance._results import Finding
+
+STEPS = 10
+"""Enough to pass RAdam's switch at step 6 and to let an error grow."""
+
+# Lengths that leave a tail after a kernel's vectors, and two axes that cannot be confused.
+SHAPES = {"weight": (5, 7), "bias": (19,)}
+
+
+class Verdict(Exception):
+    """Ends a check early with its finding."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+def failure(message: str, step: int | None = None, parameter: str | None = None) -> Verdict:
+    return Verdict(Finding("failed", message, step, parameter))
+
+
+def not_run(reason: str) -> Verdict:
+    return Verdict(Finding("not run", reason))
+
+
+@contextmanager
+def blaming(step: int | None, what: str = "") -> Iterator[None]:
+    """Turn whatever the optimizer raises into a failure at `step`."""
+    try:
+        yield
+    except Verdict:
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        notes = " ".join(getattr(error, "__notes__", ()))
+        named = re.search(r"updating parameter '(.*?)'", notes)
+        message = f"{what}{type(error).__name__}: {first_line}{_origin(error)}"
+        raise failure(message, step, named[1] if named else None) from error
+
+
+def _origin(error: Exception) -> str:
+    """Point at the last line of an optimizer's own code that the error came through."""
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if isinstance(frame.f_locals.get("self"), Optimizer)
+        and frame.f_globals.get("__name__") != PerArray.__module__
+    ]
+    return places[-1] if places else ""
+
+
+class Problem(NamedTuple):
+    """Where the parameters start, and their gradients at each step."""
+
+    start: Mapping[str, Values]
+    grads: Sequence[Mapping[str, Values | None]]
+
+    @classmethod
+    def random(
+        cls, shapes: Mapping[str, Shape], dtype: str, steps: int = STEPS, scale: float = 1.0
+    ) -> "Problem":
+        """Make the same problem every time, from float64 numbers that `dtype` holds exactly."""
+        rng = np.random.default_rng(0)
+
+        def draw(mean: float, size: float) -> dict[str, Values]:
+            drawn = {name: size * rng.normal(mean, size=shape) for name, shape in shapes.items()}
+            stored = NUMPY.dtype(dtype)
+            return {name: np.array(x).astype(stored).astype("float64") for name, x in drawn.items()}
+
+        # Gradients with a mean, so that the displacement adds up and signs still flip.
+        return cls(draw(0.0, 0.1), [draw(0.3, scale) for _ in range(steps)])
+
+
+class Run:
+    """An optimizer on its way through a problem. The cell must be active."""
+
+    def __init__(self, opt: Optimizer, cell: Cell, params: dict[str, Array]) -> None:
+        self.opt, self.cell, self.params = opt, cell, params
+        self.steps = 0
+        self.trajectory: dict[int, dict[str, Values]] = {}
+        with blaming(None, "init raised "):
+            self.state: State = opt.init(params)
+
+    def step(self, grads: Mapping[str, Array], inplace: bool = True) -> None:
+        self.steps += 1
+        with blaming(self.steps):
+            stepped = self.opt.step(self.params, grads, self.state, inplace=inplace)
+            self.params, self.state = self.cell.library.settle(stepped)
+            self.trajectory[self.steps] = self.cell.get(self.params)
+
+    def through(self, grads: Sequence[Mapping[str, Any]], inplace: bool = True) -> Trajectory:
+        for values in grads:
+            self.step(self.cell.put(values), inplace)
+        return self.trajectory
+
+
+def follow(opt: Optimizer, cell: Cell, problem: Problem) -> Trajectory:
+    """Take every step of `problem` in place."""
+    with cell.active():
+        return Run(opt, cell, cell.put(problem.start)).through(problem.grads)
+
+
+def arrays(tree: Tree) -> dict[str, Array]:
+    """Return the arrays of a tree by name."""
+    flat = flatten(tree)
+    pairs = zip(flat.names, flat.leaves, strict=True)
+    return {name: leaf for name, leaf in pairs if backend_of(leaf) is not None}
+
+
+def is_per_array(opt: Optimizer) -> bool:
+    """Tell whether the engine runs all of `opt`, so that its state has the usual layout."""
+    return all(isinstance(member, PerArray) for member in opt._walk())
+
+
+def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
+    """Say why no parameter takes the cell's compiled path, if none does."""
+    if cell.path == "eager" or not isinstance(opt, PerArray) or not is_per_array(opt):
+        return None
+    params, grads = cell.put(problem.start), cell.put(problem.grads[0])
+    try:
+        routes = planned(opt, Model.of(params), grads, opt.init(params), True)[0].routes.values()
+    except Exception:  # the checks will meet it again, and report it
+        return None
+    reasons = [route.reason for route in routes if route.path == "eager"]
+    return reasons[0] if reasons and len(reasons) == len(routes) else None
+
+
+@dataclass
+class Trial:
+    """One optimizer in one cell, with the runs that several checks share.
+
+    Attributes:
+        siblings: The same optimizer's trials in other cells.
+    """
+
+    opt: Optimizer
+    cell: Cell
+    siblings: dict[Cell, "Trial"]
+
+    def within(self, cell: Cell) -> "Trial":
+        return self.siblings.setdefault(cell, Trial(self.opt, cell, self.siblings))
+
+    def accepted(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Leave out what `init` refuses with a ValueError, as Muon does all but matrices."""
+        kept, refusals = {}, []
+        for name, shape in shapes.items():
+            with blaming(None, "init raised "):
+                try:
+                    self.opt.init({name: np.ones(shape)})
+                    kept[name] = shape
+                except ValueError as error:
+                    refusals.append(str(error))
+        if not kept:
+            raise failure(f"init refuses every parameter: {refusals[0]}")
+        return kept
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """The usual parameters, and more that are named to match each pattern of any `Groups`."""
+        shapes: dict[str, Shape] = dict(SHAPES)
+        for member in self.opt._walk():
+            if isinstance(member, Groups) and isinstance(member.members, Mapping):
+                for pattern in member.members:
+                    name = re.sub(r"\[([^!])[^]]*\]", r"\1", pattern)
+                    shapes.setdefault(re.sub(r"\[![^]]*\]|[*?]", "_", name), (3, 2))
+        return self.accepted(shapes)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem.random(self.shapes, self.cell.dtype)
+
+    @cached_property
+    def trajectory(self) -> Trajectory:
+        return follow(self.opt, self.cell, self.problem)
+
+    @cached_property
+    def reference(self) -> Trajectory:
+        """This trial's problem, solved by eager NumPy in float64."""
+        first = self.within(Cell(REFERENCE.library, "eager", self.cell.dtype))
+        return self.reference_for(self.problem) if first is self else first.reference
+
+    @cached_property
+    def off_path(self) -> str | None:
+        return why_eager(self.opt, self.cell, self.problem)
+
+    def reference_for(self, problem: Problem) -> Trajectory:
+        return follow(self.opt, REFERENCE, problem)
+
+    def start(self, problem: Problem | None = None) -> Run:
+        return Run(self.opt, self.cell, self.cell.put((problem or self.problem).start))
+
+    def compare(
+        self, found: Trajectory, expected: Trajectory, against: str, tolerance: float | None = None
+    ) -> Finding:
+        start, dtype = self.problem.start, self.cell.dtype
+        return compare(start, found, expected, against=against, dtype=dtype, tolerance=tolerance)
+
+    def agrees(self, found: Trajectory, problem: Problem) -> Finding:
+        """Compare a run through `problem` with the reference."""
+        expected = self.reference if problem is self.problem else self.reference_for(problem)
+        against = "eager NumPy in float64"
+        finding = compare(problem.start, found, expected, against=against, dtype=self.cell.dtype)
+        if finding.status == "not run":
+            raise failure(f"no parameter moves, even on {against}", 1)
+        return finding

@@ -1,0 +1,169 @@
+"""The `xpoptim` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from xpoptim import __version__, _checkpoint
+from xpoptim.conformance import _adapters, _diff, _html, _runner, _subjects, _text
+from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS
+
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 1 if a check failed, 2 for bad input."""
+    try:
+        arguments = _parser().parse_args(argv)
+        command: Callable[[argparse.Namespace], int] = arguments.command
+        return command(arguments)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except (OSError, ValueError) as error:
+        named = isinstance(error, OSError) and error.filename is not None
+        message = f"{error.filename}: {error.strerror}" if named else str(error)
+        print(f"xpoptim: error: {' '.join(message.split())}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="xpoptim", description="The same optimizer on every array library.")
+    parser.add_argument("--version", action="version", version=f"xpoptim {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(command=run)
+        return subparser
+
+    conformance = command("conformance", _conformance)
+    for option, meaning in {
+        "--backend": f"{', '.join(KNOWN)}, or any Array API module "
+        "(default: those that are installed, but not dask)",
+        "--optimizer": 'Adam, keras.RMSprop, module:Class or "module:Class(lr=0.1)" '
+        "(default: all that are built in)",
+        "--path": ", ".join(PATHS),
+        "--dtype": ", ".join(DTYPES),
+        "--check": f"{', '.join(_runner.DESCRIPTIONS)}; the first and the last take a glob, as in "
+        "'recordings:keras.*'",
+    }.items():
+        conformance.add_argument(
+            option, action="extend", nargs="+", default=[], metavar="NAME", help=meaning
+        )
+    conformance.add_argument("--json", type=Path, metavar="FILE", help="write every result")
+    conformance.add_argument("--html", type=Path, metavar="FILE", help="write a page with plots")
+    conformance.add_argument(
+        "-j",
+        "--jobs",
+        type=int,
+        default=min(_cores(), 4),
+        metavar="N",
+        help="processes to use (default: one per core, at most 4)",
+    )
+    conformance.add_argument(
+        "-v", "--verbose", action="store_true", help="list every failure, not one per check"
+    )
+
+    diff = command("diff", _difference)
+    diff.add_argument("first", help='such as keras.RMSprop or "keras.RMSprop(momentum=0.9)"')
+    diff.add_argument("second", help="such as torch.RMSprop")
+    command("inspect", _inspect).add_argument("file", type=Path, metavar="FILE")
+    return parser
+
+
+def _conformance(arguments: argparse.Namespace) -> int:
+    """Check optimizers against the real frameworks, and across backends."""
+    selection = _selection(arguments)
+    if arguments.jobs < 1:
+        raise ValueError(f"--jobs must be at least 1, found {arguments.jobs}")
+    outputs = {arguments.json: lambda report: report.to_json(), arguments.html: _html.page}
+    outputs.pop(None, None)
+    if arguments.json is not None and arguments.json == arguments.html:
+        raise ValueError("--json and --html name the same file")
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()  # find out now, not after the run, that it cannot be written
+    _adapters.choose_keras_backend([*selection.backends, *selection.if_installed])
+    with _progress() as progress:
+        report = _runner.run(selection, progress, arguments.jobs)
+    for path, render in outputs.items():
+        path.write_text(render(report), encoding="utf-8")
+    _text.show(report, _console(), verbose=arguments.verbose)
+    return 0 if report.passed else _FAILED
+
+
+def _selection(arguments: argparse.Namespace) -> _runner.Selection:
+    def chosen(words: Sequence[str], choices: Iterable[str], what: str) -> list[str]:
+        return [_subjects.match(word, choices, what) for word in words] or list(choices)
+
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for module:Class, as `python -m xpoptim` would find it
+    subjects = {subject.name: subject for subject in map(_subjects.select, arguments.optimizer)}
+    checks = [
+        _subjects.match(name, _runner.DESCRIPTIONS, "check") + colon + pattern
+        for name, colon, pattern in (word.partition(":") for word in arguments.check)
+    ]
+    return _runner.Selection(
+        subjects=list((subjects or _subjects.built_in()).values()),
+        backends=arguments.backend,
+        # Dask schedules every operation, which would take longer than all the rest.
+        if_installed=[] if arguments.backend else [name for name in KNOWN if name != "dask"],
+        paths=chosen(arguments.path, PATHS, "path"),
+        dtypes=chosen(arguments.dtype, DTYPES, "dtype"),
+        checks=checks or list(_runner.DESCRIPTIONS),
+    )
+
+
+@contextmanager
+def _progress() -> Iterator[_runner.Progress]:
+    """Show progress on stderr: a bar on a terminal, and a line per optimizer in a log."""
+    console, named = Console(stderr=True), set()
+
+    def log(share: float, name: str) -> None:
+        if name not in named:
+            named.add(name)
+            print(f"[{share:4.0%}] {name}", file=sys.stderr)
+
+    if not console.is_terminal:
+        yield log
+        return
+    label = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label)
+    with Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("loading the backends", total=1)
+        yield lambda share, name: bar.update(task, completed=share, description=name)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _difference(arguments: argparse.Namespace) -> int:
+    """Say how two frameworks' optimizers differ, and how to get one inside the other."""
+    _diff.show(_diff.Difference.of(arguments.first, arguments.second), _console())
+    return 0
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    """Describe a checkpoint."""
+    print(_checkpoint.describe(arguments.file))
+    return 0
+
+
+def _console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False)
