@@ -1,0 +1,333 @@
+"""MXNet's AdaGrad and its optimizer interface, which updates one array at a time.
+
+>>> import numpy as np
+>>> from xpoptim.adapters.mxnet import AdaGrad
+>>> optimizer, weight = AdaGrad(learning_rate=0.5, initial_accumulator_value=16), np.ones(1)
+>>> state = optimizer.create_state(0, weight)
+>>> optimizer.update(0, weight, np.full(1, 3.0), state)
+>>> weight.round(6), state
+(array([0.7]), array([25.]))
+"""
+
+import sys
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+import xpoptim as xo
+from xpoptim import _sparse
+from xpoptim._engine.checks import owner
+from xpoptim._engine.counters import LARGEST
+from xpoptim._engine.form import value_at
+from xpoptim._messages import type_name
+from xpoptim._typing import Array, DType, State
+from xpoptim.adapters import _variables
+from xpoptim.adapters._settings import as_rate, bound, current, name_after
+from xpoptim.adapters._store import per_array
+from xpoptim.adapters._variables import Variable, access_to
+from xpoptim.like import mxnet as like
+
+__all__ = ["AdaGrad", "Optimizer", "wrap"]
+
+
+class Optimizer:
+    """What `AdaGrad` and the result of `wrap` share: the multipliers, and the count of updates.
+
+    Attributes:
+        num_update: The highest number of updates of any index, from `begin_num_update` on.
+    """
+
+    def __init__(
+        self,
+        param_idx2name: Mapping[Any, str] | None = None,
+        begin_num_update: int = 0,
+        param_dict: Mapping[Any, Any] | None = None,
+    ) -> None:
+        self.idx2name = dict(param_idx2name or {})
+        self.param_dict = param_dict or {}
+        self.num_update = self.begin_num_update = begin_num_update
+        self._updates: dict[Hashable, int] = {}
+        self.set_lr_mult({})
+        self.set_wd_mult({})
+
+    def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
+        """Replace the multipliers of the learning rate, given by index or by name."""
+        self.lr_mult = _multipliers(args_lr_mult, "lr_mult")
+
+    def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
+        """Replace the multipliers of the weight decay, given by index or by name."""
+        self.wd_mult = _multipliers(args_wd_mult, "wd_mult")
+
+    def set_learning_rate(self, lr: Any) -> None:
+        """Set the rate, to a number or a schedule."""
+        raise NotImplementedError
+
+    def create_state(self, index: Hashable, weight: Variable) -> Any:
+        """Return the state that `update` needs for this weight."""
+        raise NotImplementedError
+
+    def update(self, index: Hashable, weight: Variable, grad: Any, state: Any) -> None:
+        """Update `weight` and `state` in place, with a dense gradient or an `xo.RowSparse`.
+
+        Raises:
+            TypeError, ValueError: For bad input, before anything is changed.
+        """
+        _variables.untraced(self._update)(index, weight, grad, state)
+
+    def create_state_multi_precision(self, index: Hashable, weight: Variable) -> Any:
+        """Return the state that `update_multi_precision` needs for this weight."""
+        return self.create_state(index, weight)
+
+    def update_multi_precision(
+        self, index: Hashable, weight: Variable, grad: Any, state: Any
+    ) -> None:
+        """The same as `update`: the state says whether rounding errors are carried."""
+        self.update(index, weight, grad, state)
+
+    def _multiplier(self, kind: str, index: Hashable) -> float:
+        if index in self.param_dict:
+            return float(getattr(self.param_dict[index], kind))
+        table = getattr(self, kind)
+        return float(table.get(index, table.get(self.idx2name.get(index), 1.0)))
+
+    def _advance(
+        self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
+    ) -> tuple[Array, int]:
+        """Take update `number`. Return the new weight, and the number that it turned out to be."""
+        raise NotImplementedError
+
+    def _update(self, index: Hashable, weight: Variable, grad: Any, state: Any) -> None:
+        _variables.refuse_traces()
+        label = f"weight {index!r}"
+        access = access_to(weight, label)
+        if grad is None:
+            return
+        grad = _variables.checked_gradient(grad, weight, access, label)
+        updates = self._updates.get(index, self.begin_num_update) + 1
+        number = max(updates, self.num_update)
+        new, self.num_update = self._advance(index, access.read(weight), grad, state, number)
+        self._updates[index] = updates
+        access.write(weight, new)
+
+
+def _multipliers(given: Mapping[Any, float], kind: str) -> dict[Any, float]:
+    for key, value in given.items():
+        if not 0 <= value < float("inf"):
+            raise ValueError(f"the {kind} of {key!r} must be in [0, inf), found {value}")
+    return dict(given)
+
+
+def _value_of(index: Hashable, weight: Variable) -> Array:
+    return access_to(weight, f"weight {index!r}").read(weight)
+
+
+def _completed(number: int) -> Array:
+    """Return the core's count of steps before update `number`."""
+    return np.array(min(number - 1, LARGEST), np.int32)
+
+
+def _updatable(x: Array) -> Variable:
+    return x if owner(x, "the state").is_mutable(x) else sys.modules["jax"].new_ref(x)
+
+
+_adagrad = lru_cache(maxsize=256)(like.AdaGrad)
+
+
+class AdaGrad(Optimizer):
+    """Adagrad with ε under the root, and weight decay that stays out of the accumulator.
+
+    The arguments are those of `xo.like.mxnet.AdaGrad`, and `param_dict` may map indices to objects
+    with an `lr_mult` and a `wd_mult`. The attributes `lr`, `lr_scheduler`, `wd`, `rescale_grad`,
+    `clip_gradient` and `float_stable_eps` are read at each update.
+    """
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        given = bound(like.AdaGrad, args, keywords)
+        rate, scheduler = given["learning_rate"], given["lr_scheduler"]
+        self._initial = like.AdaGrad(
+            **given | {"learning_rate": as_rate(rate), "param_idx2name": None, "param_dict": None}
+        ).replace(lr=0.0)
+        self.lr = 0.01 if rate is None and scheduler is None else rate
+        self.lr_scheduler = None if scheduler is None else like._rebased(scheduler, rate)
+        self.wd, self.float_stable_eps = given["wd"], given["eps"]
+        self.rescale_grad, self.clip_gradient = given["rescale_grad"], given["clip_gradient"]
+        self.multi_precision = given["multi_precision"]
+        super().__init__(given["param_idx2name"], given["begin_num_update"], given["param_dict"])
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate, before multipliers. A scheduler gives that of the latest update."""
+        return self._rate(max(self.num_update, self.lr_scheduler is None))
+
+    @learning_rate.setter
+    def learning_rate(self, lr: Any) -> None:
+        self.set_learning_rate(lr)
+
+    def set_learning_rate(self, lr: Any) -> None:
+        if self.lr_scheduler is not None:
+            raise ValueError("the learning rate cannot be set, since lr_scheduler gives it")
+        self._initial.replace(lr=as_rate(lr))
+        self.lr = lr
+
+    def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
+        """Replace the multipliers of the weight decay, given by index or by name.
+
+        A name in `param_idx2name` gets 0 by default, unless it ends in `_weight` or `_gamma`.
+        """
+        spared = {name: 0.0 for name in self.idx2name.values() if not like._is_decayed(name)}
+        super().set_wd_mult({**spared, **args_wd_mult})
+
+    def create_state(self, index: Hashable, weight: Variable) -> Variable:
+        """Return the accumulator: an array like the weight's, in a `jax.Ref` on JAX."""
+        state = self._initial.init(_value_of(index, weight), compensate=False)
+        return _updatable(state["slots"][""]["sum"])
+
+    def create_state_multi_precision(self, index: Hashable, weight: Variable) -> Any:
+        """With `multi_precision` and a 16-bit weight, pair the accumulator with a residual."""
+        state = self._initial.init(_value_of(index, weight), compensate=self.multi_precision)
+        accumulator = _updatable(state["slots"][""]["sum"])
+        if "residuals" not in state:
+            return accumulator
+        return accumulator, _updatable(state["residuals"][""])
+
+    def _read(self, key: str, value: Any, number: int) -> float:
+        field = self._initial._fields[key]
+        return float(value_at(field, value, _completed(number)))
+
+    def _rate(self, number: int) -> float:
+        scheduled = self.lr_scheduler is not None
+        return self._read(
+            "lr", self.lr_scheduler(number) if scheduled else as_rate(self.lr), number
+        )
+
+    def _advance(
+        self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
+    ) -> tuple[Array, int]:
+        wd = self._read("weight_decay", self.wd, number) * self._multiplier("wd_mult", index)
+        clip = self.clip_gradient
+        clip = None if clip is None else self._read("clip_value", clip, number)
+        if isinstance(grad := _sparse.from_native(grad), xo.RowSparse):
+            if wd:
+                raise ValueError(f"AdaGrad: a sparse gradient needs wd=0, found {wd} for {index!r}")
+            # In MXNet's sparse kernel alone, a limit of 0 is no limit.
+            grad, clip = replace(grad, lazy=True), clip or None
+        rule = _adagrad(
+            self._read("eps_root", self.float_stable_eps, number),
+            learning_rate=self._rate(number) * self._multiplier("lr_mult", index),
+            wd=wd,
+            rescale_grad=self._read("grad_scale", self.rescale_grad, number),
+            clip_gradient=clip,
+        )
+        held = state if isinstance(state, tuple) else (state,)
+        accesses = [access_to(part, f"the state of {index!r}") for part in held]
+        name = str(self.idx2name.get(index, index))
+        accumulator, *residual = (a.read(part) for a, part in zip(accesses, held, strict=True))
+        core: State = {
+            "step": _completed(number),
+            "slots": {name: {"sum": accumulator}},
+            "counts": np.zeros(1, np.int32),
+            "residuals": dict.fromkeys([name], *residual) if residual else {},
+        }
+        params, core = rule.step({name: weight}, {name: grad}, core, inplace=True)
+        results = [core["slots"][name]["sum"], *core["residuals"].values()]
+        for access, part, result in zip(accesses, held, results, strict=True):
+            access.write(part, result)
+        return params[name], number
+
+
+name_after(AdaGrad, like.AdaGrad)
+
+
+@dataclass
+class _Opaque:
+    """One weight's core state, in a box, since a step on JAX replaces it."""
+
+    core: State
+
+
+class _Wrapped(Optimizer):
+    def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
+        if isinstance(opt, xo.Optimizer) and any(isinstance(m, xo.Clipped) for m in opt._walk()):
+            raise _no_global_norm()
+        self._opt, self._options = per_array(opt), options
+        super().__init__(*args)
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the latest update, before multipliers."""
+        return current(self._opt, "lr", _completed(max(self.num_update, 1)))
+
+    @learning_rate.setter
+    def learning_rate(self, lr: Any) -> None:
+        self.set_learning_rate(lr)
+
+    lr = learning_rate
+
+    def set_learning_rate(self, lr: Any) -> None:
+        self._opt = self._opt.replace(lr=as_rate(lr))
+
+    def _name(self, index: Hashable) -> str:
+        return str(self.idx2name.get(index, index))
+
+    def create_state(self, index: Hashable, weight: Variable) -> _Opaque:
+        value = _value_of(index, weight)
+        rule = self._opt._assign([self._name(index)], [value])[0]
+        return _Opaque((rule or xo.SGD()).init(value, **self._options))
+
+    def _advance(
+        self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
+    ) -> tuple[Array, int]:
+        if not isinstance(state, _Opaque):
+            raise TypeError(f"state must be what create_state returned, found {type_name(state)}")
+        # A state that was restored beside a new optimizer knows better how far the run has come.
+        number = max(number, int(state.core["step"]) + 1)
+        names, step = [self._name(index)], _completed(number)
+        if self._opt._condition(names, [weight], [grad], step)[0] is not grad:
+            raise _no_global_norm()
+        if (rule := self._opt._assign(names, [weight])[0]) is None:
+            return weight, number
+        for key, kind in (("lr", "lr_mult"), ("weight_decay", "wd_mult")):
+            multiplier = self._multiplier(kind, index)
+            if multiplier != 1 and getattr(rule, key, None) is not None:
+                rule = _multiplied(rule, key, multiplier, step)
+        weight, state.core = rule.step(weight, grad, state.core | {"step": step}, inplace=True)
+        return weight, number
+
+
+def _multiplied(rule: xo.Rule, key: str, multiplier: float, step: Array) -> xo.Rule:
+    """Multiply a scalar in `rule`, and in each rule inside it, by its own value there."""
+    value = getattr(rule, key, None)
+    own = {} if value is None else {key: value_at(rule._fields[key], value, step) * multiplier}
+    inner = {
+        name: _multiplied(member, key, multiplier, step)
+        for name, member in rule._values().items()
+        if isinstance(member, xo.Rule)
+    }
+    return rule.replace(**own, **inner)
+
+
+def _no_global_norm() -> TypeError:
+    return TypeError(
+        "Clipped needs all gradients at once, but MXNet updates one array at a time: "
+        "call xo.clip_by_global_norm before the updates"
+    )
+
+
+def wrap(
+    opt: xo.Optimizer,
+    *,
+    param_idx2name: Mapping[Any, str] | None = None,
+    begin_num_update: int = 0,
+    state_dtype: DType = None,
+    compensate: bool = True,
+) -> Optimizer:
+    """Put `opt` behind `create_state` and `update`. The last two options are `opt.init`'s.
+
+    `Groups` sees the names in `param_idx2name`, or else the indices as strings. Unlike in
+    `AdaGrad`, a name does not switch weight decay off.
+    """
+    options = {"state_dtype": state_dtype, "compensate": compensate}
+    return _Wrapped(opt, options, param_idx2name, begin_num_update)

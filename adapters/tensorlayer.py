@@ -1,0 +1,283 @@
+"""TensorLayer's optimizers, driven by `apply_gradients`, for the variables of any framework.
+
+>>> import numpy as np
+>>> from xpoptim.adapters.tensorlayer import Momentum
+>>> optimizer, w = Momentum(learning_rate=0.25, momentum=0.5), np.ones(1)
+>>> for _ in range(2):
+...     optimizer.apply_gradients([(np.ones(1), w)])
+>>> w
+array([0.375])
+"""
+
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import xpoptim as xo
+from xpoptim._messages import type_name
+from xpoptim._optimizer import _refuse_unknown
+from xpoptim._rule import PerArray
+from xpoptim._typing import Array, DType, State, Tree
+from xpoptim.adapters import _tf_function
+from xpoptim.adapters._settings import Precision, as_rate, bound, current, name_after
+from xpoptim.adapters._store import Store, per_array
+from xpoptim.adapters._variables import Variable, is_a, refuse_traces, untraced
+from xpoptim.like import tensorlayer as like
+
+__all__ = [
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Momentum",
+    "Nadam",
+    "Optimizer",
+    "RMSprop",
+    "wrap",
+]
+
+_Pairs = Iterable[tuple[Any, Variable]]
+
+
+def _unconverted(method: Any) -> Any:
+    """Mark a method as `tf.autograph.experimental.do_not_convert` does, without TensorFlow."""
+    method.autograph_info__ = None
+    return method
+
+
+class Optimizer:
+    """What `wrap` returns, and the base of the named classes.
+
+    State belongs to each variable object for as long as that lives, whatever the order or the
+    subset in a call. It is made at the variable's first gradient.
+    """
+
+    def __init__(
+        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
+    ) -> None:
+        self._opt = per_array(opt)
+        self._store = Store(Precision(state_dtype, compensate))
+
+    def _current(self) -> PerArray:
+        return self._opt
+
+    def _set_rate(self, rate: xo.Scalar) -> None:
+        self._opt = self._opt.replace(lr=rate)
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the next step. It can be set to a number or a schedule."""
+        return current(self._current(), "lr", self._store.steps)
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self._set_rate(as_rate(value))
+
+    lr = learn_rate = learning_rate  # TensorLayerX's name, and TensorLayer 3's on MindSpore
+
+    @property
+    def iterations(self) -> int:
+        """The number of steps taken."""
+        return int(self._store.steps)
+
+    @_unconverted
+    def apply_gradients(self, grads_and_vars: _Pairs) -> None:
+        """Take one step, in place. A variable whose gradient is None is skipped.
+
+        Raises:
+            TypeError, ValueError: For bad input, before anything is changed.
+        """
+        untraced(self._apply)(self._current, grads_and_vars)
+
+    def _apply(self, configured: Callable[[], PerArray], grads_and_vars: _Pairs) -> None:
+        grads, variables = _unzipped(grads_and_vars)
+        _tf_function.refuse_replicas()
+        if _tf_function.can_stage(variables):
+
+            def step(grads: Sequence[Any], values: list[Array]) -> list[Array]:
+                return self._store.apply(configured(), variables, grads, values=values)
+
+            _tf_function.stage(step, variables, grads)
+        else:
+            refuse_traces()
+            self._store.apply(configured(), variables, grads)
+
+    def gradient(
+        self,
+        loss: Any,
+        weights: Iterable[Any],
+        return_grad: bool = True,
+        grad_clip: Callable[[list[Any]], Any] | None = None,
+    ) -> list[Any] | None:
+        """Run torch's backward pass from cleared gradients, and return those of `weights`.
+
+        `grad_clip` is called on the weights, as TensorLayerX's clipping objects are on torch.
+        """
+        if not is_a(loss, "torch", "Tensor"):
+            raise TypeError(f"gradient needs a torch loss, found {type_name(loss)}")
+        weights = list(weights)
+        if not weights:
+            raise ValueError("weights is empty, or an iterator that is already exhausted")
+        for weight in weights:
+            if not is_a(weight, "torch", "Tensor"):
+                raise TypeError(f"gradient needs torch weights, found {type_name(weight)}")
+        for weight in weights:
+            weight.grad = None
+        loss.backward()
+        if grad_clip is not None:
+            grad_clip(weights)
+        return [weight.grad for weight in weights] if return_grad else None
+
+    def state_dict(self, variables: Tree) -> State:
+        """Return a copy of the state in the core's format, named by the tree `variables`."""
+        return self._store.export(self._current(), variables)
+
+    def load_state_dict(self, variables: Tree, state: State) -> None:
+        """Copy in a state in the core's format, whose names are those of the tree `variables`."""
+        self._store.load(self._current(), variables, state)
+
+    def __repr__(self) -> str:
+        return f"<tensorlayer optimizer {self._current()!r}>"
+
+
+def _unzipped(grads_and_vars: _Pairs) -> tuple[list[Any], list[Variable]]:
+    if not isinstance(grads_and_vars, Iterable):
+        raise TypeError(f"grads_and_vars must be iterable, found {type_name(grads_and_vars)}")
+    grads, variables, pair = [], [], None
+    for pair in grads_and_vars:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"expected a (gradient, variable) pair, found {reprlib.repr(pair)}")
+        if pair[1] is None:
+            raise ValueError("a variable is None: are the (gradient, variable) pairs swapped?")
+        if pair[0] is not None:
+            grads.append(pair[0])
+            variables.append(pair[1])
+    if pair is None:
+        raise ValueError("grads_and_vars is empty, or an iterator that is already exhausted")
+    return grads, variables
+
+
+def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True) -> Optimizer:
+    """Put `opt` behind `apply_gradients`. The options are those of `opt.init`.
+
+    `Groups` sees each variable's own `name` (`path` in Keras), and "" for one that has none.
+    """
+    return Optimizer(opt, state_dtype=state_dtype, compensate=compensate)
+
+
+class _Named(Optimizer):
+    """A class made from a dialect function. Its arguments are attributes that can be set."""
+
+    _dialect: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, dialect: Callable[..., Any] | None = None) -> None:
+        if dialect is not None:
+            name_after(cls, dialect)
+
+    def __init__(
+        self, *args: Any, state_dtype: DType = None, compensate: bool = False, **keywords: Any
+    ) -> None:
+        dialect = type(self)._dialect
+        self._arguments = bound(dialect, args, like._respelled(dialect, keywords))
+        self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
+        self._opt = self._build({})
+        self._store = Store(Precision(state_dtype, compensate, like_host=True))
+
+    def _build(self, changes: dict[str, Any]) -> PerArray:
+        arguments = self._arguments | changes
+        if "learning_rate" in arguments:
+            arguments["learning_rate"] = as_rate(arguments["learning_rate"])
+        opt = per_array(type(self)._dialect(**arguments))
+        return opt if self._rate is None else opt.replace(lr=self._rate)
+
+    def _set_rate(self, rate: xo.Scalar) -> None:
+        super()._set_rate(rate)
+        self._rate = rate
+
+    def _argument_for(self, name: str) -> str | None:
+        if name.startswith("_") or hasattr(type(self), name):
+            return None
+        own = vars(self).get("_arguments", ())
+        return next((key for key in own if name in (key, *like._SYNONYMS.get(key, ()))), None)
+
+    def __getattr__(self, name: str) -> Any:
+        if (key := self._argument_for(name)) is None:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return self._arguments[key]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (key := self._argument_for(name)) is None:
+            super().__setattr__(name, value)
+        else:
+            old, self._opt = self._opt, self._build({key: value})
+            self._arguments[key] = value
+            self._store.refit(old, self._opt)
+
+
+class Adadelta(_Named, dialect=like.Adadelta): ...
+
+
+class Adagrad(_Named, dialect=like.Adagrad): ...
+
+
+class Adam(_Named, dialect=like.Adam): ...
+
+
+class Adamax(_Named, dialect=like.Adamax): ...
+
+
+class Ftrl(_Named, dialect=like.Ftrl): ...
+
+
+class Nadam(_Named, dialect=like.Nadam): ...
+
+
+class RMSprop(_Named, dialect=like.RMSprop): ...
+
+
+class SGD(_Named, dialect=like.SGD): ...
+
+
+class Lamb(_Named, dialect=like.Lamb): ...
+
+
+class Momentum(_Named, dialect=like.Momentum):
+    @_unconverted
+    def apply_gradients(self, grads_and_vars: _Pairs, **options: Any) -> None:
+        """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
+        _refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
+        configured = (lambda: self._build(options)) if options else self._current
+        untraced(self._apply)(configured, grads_and_vars)
+
+
+class LARS(_Named, dialect=like.LARS):
+    """Scales each gradient by a trust ratio, in front of another optimizer of this module.
+
+    It follows the settings of that optimizer and takes over its weight decay, but has its own
+    state. `lars_filter` gets an object with a variable's `name`, `shape` and `ndim`. Those that
+    it refuses get neither scaling nor decay: by default, names with `LayerNorm` or `bias` in them.
+    """
+
+    def _build(self, changes: dict[str, Any]) -> PerArray:
+        inner = changes.get("optimizer", self._arguments["optimizer"])
+        around = inner._current() if isinstance(inner, Optimizer) else inner
+        opt = super()._build(changes | {"optimizer": around})
+        self._around = around
+        return opt
+
+    def _current(self) -> PerArray:
+        inner = self._arguments["optimizer"]
+        if isinstance(inner, Optimizer) and inner._current() is not self._around:
+            old, self._opt = self._around, self._build({})
+            self._store.refit(old, self._around)
+        return self._opt
+
+    def _set_rate(self, rate: xo.Scalar) -> None:
+        if isinstance(inner := self._arguments["optimizer"], Optimizer):
+            inner._set_rate(rate)
+        else:
+            super()._set_rate(rate)

@@ -1,0 +1,224 @@
+"""TVM's optimizers: a pure function, and a tuple of state that the caller carries.
+
+>>> import numpy as np
+>>> from xpoptim.adapters.tvm import MomentumSGD
+>>> params = (np.ones(1),)
+>>> optimizer = MomentumSGD(lr=0.25, momentum=0.5).init(params)
+>>> optimizer.get_function()(params, (np.ones(1),), optimizer.state)
+((array([0.75]),), (array(1), array([1.])))
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
+
+import numpy as np
+
+import xpoptim as xo
+from xpoptim._backends import FLOATS, backend_of
+from xpoptim._engine.checks import owner, spec_of
+from xpoptim._engine.form import value_at
+from xpoptim._messages import type_name
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, DType, State, Tree
+from xpoptim.adapters._settings import Precision, bound, name_after
+from xpoptim.like import tvm as like
+
+__all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
+
+_Tuple: TypeAlias = tuple[Array, ...]
+
+
+class _Layout(Protocol):
+    """How the arrays after `num_steps` correspond to the core's state."""
+
+    def pack(self, state: State, old: _Tuple) -> _Tuple: ...
+
+    def unpack(self, arrays: _Tuple) -> State: ...
+
+
+@dataclass(frozen=True)
+class _Leaves:
+    """Every array of the state but its step, in the order of its tree."""
+
+    skeleton: Tree
+
+    def pack(self, state: State, old: _Tuple) -> _Tuple:
+        tree = flatten(state)
+        leaves = dict(zip(tree.names, tree.leaves, strict=True))
+        return tuple(leaves[name] for name in flatten(self.skeleton).names)
+
+    def unpack(self, arrays: _Tuple) -> State:
+        state: State = flatten(self.skeleton).rebuild(arrays[1:])
+        return state
+
+
+@dataclass(frozen=True)
+class _BySlot:
+    """TVM's own: the running products of the betas, then each slot for all the parameters.
+
+    The rule corrects its bias from `num_steps`. The products are kept for those who read them.
+    """
+
+    rule: xo.Optimizer
+    size: int
+    slots: tuple[str, ...]
+    betas: tuple[str, ...]
+
+    def pack(self, state: State, old: _Tuple) -> _Tuple:
+        products = []
+        for key, product in zip(self.betas, old[1:], strict=False):
+            backend = owner(product, "a product of betas")
+            beta = value_at(self.rule._fields[key], getattr(self.rule, key), old[0])
+            wide = backend.astype(product, backend.dtype(backend.working_dtype(product)))
+            products.append(backend.astype(wide * beta, product.dtype))
+        return (*products, *self.columns(state))
+
+    def columns(self, state: State) -> list[Array]:
+        return [state["slots"][str(i)][slot] for slot in self.slots for i in range(self.size)]
+
+    def unpack(self, arrays: _Tuple) -> State:
+        columns = arrays[1 + len(self.betas) :]
+        slots = {
+            str(i): dict(zip(self.slots, columns[i :: self.size], strict=True))
+            for i in range(self.size)
+        }
+        counts = owner(arrays[0], "num_steps").xp.broadcast_to(arrays[0], (self.size,))
+        return {"slots": slots, "counts": counts}
+
+
+@dataclass(frozen=True, eq=False)
+class _Function:
+    opt: xo.Optimizer
+    layout: _Layout
+    shapes: tuple[tuple[int, ...], ...]
+    state_size: int
+    skips: bool
+
+    def __call__(self, params: Any, gradients: Any, optim_states: _Tuple) -> tuple[Any, _Tuple]:
+        weights = _arrays(params, "params", len(self.shapes))
+        grads = _sized(gradients, "gradients", len(self.shapes))
+        old = tuple(_arrays(optim_states, "optim_states", self.state_size))
+        for position, (weight, shape) in enumerate(zip(weights, self.shapes, strict=True)):
+            if tuple(weight.shape) != shape:
+                raise ValueError(f"params[{position}] has shape {weight.shape}, expected {shape}")
+        if not self.skips and any(grad is None for grad in grads):
+            raise TypeError("a gradient is None, but TVM's state has one count for all parameters")
+        weights, state = self.opt.step(weights, grads, self.layout.unpack(old) | {"step": old[0]})
+        kind = list if isinstance(params, list) else tuple
+        new = kind(weights) if isinstance(params, list | tuple) else weights[0]
+        return new, (state["step"], *self.layout.pack(state, old))
+
+
+def _sized(items: Any, label: str, size: int | None) -> list[Any]:
+    listed = list(items) if isinstance(items, list | tuple) else [items]
+    if size is not None and len(listed) != size:
+        raise ValueError(f"{label} must hold {size} arrays, found {len(listed)}")
+    return listed
+
+
+def _arrays(items: Any, label: str, size: int | None = None) -> list[Array]:
+    listed = _sized(items, label, size)
+    for item in listed:
+        if backend_of(item) is None:
+            hint = ": np.from_dlpack views a TVM tensor as one" * type_name(item).startswith("tvm")
+            raise TypeError(
+                f"{label} must be an array or a list of them, found {type_name(item)}{hint}"
+            )
+    return listed
+
+
+def _first_step(step: Array) -> Array:
+    """Return TVM's int64 zero, or an int32 one where there are no 64-bit types."""
+    backend = owner(step, "the step")
+    has_64_bits = backend.name_of(backend.widest_float(step)) == "float64"
+    return backend.counter(np.zeros((), np.int64), step) if has_64_bits else step  # type: ignore[arg-type]
+
+
+class Optimizer:
+    """What `wrap` returns, and the base of the named classes.
+
+    Attributes:
+        state: The initial state, whose first item is `num_steps`. None before `init`.
+    """
+
+    def __init__(
+        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
+    ) -> None:
+        if not isinstance(opt, xo.Optimizer):
+            raise TypeError(f"expected an xo.Optimizer, found {type_name(opt)}")
+        self._opt = opt
+        self._precision = Precision(state_dtype, compensate)
+        self._function: _Function | None = None
+        self.state: _Tuple | None = None
+
+    def init(self, params: Array | Sequence[Array]) -> Self:
+        """Set `state` for one array or a list of them, and return this optimizer."""
+        arrays = _arrays(params, "params")
+        if not arrays:
+            raise ValueError("params is empty")
+        if len(set(map(id, arrays))) < len(arrays):
+            raise ValueError("params lists one array twice")
+        specs = list(map(spec_of, arrays))
+        for position, (dtype, _) in enumerate(specs):
+            if dtype not in FLOATS:
+                raise ValueError(f"params[{position}] is {dtype}, expected a floating dtype")
+        state = self._opt.init(arrays, **self._precision.options(arrays[0]))
+        layout, rest = self._lay_out(arrays, state)
+        self.state = (_first_step(state["step"]), *rest)
+        shapes = tuple(shape for _, shape in specs)
+        skips = isinstance(layout, _Leaves)
+        self._function = _Function(self._opt, layout, shapes, len(self.state), skips)
+        return self
+
+    def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
+        tree = flatten({key: value for key, value in state.items() if key != "step"})
+        return _Leaves(tree.rebuild([None] * len(tree.leaves))), tree.leaves
+
+    def get_function(self) -> Callable[[Any, Any, Any], tuple[Any, _Tuple]]:
+        """Return the pure function `(params, gradients, state) -> (params, state)`."""
+        if self._function is None:
+            raise RuntimeError("call init(params) before get_function()")
+        return self._function
+
+
+def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True) -> Optimizer:
+    """Put `opt` behind `init` and `get_function`. The options are those of `opt.init`.
+
+    `Groups` sees the names "0", "1" and so on. After `num_steps`, the state's layout is private.
+    """
+    return Optimizer(opt, state_dtype=state_dtype, compensate=compensate)
+
+
+class _Named(Optimizer):
+    """A class made from a dialect function, with TVM's layout of the state."""
+
+    _dialect: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, dialect: Callable[..., Any] | None = None) -> None:
+        if dialect is not None:
+            name_after(cls, dialect)
+
+    def __init__(self, *args: Any, state_dtype: DType = None, **keywords: Any) -> None:
+        dialect = type(self)._dialect
+        super().__init__(dialect(**bound(dialect, args, keywords)))
+        self._precision = Precision(state_dtype, compensate=False, like_host=True)
+
+    def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
+        if len(dtypes := {spec_of(param)[0] for param in params}) > 1:
+            raise ValueError(f"params must all have one dtype, found {sorted(dtypes)}")
+        betas = tuple(key for key in ("beta1", "beta2") if key in self._opt._fields)
+        layout = _BySlot(self._opt, len(params), tuple(state["slots"]["0"]), betas)
+        columns = layout.columns(state)
+        backend = owner(params[0], "a parameter")
+        ones = [backend.xp.ones((), dtype=columns[0].dtype, **backend.at(params[0])) for _ in betas]
+        return layout, [*ones, *columns]
+
+
+class SGD(_Named, dialect=like.SGD): ...
+
+
+class MomentumSGD(_Named, dialect=like.MomentumSGD): ...
+
+
+class Adam(_Named, dialect=like.Adam): ...
