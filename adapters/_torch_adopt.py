@@ -3,6 +3,7 @@
 import glob
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._typing import State
+from xpoptim.adapters._torch_ledger import Ledger
 from xpoptim.adapters._torch_named import Named
 from xpoptim.adapters._torch_optimizer import ByGroup
-from xpoptim.adapters._torch_state import Ledger, admitted
+from xpoptim.adapters._torch_state import admitted
 from xpoptim.adapters._torch_wrap import Wrapped
 
 
@@ -47,7 +49,8 @@ def export(
         if param.is_complex():
             raise TypeError(f"cannot adopt {parameter(name)}: only the adapter takes complex ones")
     members, storage = [], optimizer._storage
-    for member in optimizer._members(optimizer.param_groups):
+    groups = [{key: _number(x) for key, x in group.items()} for group in optimizer.param_groups]
+    for member in optimizer._members(groups):
         if id(member.param) not in names:
             raise ValueError(
                 f"the optimizer's {parameter(member.name)}, of shape {tuple(member.param.shape)}, "
@@ -67,6 +70,13 @@ def export(
 
     rules = dict.fromkeys(params) | {m.name: m.rule for m in members if m.param.requires_grad}
     return _optimizer(optimizer, rules, params), params, state
+
+
+def _number(value: Any) -> Any:
+    """Read a hyperparameter that is a tensor, which torch's schedulers would go on overwriting."""
+    if type(value) is tuple:
+        return tuple(map(_number, value))
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:

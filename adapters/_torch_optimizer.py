@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import or_
+from operator import is_, or_
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -14,7 +14,8 @@ from xpoptim._backends.torch import TORCH
 from xpoptim._engine.state import _float_dtype
 from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array
-from xpoptim.adapters._torch_state import Entry, Ledger, Member, Storage, admitted, same
+from xpoptim.adapters._torch_ledger import Ledger
+from xpoptim.adapters._torch_state import Entry, Member, Storage, admitted
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -22,7 +23,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # Dynamo can follow neither the planner nor a raw kernel. Unlike `torch.compiler.disable`, this
 # does not import the compiler until the first call.
-between_graphs: Callable[[_Method], _Method] = torch._disable_dynamo  # type: ignore[attr-defined]
+between_graphs: Callable[[_Method], _Method] = torch._disable_dynamo  # type: ignore[assignment]
 
 _NOT_LOADED = ("params", "param_names", "capturable", "differentiable")
 
@@ -95,7 +96,8 @@ class Base(torch.optim.Optimizer):
             raise ValueError(
                 f"the loaded parameter groups have {found} parameters, expected {expected}"
             )
-        groups, params = [], {}
+        groups = []
+        params: dict[Any, Tensor] = {}
         for old, new in zip(self.param_groups, saved, strict=True):
             groups.append(old | new | {key: old[key] for key in _NOT_LOADED if key in old})
             params.update(zip(new["params"], old["params"], strict=True))
@@ -108,8 +110,8 @@ class Base(torch.optim.Optimizer):
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return value.item()
-    if type(value) is tuple:
-        return tuple(map(_plain, value))
+    if type(value) in (tuple, list) and any(isinstance(x, np.generic) for x in value):
+        return type(value)(map(_plain, value))
     return value
 
 
@@ -192,18 +194,12 @@ class ByGroup(Base):
         entries = {m.param: admitted(m, saved[m.param], self._storage) for m in members}
         return {param: entry for param, entry in entries.items() if entry}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._ledger, self._lineup = None, ()  # or the old state would stay in memory
-
     @between_graphs
     def _update(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             raise ValueError("a CUDA graph cannot capture this step: it counts steps on the host")
         ledger, grads = self._prepare()
-        params = self._moving
-        if ledger.complex:
-            ledger.view_complex(params := dict(params), grads)
+        params = ledger.real(self._moving, grads)
         if (calls := self._calls()) is not None:
             ledger.state["step"].fill_(calls)
         try:
@@ -222,12 +218,12 @@ class ByGroup(Base):
         """Catch up with whatever has changed, and return the state and the gradients."""
         groups, ledger = self.param_groups, self._ledger
         lineup = [x for group in groups for x in (group, *group["params"])]
-        if not same(lineup, self._lineup):
+        if not _same(lineup, self._lineup):
             self._lineup, self._names, self._values = lineup, names_in(groups), (None,)
             self._params = [param for group in groups for param in group["params"]]
             self._ledger = ledger = None
         values = [value for group in groups for value in group.values()]
-        if revalued := not same(values, self._values):
+        if revalued := not _same(values, self._values):
             rules = list(map(self._rule_of, groups, self._names))
             if _forms(rules) != _forms(self._rules):
                 self._ledger = ledger = None
@@ -235,7 +231,7 @@ class ByGroup(Base):
 
         grads = [param.grad for param in self._params]
         present = [grad is not None for grad in grads]
-        if ledger is None or not ledger.is_current(self.state):
+        if ledger is None or not ledger.reopen(self.state):
             ledger = None
         if reselected := ledger is None or present != self._present:
             if ledger is None or not all(compress(ledger.covered, present)):
@@ -259,6 +255,11 @@ class ByGroup(Base):
             )
             self._values = (None,) if volatile else values
         return ledger, dict(zip(self._moving, compress(grads, present), strict=True))
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Compare by identity, since `==` on tensors is slow and elementwise."""
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def _forms(rules: Sequence[Rule | None]) -> list[Any]:

@@ -1,8 +1,6 @@
-"""torch's state, one dict per parameter, seen as the core's. Both hold the same tensors."""
+"""The entries of `optimizer.state`, one dict per parameter: making, checking and copying them."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from itertools import chain
-from operator import is_
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +11,6 @@ from xpoptim import _engine
 from xpoptim._engine.advance import Spec, traced_slots
 from xpoptim._engine.checks import spec_of
 from xpoptim._engine.counters import LARGEST
-from xpoptim._engine.state import assemble
 from xpoptim._messages import parameter, type_name
 from xpoptim._rule import Rule
 from xpoptim._rules.adafactor import Adafactor
@@ -26,7 +23,7 @@ Entry = dict[str, Any]
 
 RESIDUAL = "rounding_residual"
 _OWN_KEYS = ("step", RESIDUAL)
-_EXACT_IN_FLOAT32 = 2**24
+EXACT_IN_FLOAT32 = 2**24
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -82,7 +79,7 @@ def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x
 
 
-def _key(slot: str) -> str:
+def key_of(slot: str) -> str:
     return f"{slot}_slot" if slot in _OWN_KEYS else slot
 
 
@@ -90,7 +87,7 @@ def entry_from(
     state: State, name: str, param: Tensor, convert: Callable[[Array], Tensor] = lambda x: x
 ) -> Entry:
     """Return one parameter's tensors from a state of the core, under torch's keys."""
-    entry = {_key(slot): convert(x) for slot, x in state["slots"][name].items()}
+    entry = {key_of(slot): convert(x) for slot, x in state["slots"][name].items()}
     if name in state.get("residuals", {}):
         entry[RESIDUAL] = convert(state["residuals"][name])
     for key, x in entry.items() if param.is_complex() else ():
@@ -127,12 +124,12 @@ def _is_optional(slot: str, name: str, param: Tensor, rule: Rule) -> bool:
     return False
 
 
-def _read(member: Member, entry: Mapping[str, Any], counted: bool) -> tuple[int, dict[str, Spec]]:
+def checked(member: Member, entry: Mapping[str, Any], counted: bool) -> tuple[int, dict[str, Spec]]:
     """Check an entry against its rule, and return its count and the slots that the rule has."""
     name, param, _, rule = member
     assert rule is not None
     wanted, what = _slots(name, param, rule), parameter(name)
-    held = {slot: x for slot in wanted if (x := entry.get(_key(slot))) is not None}
+    held = {slot: x for slot in wanted if (x := entry.get(key_of(slot))) is not None}
     for slot, x in held.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"slot {slot!r} of {what} must be a tensor, found {type_name(x)}")
@@ -171,9 +168,9 @@ def _count(step: Any, what: str) -> int:
     return min(int(value), LARGEST)
 
 
-def _count_dtype(largest: int) -> type[np.floating[Any]]:
+def count_dtype(largest: int) -> type[np.floating[Any]]:
     """Return torch's dtype for a "step", unless that would round it."""
-    wide = largest >= _EXACT_IN_FLOAT32 or torch.get_default_dtype() is torch.float64
+    wide = largest >= EXACT_IN_FLOAT32 or torch.get_default_dtype() is torch.float64
     return np.float64 if wide else np.float32
 
 
@@ -182,12 +179,12 @@ def admitted(member: Member, saved: Mapping[str, Any], storage: Storage) -> Entr
     param, wanted = member.param, {}
     entry = {key: value for key, value in saved.items() if value is not None}
     if member.rule is not None:
-        count, slots = _read(member, entry, storage.counted)
-        wanted = {_key(slot): spec for slot, spec in slots.items()}
+        count, slots = checked(member, entry, storage.counted)
+        wanted = {key_of(slot): spec for slot, spec in slots.items()}
         if entry.keys() - wanted.keys() - set(_OWN_KEYS) and wanted.keys() - entry.keys():
             raise _missing(min(wanted.keys() - entry.keys()), member, entry)
         if storage.counted and entry:
-            entry["step"] = torch.from_numpy(np.array(count, _count_dtype(count)))
+            entry["step"] = torch.from_numpy(np.array(count, count_dtype(count)))
         else:
             entry.pop("step", None)
     for key, value in entry.items():
@@ -215,110 +212,3 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     if type(value) in (list, tuple):
         return type(value)(copied(item, device) for item in value)
     return value
-
-
-def same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    """Compare by identity, since `==` on tensors is slow and elementwise."""
-    return len(these) == len(those) and all(map(is_, these, those))
-
-
-class Ledger:
-    """The core's state over the entries of `optimizer.state`, valid until someone edits those.
-
-    Making one changes nothing. `publish` writes back what is new, once a step has succeeded.
-
-    Attributes:
-        members: Every parameter of the optimizer.
-        covered: For each member, whether it can be stepped without another ledger.
-        state: What the core steps.
-    """
-
-    def __init__(
-        self,
-        members: list[Member],
-        entries: Mapping[Tensor, Entry],
-        needed: Iterable[bool],
-        storage: Storage,
-    ) -> None:
-        self.members = members
-        self.covered: list[bool] = []
-        self._counted = storage.counted
-        self._tensors: dict[str, tuple[Member, Entry, Iterable[str]]] = {}
-        counts = {}
-        for member, is_needed in zip(members, needed, strict=True):
-            entry = entries.get(member.param, {})
-            self.covered.append(member.rule is None or is_needed or bool(entry))
-            if member.rule is not None and self.covered[-1]:
-                counts[member.name], wanted = _read(member, entry, storage.counted)
-                keys = [*map(_key, wanted)]
-                if member.param.element_size() == 2 and (storage.compensate or RESIDUAL in entry):
-                    keys.append(RESIDUAL)
-                held = {key: entry[key] for key in keys if entry.get(key) is not None}
-                if len(held) < len(keys):
-                    held = storage.new(member.name, member.param, member.rule) | held
-                self._tensors[member.name] = (member, held, wanted)
-
-        slots = {name: self._real_slots(name) for name in self._tensors}
-        residuals = {n: e[RESIDUAL] for n, (_, e, _) in self._tensors.items() if RESIDUAL in e}
-        params = [member.param for member in members[:1]]
-        self.state = assemble(max(counts.values(), default=0), counts, slots, residuals, params)
-        self.complex = [n for n, (m, _, _) in self._tensors.items() if m.param.is_complex()]
-        self._counts = np.asarray(self.state["counts"])
-        self._before = self._counts.copy()
-        self._seen: list[Any] | None = None
-
-    def _real_slots(self, name: str) -> dict[str, Tensor]:
-        _, held, wanted = self._tensors[name]
-        return {slot: as_real(held[_key(slot)]) for slot in wanted}
-
-    def view_complex(self, params: dict[str, Tensor], grads: dict[str, Any]) -> None:
-        """Put real views in place of complex tensors, afresh, since their memory may have moved."""
-        for name in self.complex:
-            if name in params:
-                params[name], grads[name] = as_real(params[name]), as_real(grads[name])
-                self.state["slots"][name] = self._real_slots(name)
-
-    def is_current(self, entries: Mapping[Tensor, Entry]) -> bool:
-        """Tell whether `entries` are as `publish` left them. No tensor operation is involved."""
-        return (
-            self._seen is not None
-            and self._headroom > 0
-            and same(_contents(entries), self._seen)
-            and self._shown.tobytes() == self._shown_bytes
-            and list(map(Tensor.data_ptr, self._steps)) == self._addresses
-        )
-
-    def has_advanced(self) -> bool:
-        """Tell whether the core has taken a step that `publish` has not seen."""
-        return bool((self._counts != (self._before if self._seen is None else self._shown)).any())
-
-    def publish(self, entries: MutableMapping[Tensor, Entry]) -> None:
-        """Bring `entries` up to date with the core's state."""
-        if self._seen is None:
-            self._install(entries)
-        self._shown[:] = self._counts
-        self._shown_bytes = self._shown.tobytes()
-        self._headroom -= 1
-
-    def _install(self, entries: MutableMapping[Tensor, Entry]) -> None:
-        largest = int(self._counts.max(initial=0))
-        self._shown = np.empty(len(self._counts), _count_dtype(largest + 1))
-        self._headroom = _EXACT_IN_FLOAT32 - largest if self._shown.itemsize == 4 else LARGEST
-        # Each "step" is a window on one vector, so that one assignment updates them all.
-        windows = range(len(self._shown)) if self._counted else ()
-        self._steps = [torch.from_numpy(self._shown[i, ...]) for i in windows]
-        steps = dict(zip(sorted(self._tensors), self._steps, strict=False))
-        for name, (member, held, _) in self._tensors.items():
-            if new := ({"step": steps[name]} if steps else {}) | held:
-                entries.setdefault(member.param, {}).update(new)
-        self._addresses = list(map(Tensor.data_ptr, self._steps))
-        self._seen = _contents(entries)
-
-
-def _contents(entries: Mapping[Tensor, Entry]) -> list[Any]:
-    values = entries.values()
-    try:
-        return [*entries, *values, *chain.from_iterable(map(dict.values, values))]
-    except TypeError:  # some tools keep a value of their own beside the entries
-        inner = (entry.values() for entry in values if isinstance(entry, Mapping))
-        return [*entries, *values, *chain.from_iterable(inner)]

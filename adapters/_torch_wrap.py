@@ -19,8 +19,9 @@ from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array, State
 from xpoptim.adapters import _torch_keys as keys
+from xpoptim.adapters._torch_ledger import Ledger
 from xpoptim.adapters._torch_optimizer import Base, ByGroup, Group, between_graphs, names_in
-from xpoptim.adapters._torch_state import Entry, Ledger, Member, Storage, copied, entry_from
+from xpoptim.adapters._torch_state import Entry, Member, Storage, copied, entry_from
 
 
 class Wrapped(ByGroup):
