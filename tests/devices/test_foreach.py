@@ -1,5 +1,6 @@
 """The lowering for torch's other devices, forced on CPU tensors and counted on meta tensors."""
 
+import random
 import weakref
 from functools import partial
 
@@ -61,6 +62,40 @@ def test_narrow_dtypes_match_eager(name, dtype, monkeypatch):
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_operation_matches_eager(op, monkeypatch):
     check(OPERATIONS[op], monkeypatch, data=problem(OPERATIONS[op], steps=3))
+
+
+class Tangle(xo.Rule):
+    """Random arithmetic whose values are shared at random, to try the reuse of memory."""
+
+    lr: xo.Scalar = 0.3
+    seed: int = 0
+
+    def slots(self, xp, param):
+        return {name: xp.full_like(param, 0.5) for name in "abc"}
+
+    def update(self, xp, param, grad, t, **slots):
+        choose, values = random.Random(self.seed).choice, [param, grad, *slots.values()]
+        forms = [
+            lambda x, y: x + y,
+            lambda x, y: x - y,
+            lambda x, y: x * y,
+            lambda x, y: x / (1 + y * y),
+            lambda x, y: -x,
+            lambda x, y: self.lr * x,
+            lambda x, y: xp.where(t > 1, x, y),
+            lambda x, y: xp.tanh(x) * xp.tanh(xp.sum(x * y)),
+        ]
+        for _ in range(10):
+            values.append(choose(forms)(choose(values[-3:] + values), choose(values)))
+        return 0.1 * grad + choose(values[-3:]), {name: choose(values) for name in slots}
+
+
+def test_random_rules_match_eager(monkeypatch):
+    start, grads = problem(None, steps=2)
+    data = {"w": start["w"]}, [{"w": grad["w"]} for grad in grads]
+    for seed in range(60):
+        monkeypatch.setenv("XPOPTIM_FUSE", "foreach")
+        check(Tangle(seed=seed), monkeypatch, data=data)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", "LAMB", "Extremes"])
@@ -181,6 +216,19 @@ def test_adamw_takes_ten_operations_whatever_the_shapes():
 
 def test_adamw_holds_two_temporaries_of_one_batch(small_batches):
     assert watched(xo.AdamW(), 12, shapes=((10,),)).peak == 2 * foreach.BATCH_ELEMENTS
+
+
+def test_global_norm_is_batched():
+    def norms(copies):
+        dtypes = [torch.float32, torch.bfloat16] * copies
+        with Watch() as watch:
+            _, norm = xo.clip_by_global_norm(
+                [torch.ones(3, dtype=d, device="meta") for d in dtypes], 1
+            )
+        assert (norm.shape, norm.dtype) == ((), torch.float32)
+        return [name for name in watch.operations if "norm" in name or "sum" in name]
+
+    assert norms(2) == norms(5)
 
 
 def test_devices_and_dtypes_mix():

@@ -152,6 +152,10 @@ class Backend:
         """Return the address of each array. All must have a layout."""
         raise NotImplementedError
 
+    def is_freed(self, x: Array) -> bool:
+        """Tell whether the memory of a non-empty array has been taken from under it."""
+        return False
+
     def host_view(self, x: Array) -> npt.NDArray[Any] | None:
         """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
         if not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] != _DLPACK_CPU:

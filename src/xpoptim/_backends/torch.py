@@ -142,6 +142,10 @@ class Torch(Backend):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, _parts(arrays)))
 
+    def is_freed(self, x: Array) -> bool:
+        x = _parts([x])[0]
+        return not (x.is_meta or x._is_zerotensor()) and x.untyped_storage().nbytes() == 0
+
     def host_view(self, x: Array) -> npt.NDArray[Any] | None:
         if type(x) not in _PLAIN or not x.is_cpu or _transforming():
             return None

@@ -65,7 +65,7 @@ def choose(leaf: Leaf, call: Call, counts_on_host: bool, mode: str) -> Route | N
         from xpoptim._engine.runners.cuda import probed
 
         return Route(probed, "fused", _how(leaf, target), batch)
-    if (problem := _missing_compiler()) is not None:
+    if (problem := missing_compiler()) is not None:
         return eager(problem)
     from xpoptim._engine.runners.cpu import Kernel
 
@@ -116,7 +116,7 @@ def _sharded_route(leaf: Leaf, call: Call, target: Target, reason: str) -> Route
             return eager(reason)
         return Route(sharded.Gathered, "gathered", f"eager on the whole tensor, since {reason}")
     param = call.arrays[leaf.index]
-    compiled = target == "cpu" and not misplaced and _missing_compiler() is None
+    compiled = target == "cpu" and not misplaced and missing_compiler() is None
     reason = _how(leaf, "cpu" if compiled else "foreach") + ", on the local shard"
     reason += "" if elementwise else ", with reductions all-reduced"
     batch = (dtensor.split_of(param), param.device, leaf.rule, leaf.graph)
@@ -126,12 +126,15 @@ def _sharded_route(leaf: Leaf, call: Call, target: Target, reason: str) -> Route
 
 
 @cache
-def _missing_compiler() -> str | None:
+def missing_compiler() -> str | None:
     try:
         importlib.import_module("llvmlite.binding")
     except (ImportError, OSError) as error:
         return f"llvmlite cannot be loaded ({error})"
     return None
+
+
+_missing_compiler = missing_compiler
 
 
 def _sparse_route(leaf: Leaf, call: Call) -> Route | None:

@@ -1,0 +1,87 @@
+"""On a CUDA GPU: run conformance on CuPy, torch and JAX, then time AdamW against torch's fused one.
+
+It uses whichever of the three libraries can reach a GPU, and says which cannot.
+"""
+
+import argparse
+import math
+import subprocess
+import sys
+
+from benchmarks.timing import Contender, race
+from benchmarks.workloads import gpt
+
+GOAL = 1.25
+PROBES = {
+    "cupy": "import cupy; cupy.zeros(1)",
+    "torch:cuda": "import torch; torch.zeros(1, device='cuda')",
+    "jax": "import jax; assert jax.default_backend() == 'gpu', 'JAX sees no GPU'",
+}
+
+
+def obstacle(backend):
+    """Say why a backend has no GPU. Asked in this process, JAX would keep most of its memory."""
+    result = subprocess.run([sys.executable, "-c", PROBES[backend]], capture_output=True, text=True)
+    return None if result.returncode == 0 else (result.stderr.splitlines() or ["it crashed"])[-1]
+
+
+def conforms(backend):
+    # One process at a time, since each would reserve memory on the device.
+    command = [sys.executable, "-m", "xpoptim", "conformance", "--backend", backend, "--jobs", "1"]
+    return subprocess.run(command).returncode == 0
+
+
+def benchmark(shapes, device, cupy=None, rounds=15):
+    """Time one AdamW step. The contenders share the parameters and the gradients."""
+    import torch
+
+    from benchmarks.foreach import core, model, show, stepping
+
+    params = model(shapes, device)
+    grads = [param.grad for param in params]
+    contenders = {
+        "torch AdamW(fused=True)": stepping(torch.optim.AdamW(params, fused=True)),
+        "xo.AdamW on torch": core(params, grads),
+    }
+    if cupy is not None:
+        arrays = ([cupy.from_dlpack(x) for x in tensors] for tensors in (params, grads))
+        contenders["xo.AdamW on CuPy"] = core(*arrays)
+    wait = torch.get_device_module(device).synchronize  # for the whole device, CuPy's work too
+
+    def finished(contender):
+        return Contender(lambda data: (contender.run(data), wait()), wait)
+
+    print(f"{sum(map(math.prod, shapes)):,} float32 parameters in {len(shapes)} tensors")
+    show(race({name: finished(contender) for name, contender in contenders.items()}, rounds))
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument(
+        "--layers", type=int, default=18, help="18 make 1B parameters, which take about 34 GB"
+    )
+    layers = parser.parse_args(argv).layers
+
+    obstacles = {backend: obstacle(backend) for backend in PROBES}
+    verdicts = {backend: f"not run ({why})" for backend, why in obstacles.items()}
+    usable = [backend for backend, why in obstacles.items() if why is None]
+    verdicts |= {backend: "passed" if conforms(backend) else "FAILED" for backend in usable}
+    for backend, verdict in verdicts.items():
+        print(f"conformance on {backend}: {verdict}")
+    if not usable:
+        print(f"No library in {sys.executable} can reach a CUDA GPU, so nothing was run.")
+        return 2
+
+    if "torch:cuda" in usable:
+        import torch
+
+        cupy = __import__("cupy") if "cupy" in usable else None
+        print(f"\n{torch.cuda.get_device_name()}; the goal on CuPy is {GOAL}×")
+        benchmark(gpt(width=2048, layers=layers), "cuda", cupy)
+    else:
+        print("benchmark: not run (its peer is torch's fused CUDA AdamW)")
+    return int("FAILED" in verdicts.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,344 @@
+"""What each of two processes runs, as `python gloo_cases.py FOLDER`.
+
+Every case compares a sharded run with the same run on whole tensors in one process.
+"""
+
+import json
+import os
+import sys
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache, partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from devices.lowerings import RULES, Extremes, assert_same_moves, run
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import xpoptim as xo
+from xpoptim.adapters import torch as adapter
+
+WORLD = 2
+TOLERANCE = 1e-9  # of the displacement, in float64
+CASES = {}
+FOLDER = Path()
+
+TRAINED = {
+    "AdamW": xo.AdamW(0.01),
+    "LAMB": xo.LAMB(0.01, weight_decay=0.1),
+    "LARS": xo.LARS(1.0, weight_decay=0.1),
+    "Lion": xo.Lion(0.01),
+    "Clipped": xo.Clipped(xo.SGD(0.1, momentum=0.9), 0.05),
+    "Adafactor": xo.Adafactor(),
+    "Muon": xo.Groups({"*.weight": xo.Muon(0.01)}, default=xo.AdamW()),
+}
+
+
+def case(**axes):
+    """Register a function once for each value of its one argument, or once if it has none."""
+
+    def register(function):
+        for key, values in axes.items():
+            for value in values:
+                CASES[f"{function.__name__}-{value}"] = partial(function, **{key: value})
+        CASES.update({} if axes else {function.__name__: function})
+
+    return register
+
+
+@cache
+def mesh(*shape):
+    return init_device_mesh("cpu", shape or (WORLD,))
+
+
+def whole(x):
+    return (x.full_tensor() if isinstance(x, DTensor) else x).detach().double().numpy().copy()
+
+
+def spread(x, *placements, on=(), dtype=torch.float64):
+    x = torch.tensor(x, dtype=dtype)
+    placements = [p if x.ndim > getattr(p, "dim", -1) else Replicate() for p in placements]
+    return distribute_tensor(x, mesh(*on), placements, src_data_rank=None)
+
+
+def fusing(mode):
+    return mock.patch.dict(os.environ, XPOPTIM_FUSE=mode)
+
+
+@contextmanager
+def collectives(expected):
+    count = mesh().get_group()._get_sequence_number_for_group
+    before = count()
+    yield
+    assert count() - before == expected, f"{count() - before} collectives, expected {expected}"
+
+
+# A model, with a different batch in each process
+
+
+def network(seed=0):
+    """Its shards are uneven, and one process has nothing of the last layer."""
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 7), torch.nn.Linear(7, 1)]
+    return torch.nn.Sequential(*layers).double()
+
+
+def sharded(model):
+    fully_shard(model[0], mesh=mesh())
+    return fully_shard(model, mesh=mesh())
+
+
+def train(model, optimizer, steps, share=True):
+    for step in steps:
+        x = torch.from_numpy(np.random.default_rng(step).normal(size=(8, 3)))
+        x = x.chunk(WORLD)[dist.get_rank()] if share else x
+        optimizer.zero_grad()
+        (model(x) - x.sum(1, keepdim=True)).square().mean().backward()
+        optimizer.step()
+
+
+def moves(model):
+    pairs = zip(model.parameters(), network().named_parameters(), strict=True)
+    return {name: whole(x) - whole(start) for x, (name, start) in pairs}
+
+
+def alone(make, steps):
+    model = network()
+    train(model, make(model.named_parameters()), range(steps), share=False)
+    return moves(model)
+
+
+def resume(model, optimizer, saved_model, saved_optimizer, name):
+    keys = ("model", "optimizer")
+    saved = dict(zip(keys, get_state_dict(saved_model, saved_optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=FOLDER / name)
+    loaded = dict(zip(keys, get_state_dict(model, optimizer), strict=True))
+    dcp.load(loaded, checkpoint_id=FOLDER / name)
+    set_state_dict(
+        model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+    )
+
+
+@case(name=TRAINED)
+def fsdp2_matches_one_process_and_resumes(name):
+    make, model = partial(adapter.wrap, TRAINED[name]), sharded(network())
+    optimizer = make(model.named_parameters())
+    train(model, optimizer, range(3))
+    fresh = sharded(network(seed=1))
+    fresh_optimizer = make(fresh.named_parameters())
+    resume(fresh, fresh_optimizer, model, optimizer, name)
+    train(model, optimizer, range(3, 6))
+    train(fresh, fresh_optimizer, range(3, 6))
+    assert_same_moves(moves(model), alone(make, 6), TOLERANCE)
+    assert_same_moves(moves(fresh), moves(model), 0)
+
+
+@case()
+def checkpoint_of_torchs_adamw_resumes():
+    model, fresh = sharded(network()), sharded(network(seed=1))
+    theirs, ours = torch.optim.AdamW(model.parameters()), adapter.AdamW(fresh.parameters())
+    train(model, theirs, range(3))
+    resume(fresh, ours, model, theirs, "native")
+    train(fresh, ours, range(3, 6))
+    assert_same_moves(moves(fresh), alone(torch.optim.AdamW, 6), TOLERANCE)
+
+
+@case()
+def sharded_checkpoint_resumes_under_ddp():
+    make = partial(adapter.wrap, TRAINED["LAMB"])
+    model, fresh = sharded(network()), DistributedDataParallel(network(seed=1))
+    optimizer, fresh_optimizer = make(model.parameters()), make(fresh.parameters())
+    train(model, optimizer, range(3))
+    resume(fresh, fresh_optimizer, model, optimizer, "to_ddp")
+    train(fresh, fresh_optimizer, range(3, 6))
+    assert_same_moves(moves(fresh), alone(make, 6), TOLERANCE)
+
+
+@case(name=["AdamW", "LAMB"])
+def ddp_matches_one_process(name):
+    make = partial(adapter.wrap, TRAINED[name])
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    train(model, make(model.parameters()), range(4))
+    assert_same_moves(moves(model), alone(make, 4), TOLERANCE)
+
+
+@case()
+def zero_matches_torchs_adamw():
+    model = DistributedDataParallel(network())
+    train(model, ZeroRedundancyOptimizer(model.parameters(), adapter.AdamW, lr=0.01), range(4))
+    assert_same_moves(moves(model), alone(partial(torch.optim.AdamW, lr=0.01), 4), TOLERANCE)
+
+
+@case()
+def zero_takes_any_rule():
+    model, make = DistributedDataParallel(network()), partial(adapter.wrap, TRAINED["LAMB"])
+    train(model, ZeroRedundancyOptimizer(model.parameters(), make), range(4))
+    assert_same_moves(moves(model), alone(make, 4), TOLERANCE)
+
+
+# DTensors, given to the core
+
+
+def check(opt, put, inplace=True, tolerance=TOLERANCE, dtype=torch.float64):
+    rng = np.random.default_rng(0)
+    shapes = {"w": (5, 3), "row": (1, 4), "b": (7,), "scalar": ()}
+    start, *grads = ({n: rng.normal(size=s) for n, s in shapes.items()} for _ in range(4))
+    grads[1]["b"] = None
+    found = run(opt, start, grads, put, whole, inplace)
+    with fusing("0"):
+        expected = run(opt, start, grads, partial(torch.tensor, dtype=dtype), whole)
+    assert_same_moves(found, expected, tolerance)
+
+
+@case(name=RULES)
+def rule_on_shards(name):
+    for mode, inplace in [("1", True), ("foreach", False)]:
+        with fusing(mode):
+            check(RULES[name], lambda x: spread(x, Shard(0)), inplace)
+
+
+@case(mode=["1", "foreach", "0"])
+def other_placements(mode):
+    with fusing(mode):
+        for opt in (xo.Lion(), xo.Clipped(xo.LAMB(), 0.1), Extremes()):
+            check(opt, lambda x: spread(x, Shard(1)), inplace=False)
+            check(opt, lambda x: spread(x, Replicate()))
+            check(opt, lambda x: spread(x, Replicate(), Shard(0), on=(2, 1)))
+            check(opt, lambda x: spread(x, Shard(0), Shard(1), on=(1, 2)))
+            check(opt, lambda x: spread(x, Shard(0)) if np.ndim(x) == 2 else torch.tensor(x))
+
+
+@case()
+def bfloat16_on_shards():
+    put = lambda x: spread(x, Shard(0), dtype=torch.bfloat16)  # noqa: E731
+    check(TRAINED["LAMB"], put, tolerance=5e-4, dtype=torch.bfloat16)  # float32's rounding
+
+
+@case(mode=["1", "foreach"])
+def collectives_do_not_grow_with_the_tensors(mode):
+    params, grads = ([spread(np.ones((n, 2)), Shard(0)) for n in range(1, 7)] for _ in range(2))
+    for name, expected in {"AdamW": 0, "Lion": 0, "LAMB": 1, "LARS": 1, "Clipped": 1}.items():
+        state = TRAINED[name].init(params)
+        with fusing(mode), collectives(expected):
+            TRAINED[name].step(params, grads, state, inplace=True)
+            paths = xo.explain(RULES["LAMB"], params)
+        assert paths.count("fused: " if mode == "1" else "foreach: ") == len(params), paths
+        for slot in state["slots"]["0"].values():
+            assert slot.placements == (Shard(0),)
+
+
+@case(mode=["1", "foreach", "0"])
+def unreduced_gradient_is_summed(mode):
+    opt, w = xo.Clipped(xo.SGD(1.0, momentum=0.5), 100.0), spread([0.0, 0.0, 0.0], Shard(0))
+    term = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64) * (dist.get_rank() + 1)
+    grad = DTensor.from_local(term, mesh(), [Partial()])
+    with fusing(mode):
+        for member in (opt, opt.inner):
+            new, state = member.step(w, grad, member.init(w))
+            assert whole(new).tolist() == [-3, -6, -9]
+            assert new.placements == state["slots"][""]["momentum_buffer"].placements == (Shard(0),)
+    assert float(xo.clip_by_global_norm(grad, 1.0)[1]) == pytest.approx(126**0.5, rel=1e-14)
+
+
+@case()
+def layout_may_differ_between_processes():
+    def put(x):
+        x = spread(x, Shard(0))
+        if dist.get_rank() == 0 and x.ndim:
+            part = x.to_local()
+            x._local_tensor = torch.stack([part, part], dim=-1)[..., 0]
+        return x
+
+    check(Extremes(), put)
+
+
+@case()
+def norm_is_global_and_plain():
+    grads = [spread([3.0, 0.0, 4.0], Shard(0)), spread([12.0], Replicate())]
+    clipped, norm = xo.clip_by_global_norm(grads, 6.5)
+    assert (type(norm), float(norm)) == (torch.Tensor, 13.0)
+    assert [whole(x).tolist() for x in clipped] == [[1.5, 0.0, 2.0], [6.0]]
+
+
+@case(value=[1.0, np.inf, np.nan])
+def every_process_sees_one_bad_element(value):
+    grads = [spread([1.0, 2.0, value], Shard(0)), spread([1.0], Shard(0))]
+    with collectives(1):
+        assert bool(xo.all_finite(grads)) == (value == 1.0)
+    opt, grad = Extremes(), spread([1.0, 2.0, 3.0], Shard(0))
+    level = opt.step(grads[0], grad, opt.init(grad))[1]["slots"][""]["spread"]
+    np.testing.assert_equal(float(level), 2.5 + np.maximum(2.0, value))
+
+
+@case()
+def pure_step_is_differentiable():
+    def derivative(put):
+        opt, w, grad = xo.LAMB(0.1), put([1.0, 2.0, 3.0]), put([0.5, -1.0, 2.0])
+        w.requires_grad_()
+        new = opt.step(w, grad, opt.init(w))[0]
+        (new.full_tensor() if isinstance(new, DTensor) else new).square().sum().backward()
+        return {"w": whole(w.grad)}
+
+    expected = derivative(partial(torch.tensor, dtype=torch.float64))
+    assert_same_moves(derivative(lambda x: spread(x, Shard(0))), expected, TOLERANCE)
+
+
+@case(name=["AdamW", "Adafactor"])
+def inplace_step_bumps_the_version(name):
+    w, grad = (spread(np.ones((3, 2)), Shard(0)) for _ in range(2))
+    version = w._version
+    TRAINED[name].step(w, grad, TRAINED[name].init(w), inplace=True)
+    assert w._version > version
+
+
+@case()
+def bad_input_is_refused():
+    opt, w, plain = xo.SGD(1.0), spread([1.0, 1.0], Shard(0)), torch.ones(2, dtype=torch.float64)
+    terms = DTensor.from_local(plain, mesh(), [Partial()])
+    elsewhere = spread([1.0, 1.0], Shard(0), Replicate(), on=(2, 1))
+    for param, grad, error, message in [
+        (w, plain, TypeError, "gradient .* is a plain tensor, expected a DTensor"),
+        (plain, w, TypeError, "gradient .* is a DTensor, but"),
+        (w, xo.RowSparse([0], plain[:1]), TypeError, "cannot take a sparse gradient"),
+        (w, elsewhere, ValueError, "gradient .* is on DeviceMesh"),
+        (terms, w, ValueError, "expected shards or replicas"),
+        (w, w.detach(), ValueError, "share memory"),
+    ]:
+        with pytest.raises(error, match=message):
+            opt.step(param, grad, opt.init(param), inplace=True)
+    assert whole(w).tolist() == plain.tolist() == [1, 1]
+
+
+def run_cases(rank):
+    store = dist.FileStore(str(FOLDER / "store"), WORLD)
+    patience = timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=patience)
+    outcomes = dict.fromkeys(CASES, "did not finish")
+    for label, function in CASES.items():
+        try:
+            function()
+            outcomes[label] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[label] = traceback.format_exc()
+        (FOLDER / f"{rank}.json").write_text(json.dumps(outcomes))
+        # Through the store: after a failure, the other process may still be in a collective.
+        store.set(f"{label}/{rank}", "done")
+        store.wait([f"{label}/{other}" for other in range(WORLD)], patience)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    FOLDER = Path(sys.argv[1])
+    # Forking shares the imports, which take about as long as the cases.
+    torch.multiprocessing.start_processes(run_cases, nprocs=WORLD, start_method="fork")
