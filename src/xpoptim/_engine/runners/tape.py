@@ -1,0 +1,102 @@
+"""Keeping arithmetic among scalars out of the kernels that `jax.jit` makes.
+
+While JAX traces a rule, that arithmetic is recorded on a tape. Each result that meets an array gets
+a place in one of two inputs:
+
+- The *vector* has those that depend on host scalars alone. It is computed on the host in float64,
+  so `1 - beta` keeps its digits, and a new value is only a new input.
+- The *table* has those that depend on `t`, in a row per count, computed once for all parameters.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xpoptim._backends import NUMPY
+from xpoptim._backends.jax import JAX
+from xpoptim._compiler.graph import Graph
+from xpoptim._compiler.trace import Symbol, Tracer
+from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._typing import Array, DType
+
+
+class Tape:
+    """The vector and a row are `capacity` long. A trace that needs more is redone after `grow`."""
+
+    def __init__(self, scalars: int) -> None:
+        self.xp = Tracer((), "float64", scalars)
+        self.capacity = 16
+        self._in_vector: dict[int, int] = {}
+        self._in_table: dict[int, int] = {}
+        self._last: tuple[Any, Array] = (None, None)
+
+    def grow(self) -> bool:
+        """Make room for every place that has been given out. Return whether any was lacking."""
+        needed = max(len(self._in_vector), len(self._in_table))
+        lacking, self.capacity = needed > self.capacity, max(needed, self.capacity)
+        return lacking
+
+    def _varies(self) -> list[bool]:
+        varies: list[bool] = []
+        for index, node in enumerate(self.xp.nodes):
+            varies.append(index == self.xp.t.index or any(varies[arg] for arg in node.args))
+        return varies
+
+    def _from_vector(self, index: int, vector: Array) -> Any:
+        node = self.xp.nodes[index]
+        if node.op == "constant":
+            return node.value
+        place = min(self._in_vector.setdefault(index, len(self._in_vector)), len(vector) - 1)
+        item = jax.lax.index_in_dim(vector, place, keepdims=False)
+        return item != 0 if node.dtype == "bool" else item
+
+    def read(self, index: int, vector: Array, row: Array) -> Any:
+        """Return the value of a node inside a trace."""
+        if not self._varies()[index]:
+            return self._from_vector(index, vector)
+        place = min(self._in_table.setdefault(index, len(self._in_table)), len(row) - 1)
+        item = jax.lax.index_in_dim(row, place, keepdims=False)
+        return item != 0 if self.xp.nodes[index].dtype == "bool" else item
+
+    def table(self, counts: Array, vector: Array) -> Array:
+        """Compute the table inside a trace, once every rule has been traced."""
+        nodes, varies = self.xp.nodes, self._varies()
+        values = {self.xp.t.index: counts.astype(vector.dtype)}
+        for index in Graph(tuple(nodes), ()).needed_for(self._in_table, lambda _: False):
+            if varies[index] and nodes[index].args:
+                node = nodes[index]
+                args = [values[a] if varies[a] else self._from_vector(a, vector) for a in node.args]
+                values[index] = getattr(jnp, node.op)(*args)
+        columns = [values[index].astype(vector.dtype) for index in self._in_table][: len(vector)]
+        unused = jnp.zeros((len(counts), len(vector) - len(columns)), vector.dtype)
+        return jnp.concatenate([*(column[:, None] for column in columns), unused], axis=1)
+
+    def vector(self, scalars: tuple[float, ...]) -> Array:
+        """Compute the vector for one step."""
+        key, vector = self._last
+        if key != scalars:
+            host, values = EagerNamespace(NUMPY, None, "float64"), np.zeros(self.capacity)
+            with np.errstate(all="ignore"):
+                inputs = [host.number(value) for value in (*scalars, 1, 0)]
+                nodes = Graph(tuple(self.xp.nodes), ()).evaluate(host, inputs)
+                values[: len(self._in_vector)] = [float(nodes[i]) for i in self._in_vector]
+                vector = values.astype(JAX.widest_float(None))
+            self._last = (scalars, vector)
+        return vector
+
+
+class TapeReader:
+    """The `Host` of one parameter's trace."""
+
+    def __init__(self, tape: Tape, vector: Array, row: Array) -> None:
+        self.xp = tape.xp
+        self._tape, self._vector, self._row = tape, vector, row
+
+    def number(self, value: Any) -> Symbol:
+        return self.xp.number(value)
+
+    def operand(self, value: Symbol, dtype: DType) -> Any:
+        item = self._tape.read(value.index, self._vector, self._row)
+        return item if value.node.op == "constant" or value.dtype == "bool" else item.astype(dtype)
