@@ -5,8 +5,9 @@ HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/re
 .PHONY: run test test-hosts lint check-install bench gpu record clean
 .SECONDARY:
 
-run: .venv/ready  ## train one network on NumPy, PyTorch and JAX
+run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
 	$(BIN)/python examples/digits.py --plot out/digits.png
+	$(BIN)/python -m xpoptim conformance --backend numpy --html out/conformance.html
 
 test: .venv/ready  ## the test suite
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile

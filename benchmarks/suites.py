@@ -1,0 +1,287 @@
+"""What is measured, and against which target. Each suite yields results."""
+
+import math
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+import torch
+
+import xpoptim as xo
+from benchmarks.contenders import arrays, by_apply_gradients, in_optax, in_torch, ours
+from benchmarks.floor import floor
+from benchmarks.timing import Contender, Timing, once, race
+from benchmarks.workloads import ROUNDS, WORKLOADS
+from xpoptim._engine.plan import forget
+from xpoptim.adapters import torch as optim
+
+LARGE = WORKLOADS["large"]
+WAYS = ("NumPy", "torch", "adapters.torch")
+
+
+class Result(NamedTuple):
+    """Among the `timings` of one race, each subject over the `peer` should be within `bound`."""
+
+    work: str
+    subjects: tuple[str, ...]
+    peer: str
+    bound: float | None
+    timings: dict[str, Timing]
+
+    def ratio(self, subject):
+        return self.timings[subject].median / self.timings[self.peer].median
+
+
+class SignMomentum(xo.Rule):
+    lr: xo.Scalar = 1e-3
+    beta: xo.Scalar = 0.9
+
+    def slots(self, xp, param):
+        return {"m": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, t, m):
+        m = self.beta * m + (1 - self.beta) * grad
+        return -self.lr * xp.sign(m), {"m": m}
+
+
+def each_way(opt, shapes, dtype="float32"):
+    contenders = [ours(opt, backend, shapes, dtype) for backend in ("numpy", "torch")]
+    contenders.append(in_torch(partial(optim.wrap, opt), shapes, dtype))
+    return dict(zip(WAYS, contenders, strict=True))
+
+
+def floor_of(opt, dtype="float32"):
+    param = arrays("numpy", [(2,)], dtype)[0]
+    state = opt.init(param)
+    written = [param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
+    sizes = [x.itemsize for x in written if x.ndim]
+    return floor(LARGE, param.itemsize, sizes, torch.get_num_threads())
+
+
+def torch_modes(name, shapes, *modes):
+    options = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+    native = getattr(torch.optim, name)
+    return {f"torch {mode}": in_torch(partial(native, **options[mode]), shapes) for mode in modes}
+
+
+def adamw():
+    """AdamW against torch's three modes and optax, on each workload."""
+    for (workload, shapes), bound in zip(WORKLOADS.items(), (1.05, 0.6, 1.0), strict=True):
+        contenders = each_way(xo.AdamW(), shapes)
+        contenders |= torch_modes("AdamW", shapes, "default", "foreach", "fused")
+        contenders["optax"] = in_optax(optax.adamw(1e-3), shapes)
+        pairs = {}
+        if workload == "tiny":
+            pairs = {way: by_apply_gradients(xo.AdamW(), way.lower(), shapes) for way in WAYS[:2]}
+        contenders |= {f"{way} pairs": contender for way, contender in pairs.items()}
+        timings = race(contenders, ROUNDS[workload])
+        yield Result(f"{workload}, AdamW", WAYS, "torch fused", bound, timings)
+        if pairs:
+            subjects = tuple(f"{way} pairs" for way in pairs)
+            yield Result("tiny, AdamW by apply_gradients", subjects, "torch fused", 1.5, timings)
+
+
+def rules():
+    """Every elementwise rule against its floor, and some against torch's best mode."""
+    names = "Adam AdamW NAdam Adamax RAdam Adagrad Adadelta RMSprop Rprop ASGD FTRL Lion"
+    opts = {"SGD": xo.SGD(), "SGD, momentum": xo.SGD(momentum=0.9)}
+    opts |= {name: getattr(xo, name)() for name in names.split()}
+    opts |= {"AMSGrad": xo.Adam(amsgrad=True), "a user's rule": SignMomentum()}
+    for name, opt in opts.items():
+        peers = {}
+        if name in ("NAdam", "Adamax", "RMSprop", "Adadelta"):
+            peers = torch_modes(name, LARGE, "default", "foreach")
+        timings = race(each_way(opt, LARGE) | peers | {"floor": floor_of(opt)}, ROUNDS["large"])
+        yield Result(f"large, {name}", WAYS, "floor", 1.15, timings)
+        if peers:
+            yield Result(f"large, {name}", WAYS, min(peers, key=timings.get), 1 / 3, timings)
+    contenders = each_way(xo.AdamW(), LARGE, "bfloat16") | {
+        "floor": floor_of(xo.AdamW(), "bfloat16")
+    }
+    yield Result("large, AdamW in bfloat16", WAYS, "floor", 1.3, race(contenders, ROUNDS["large"]))
+
+
+def layerwise():
+    """LAMB and LARS against optax."""
+    for name in ("LAMB", "LARS"):
+        peer = in_optax(getattr(optax, name.lower())(1e-3), LARGE)
+        timings = race(each_way(getattr(xo, name)(), LARGE) | {"optax": peer}, ROUNDS["large"])
+        yield Result(f"large, {name}", WAYS, "optax", 1 / 3, timings)
+
+
+def pure():
+    """The pure step, which must also allocate its results."""
+    contenders = {way: ours(xo.AdamW(), way.lower(), LARGE, inplace=False) for way in WAYS[:2]}
+    timings = race(contenders | torch_modes("AdamW", LARGE, "default"), ROUNDS["large"])
+    yield Result("large, AdamW, pure", WAYS[:2], "torch default", None, timings)
+
+
+def on_jax():
+    """AdamW on JAX against optax: the step, and the first call, which compiles."""
+    for workload, shapes in WORKLOADS.items():
+        makers = {
+            "JAX": partial(ours, xo.AdamW(), "jax", shapes),
+            "JAX under jit": partial(ours, xo.AdamW(), "jax", shapes, jit=True),
+            "optax": partial(in_optax, optax.adamw(1e-3), shapes),
+        }
+        contenders, first = {}, {name: [] for name in makers}
+        for _ in range(3):
+            for name, make in makers.items():
+                jax.clear_caches()
+                forget()
+                contenders[name] = make()
+                first[name].append(once(contenders[name]))
+        timings = {name: Timing.of(times) for name, times in first.items()}
+        subjects = ("JAX", "JAX under jit")
+        yield Result(f"{workload}, AdamW, compiling", subjects, "optax", 1.1, timings)
+        yield Result(
+            f"{workload}, AdamW", subjects, "optax", 1.1, race(contenders, ROUNDS[workload])
+        )
+
+
+def clipping():
+    """Global clipping against torch's, which works in place."""
+    for workload, shapes in WORKLOADS.items():
+
+        def clip(backend, inplace, shapes=shapes):
+            run = partial(xo.clip_by_global_norm, max_norm=1.0, inplace=inplace)
+            return Contender(run, partial(arrays, backend, shapes))
+
+        holders = arrays("torch", shapes)
+
+        def with_gradients(holders=holders, shapes=shapes):
+            for holder, grad in zip(holders, arrays("torch", shapes), strict=True):
+                holder.grad = grad
+            return holders
+
+        peer = Contender(partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0), with_gradients)
+        contenders = {way: clip(way.lower(), True) for way in WAYS[:2]}
+        contenders |= {f"{way}, pure": clip(way.lower(), False) for way in WAYS[:2]}
+        timings = race(contenders | {"clip_grad_norm_": peer}, ROUNDS[workload])
+        yield Result(f"{workload}, clipping", tuple(contenders), "clip_grad_norm_", 1.0, timings)
+
+
+def sparse():
+    """Adagrad on 1,000 rows of a table with 64 columns."""
+    rng = np.random.default_rng(0)
+
+    def rows(count):
+        return rng.integers(count, size=1000), rng.standard_normal((1000, 64), "float32")
+
+    def table(convert, count):
+        weight, opt = convert(np.ones((count, 64), "float32")), xo.Adagrad()
+        step = partial(opt.step, weight, state=opt.init(weight), inplace=True)
+        return Contender(step, lambda: xo.RowSparse(*map(convert, rows(count))))
+
+    weight = torch.ones(1_000_000, 64)
+    native = torch.optim.Adagrad([weight])
+
+    def feed():
+        indices, values = map(torch.from_numpy, rows(len(weight)))
+        weight.grad = torch.sparse_coo_tensor(
+            indices[None], values, weight.shape, check_invariants=False
+        )
+
+    contenders = {"torch sparse Adagrad": Contender(lambda _: native.step(), feed)}
+    for way, convert in zip(WAYS, (np.asarray, torch.from_numpy), strict=False):
+        contenders |= {way: table(convert, 1_000_000), f"{way}, 100K rows": table(convert, 100_000)}
+    timings = race(contenders, 301)
+    yield Result("sparse Adagrad, 1M rows", WAYS[:2], "torch sparse Adagrad", 1.0, timings)
+    for way in WAYS[:2]:
+        yield Result("sparse Adagrad, 1M rows", (way,), f"{way}, 100K rows", 2.0, timings)
+
+
+def scaling():
+    """Ten times the parameters, and ten times the tensors."""
+    pairs = {
+        "parameters": ([(1_000_000,)] * 12, [(10_000_000,)] * 12),
+        "tensors": (WORKLOADS["many"], WORKLOADS["many"] * 10),
+    }
+    for what, (small, big) in pairs.items():
+        tenths = {f"{way}, a tenth": x for way, x in each_way(xo.AdamW(), small).items()}
+        timings = race(each_way(xo.AdamW(), big) | tenths, 15)
+        for way in WAYS:
+            yield Result(f"ten times the {what}", (way,), f"{way}, a tenth", 12.0, timings)
+
+
+def training():
+    """A whole torch training step of a small Transformer."""
+
+    def trainer(make):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, 4)
+        opt = make(model.parameters())
+
+        def run(batch):
+            opt.zero_grad()
+            (model(batch) - batch).square().mean().backward()
+            opt.step()
+
+        return Contender(run, lambda: torch.randn(2, 32, 256))
+
+    makers = {"adapters.torch": optim.AdamW, "torch fused": partial(torch.optim.AdamW, fused=True)}
+    timings = race({name: trainer(make) for name, make in makers.items()}, 201)
+    yield Result("a whole training step", ("adapters.torch",), "torch fused", 1.0, timings)
+
+
+_FIRST_STEP = """
+from benchmarks.suites import *
+contender = each_way(xo.AdamW(), LARGE)[sys.argv[1]]
+times = [once(contender) for _ in range(4)]
+print(times[0] - min(times[1:]))
+"""
+
+
+def first_step():
+    """What the first step of a new process costs over a later one, in seconds."""
+    timings = {"one second": Timing.exactly(1.0)}
+    for way in WAYS:
+        command = [sys.executable, "-c", _FIRST_STEP, way]
+        timings[way] = Timing.of([float(subprocess.check_output(command)) for _ in range(3)])
+    yield Result("large, first step's extra time", WAYS, "one second", 0.3, timings)
+
+
+def memory():
+    """How far resident memory peaks during a step, over the parameters' bytes. Linux only."""
+
+    def resident(key):
+        return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    if sys.platform != "linux":
+        return
+    for opt in (xo.AdamW(), xo.LAMB()):
+        sizes = {"the parameters' bytes": Timing.exactly(4 * sum(map(math.prod, LARGE)))}
+        for way, contender in each_way(opt, LARGE).items():
+            once(contender)
+            data = contender.feed()
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            before = resident("VmRSS")
+            contender.run(data)
+            sizes[way] = Timing.exactly(max(0, resident("VmHWM") - before))
+        work = f"large, {type(opt).__name__}, extra memory"
+        yield Result(work, WAYS, "the parameters' bytes", 0.05, sizes)
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        adamw,
+        rules,
+        layerwise,
+        pure,
+        on_jax,
+        clipping,
+        sparse,
+        scaling,
+        training,
+        first_step,
+        memory,
+    )
+}

@@ -1,0 +1,53 @@
+"""Timing contenders against each other."""
+
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Contender(NamedTuple):
+    """`run` is timed. Its argument comes from `feed`, which is not."""
+
+    run: Callable[[object], object]
+    feed: Callable[[], object] = lambda: None
+
+
+class Timing(NamedTuple):
+    """A median and the quartiles around it."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples):
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return cls(median, low, high)
+
+    @classmethod
+    def exactly(cls, value):
+        return cls(value, value, value)
+
+
+def once(contender):
+    data = contender.feed()
+    began = time.perf_counter()
+    result = contender.run(data)
+    elapsed = time.perf_counter() - began
+    del result  # freed off the clock, for every contender alike
+    return elapsed
+
+
+def race(contenders, rounds, warmup=2):
+    """Time each contender once per round, in a shuffled order, so that drift hits all alike."""
+    gc.collect()
+    order, shuffle = list(contenders), random.Random(0).shuffle
+    samples = {name: [] for name in order}
+    for _ in range(warmup + rounds):
+        shuffle(order)
+        for name in order:
+            samples[name].append(once(contenders[name]))
+    return {name: Timing.of(times[warmup:]) for name, times in samples.items()}

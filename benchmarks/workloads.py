@@ -1,0 +1,17 @@
+"""The shapes that are timed."""
+
+
+def gpt(width=384, layers=6, vocabulary=50257, context=1024):
+    norm = [(width,), (width,)]
+    block = [*norm, *norm]
+    for rows, columns in [(3, 1), (1, 1), (4, 1), (1, 4)]:
+        block += [(rows * width, columns * width), (rows * width,)]
+    return [(vocabulary, width), (context, width), *block * layers, *norm]
+
+
+WORKLOADS = {
+    "large": gpt(),  # 30M parameters in 76 tensors
+    "many": [(1024,)] * 1000,
+    "tiny": [(32, 16), (32,), (10, 32), (10,)],
+}
+ROUNDS = {"large": 15, "many": 61, "tiny": 2001}
