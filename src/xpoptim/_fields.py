@@ -94,7 +94,10 @@ class Field(NamedTuple):
 
     def _to_host(self, value: Any, origin: str) -> Any:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                raise ValueError(f"{self.label} is too large for a float{origin}") from None
         backend = backend_of(value)
         if backend is None or not backend.is_real(value):
             raise TypeError(

@@ -203,7 +203,7 @@ def _clipped(
     xp, clipped = EagerNamespace(backend, arrays[0], working), list(leaves)
     with np.errstate(all="ignore"), backend.on_device(arrays[0]):
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
-        norm = xp.sqrt(xp.number(backend.sum_of_squares(summed)))
+        norm = _norm(xp, summed)
         factor = xp.array(_factor(xp, norm, xp.number(limit)))
         for (position, grad), x in zip(found.items(), arrays, strict=True):
             wide = backend.astype(x, backend.dtype(backend.working_dtype(x)))
@@ -213,6 +213,18 @@ def _clipped(
             is_sparse = isinstance(grad, RowSparse)
             clipped[position] = replace(grad, values=scaled) if is_sparse else scaled
     return clipped, backend.astype(xp.array(norm), xp.working)
+
+
+def _norm(xp: EagerNamespace, arrays: list[Array]) -> Any:
+    backend = xp.backend
+    total = backend.sum_of_squares(arrays)
+    host = backend.host_view(total)
+    if host is None or not np.isinf(host):
+        return xp.sqrt(xp.number(total))
+    # The squares overflowed, which is just when clipping matters. On a device it cannot be known.
+    shrink = 2.0**-66 if host.dtype == "float32" else 2.0**-520
+    smaller = [backend.astype(x, xp.working) * shrink for x in arrays]
+    return xp.sqrt(xp.number(backend.sum_of_squares(smaller))) / shrink
 
 
 def _merged(backend: Backend, grad: RowSparse) -> Array:

@@ -37,7 +37,11 @@ def advance(
     residual = stored.pop() if len(stored) > len(slot_names) else None
     weight = xp.astype(param, xp.working)
     if residual is not None:
-        weight = weight + xp.astype(residual, xp.working)
+        # A true residual rounds away. One that does not is from before the parameter was
+        # overwritten by someone else, or is the NaN of an infinite element.
+        exact = weight + xp.astype(residual, xp.working)
+        rounded = xp.astype(xp.pin(xp.astype(exact, param.dtype)), xp.working)
+        weight = xp.where(rounded == weight, exact, weight)
 
     def widened(slot: Any) -> Any:
         narrower = FLOATS.get(xp.dtype_name(slot), 8) < FLOATS[xp.dtype_name(weight)]

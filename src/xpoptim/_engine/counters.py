@@ -44,7 +44,7 @@ class Counters:
                 check_writable(x, f"state[{key!r}]")
         foreign = [leaf for leaf in leaves if leaf.backend is not backend]
         # Reading JAX's counts would stall its queue, even on the CPU.
-        self.on_host = bool(foreign) or backend.route(call.counters, False)[0] != "jit"
+        self.on_host = bool(foreign) or backend.route(call.counters[1:], False)[0] != "jit"
         self.on_host &= all(view is not None for view in self._views(call))
         if foreign and not self.on_host:
             raise TypeError(

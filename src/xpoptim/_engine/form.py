@@ -30,24 +30,11 @@ class Form:
     def split(cls, rule: "Rule") -> tuple["Form", "Setting"]:
         """Return the form of `rule`, and its scalars, those of its inner rules included."""
         scalars: list[tuple[Field, Any]] = []
-
-        def hollow(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(hollow, value))
-            if not isinstance(value, Optimizer):
-                return value
-            if not hasattr(value, "_split"):
-                found = type(value).__name__
-                raise TypeError(f"{type(rule).__name__} can wrap only a Rule, found {found}")
-            form, setting = value._split
-            scalars.extend(setting.scalars)
-            return form
-
         fields = {}
         for key, field in rule._fields.items():
             value = rule.__dict__[key]
             if field.interval is None:
-                fields[key] = hollow(value)
+                fields[key] = _hollow(value, scalars, rule)
             elif field.is_off(value):
                 fields[key] = None
             else:
@@ -57,16 +44,8 @@ class Form:
 
     def bind(self, scalars: Iterator[Any]) -> "Rule":
         """Return the rule that `update` is called on, with `scalars` in the gaps."""
-
-        def fill(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(fill, value))
-            if isinstance(value, Form):
-                return value.bind(scalars)
-            return next(scalars) if value is _RUN_TIME else value
-
         rule = object.__new__(self.kind)
-        rule.__dict__.update({key: fill(value) for key, value in self._fields.items()})
+        rule.__dict__.update({key: _fill(value, scalars) for key, value in self._fields.items()})
         return rule
 
     def __eq__(self, other: object) -> bool:
@@ -74,6 +53,29 @@ class Form:
 
     def __hash__(self) -> int:
         return self._hash
+
+
+def _hollow(value: Any, scalars: list[tuple[Field, Any]], owner: "Rule") -> Any:
+    """Replace the rules in a static field by their forms, and collect their scalars."""
+    if type(value) is tuple:
+        return tuple([_hollow(item, scalars, owner) for item in value])
+    if not isinstance(value, Optimizer):
+        return value
+    if not hasattr(value, "_split"):
+        raise TypeError(
+            f"{type(owner).__name__} can wrap only a Rule, found {type(value).__name__}"
+        )
+    form, setting = value._split
+    scalars.extend(setting.scalars)
+    return form
+
+
+def _fill(value: Any, scalars: Iterator[Any]) -> Any:
+    if type(value) is tuple:
+        return tuple([_fill(item, scalars) for item in value])
+    if isinstance(value, Form):
+        return value.bind(scalars)
+    return next(scalars) if value is _RUN_TIME else value
 
 
 class Setting:

@@ -10,6 +10,8 @@ import numpy as np
 from xpoptim._backends import Backend, Layout, backend_of
 from xpoptim._engine.call import Call, Ints, Leaf
 
+_NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
+
 
 class Memory:
     """Finds the addresses of a step's arrays, and refuses to write where two of them meet."""
@@ -50,12 +52,19 @@ class Memory:
         bases = np.array(found, np.int64)
         call.addresses = np.zeros(len(arrays), np.int64)
         call.addresses[self._positions] = bases
+        for position in self._positions[bases < _NEAR_NULL]:
+            self._refuse_freed(position, arrays[position])
         complete = 0 not in found
         if self._inplace and found:
             self._refuse_overlaps(bases, call.addresses)
         if complete:
             self._verified = (found, call.addresses)
         return complete
+
+    def _refuse_freed(self, position: int, x: Any) -> None:
+        leaf = self._leaves[position]
+        if getattr(leaf.backend, "is_freed", lambda x: False)(x):
+            raise ValueError(f"the storage of {leaf.label(position)} has been freed")
 
     def _refuse_repeats(self, arrays: Sequence[Any]) -> None:
         if len({id(arrays[position]) for position in self._opaque}) == len(self._opaque):

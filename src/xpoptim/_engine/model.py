@@ -1,6 +1,6 @@
 """From a user's trees to flat lists of parameters and gradients that line up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xpoptim import _sparse
@@ -42,6 +42,12 @@ class Model(NamedTuple):
                 "params must be an array or a nest of dicts, lists and tuples of arrays, "
                 f"found {type_name(params)}"
             )
+        for name, leaf in zip(tree.names, tree.leaves, strict=True):
+            if isinstance(leaf, Mapping | Iterator) or hasattr(type(leaf), "named_parameters"):
+                raise TypeError(
+                    f"params holds a {type_name(leaf)} at {name!r}, whose arrays would be left "
+                    "out: pass them in a dict or a list"
+                )
         kept = [i for i, leaf in enumerate(tree.leaves) if backend_of(leaf) is not None]
         return cls(tree, tuple(tree.names[i] for i in kept), [tree.leaves[i] for i in kept])
 

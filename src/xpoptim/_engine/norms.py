@@ -22,7 +22,8 @@ def _graphs(dtype: str, working: str) -> tuple[Graph, Graph]:
     x = xp.array(0, dtype, (2,))
     wide = xp.astype(x, working)
     scaling = xp.graph([(x, wide * xp.scalars[0])])
-    return xp.graph([(xp.array(1, "float64", ()), xp.sum(wide * wide))]), scaling
+    total = xp.sum(xp.square(xp.astype(wide, "float64")))  # float32 would overflow from 2e19 on
+    return xp.graph([(xp.array(1, "float64", ()), total)]), scaling
 
 
 class Norms:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from xpoptim import _process  # noqa: F401  (it has to see the process before any fork)
 from xpoptim._compiler.trace import UntraceableError
 from xpoptim._engine import cache, routing
 from xpoptim._engine.call import Call, Leaf, Runner

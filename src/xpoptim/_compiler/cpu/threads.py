@@ -1,11 +1,13 @@
 """Running one sweep on several threads."""
 
+import concurrent.futures
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import lru_cache
 
 from xpoptim._backends import Threads
+from xpoptim._process import is_fork
 
 # The fewest elements that pay for one more thread. Waking a Python thread takes tens of
 # microseconds; an OpenMP worker is usually spinning already.
@@ -14,22 +16,10 @@ _PER_OPENMP_THREAD = 1 << 15
 SERIAL_BELOW = 2 * _PER_OPENMP_THREAD
 
 
-def _new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="xpoptim")  # starts no thread yet
-
-
-_pool = _new_pool()
-_forked = False
-
-
-def _after_fork() -> None:
-    """Forget the parent's threads: ours are gone, and its OpenMP pool would never answer."""
-    global _pool, _forked
-    _pool, _forked = _new_pool(), True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@lru_cache(maxsize=1)
+def _pool(pid: int) -> concurrent.futures.Executor:
+    """Return this process's pool: a fork cannot use its parent's."""
+    return concurrent.futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="xpoptim")
 
 
 def available() -> int:
@@ -47,14 +37,14 @@ def spread(sweep: Callable[[], None], address: int, job: int, size: int, library
         address: The same kernel as a C function, for OpenMP to call with `job`.
     """
     limit = library.limit or available()
-    if library.openmp is not None and not _forked:
+    if library.openmp is not None and not is_fork():  # a parent's OpenMP pool would never answer
         library.openmp(address, job, max(1, min(limit, size // _PER_OPENMP_THREAD)), 0)
         return
-    helpers: list[Future[None]] = []
+    helpers: list[concurrent.futures.Future[None]] = []
     try:
         with suppress(RuntimeError):  # no thread can start, as at exit: do it all here
             for _ in range(min(limit, size // _PER_PYTHON_THREAD) - 1):
-                helpers.append(_pool.submit(sweep))
+                helpers.append(_pool(os.getpid()).submit(sweep))
         sweep()
     finally:
-        wait([helper for helper in helpers if not helper.cancel()])
+        concurrent.futures.wait([helper for helper in helpers if not helper.cancel()])
