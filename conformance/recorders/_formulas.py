@@ -1,4 +1,4 @@
-"""MindSpore's Lamb and LARS in plain NumPy. Neither has a CPU kernel, so neither can be recorded."""
+"""MindSpore's Lamb and LARS in plain NumPy. With no CPU kernel, they cannot be recorded."""
 
 from __future__ import annotations
 

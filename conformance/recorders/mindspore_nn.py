@@ -1,7 +1,7 @@
 """Records the optimizers of `mindspore.nn`, on the CPU.
 
 Left out, because the CPU kernels do not compute what MindSpore documents: `use_nesterov` in
-Momentum, `update_slots=False` in Adagrad, `l1` in FTRL, and uncentred RMSProp on 8 or more elements.
+Momentum, `update_slots=False` in Adagrad, `l1` in FTRL, and uncentred RMSProp on over 7 elements.
 """
 
 from __future__ import annotations

@@ -88,21 +88,21 @@ def scheduled_lamb(
     return _formulas.lamb(problem, rate, decayed=decayed, **arguments)
 
 
-def on_tensorflow(package: str, run: Run, dtype: str) -> Iterator[Arrays]:
+def on_tensorflow(package: str, run: Run, dtype: str) -> list[Arrays]:
     os.environ["TL_BACKEND"] = "tensorflow"
     import tensorflow as tf
 
     def read_each_step(rate: Changing) -> Any:
-        return lambda: rate(completed)
+        return lambda: rate(len(visited))
 
-    completed = 0
+    visited: list[Arrays] = []
     optimizers = importlib.import_module(f"{package}.optimizers")
     optimizer = getattr(optimizers, run.call.function)(**run.call.with_schedules(read_each_step))
     variables = {name: tf.Variable(w) for name, w in run.problem.start(dtype).items()}
     for grads in run.problem.grads(dtype):
         optimizer.apply_gradients([(tf.constant(grads[k]), v) for k, v in variables.items()])
-        completed += 1
-        yield {name: variable.numpy() for name, variable in variables.items()}
+        visited.append({name: variable.numpy() for name, variable in variables.items()})
+    return visited
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
