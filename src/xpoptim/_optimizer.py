@@ -170,15 +170,22 @@ class Identity:
         return id(self.value)
 
 
+_ATOMS = {bool, int, float, str, type(None), object}
+
+
 def hashable(value: Any) -> Any:
     """Return a key that is equal for equal values. An array off the host equals only itself."""
+    if type(value) in _ATOMS:
+        return value
     if type(value) in (list, tuple):
         return (type(value), *map(hashable, value))
     if type(value) is dict:
         return (dict, *((key, hashable(item)) for key, item in value.items()))
     if (backend := backend_of(value)) is not None:
         host = backend.host_view(value)
-        return Identity(value) if host is None else hashable(host.tolist())
+        if host is None:
+            return Identity(value)
+        return host.item() if host.ndim == 0 else (backend, host.dtype, host.shape, host.tobytes())
     try:
         hash(value)
     except TypeError:

@@ -50,7 +50,7 @@ def _jax_avals(jax: Any, arrays: Sequence[Array]) -> Watch:
 
 def _torch_guards(torch: Any, arrays: Sequence[Array]) -> Watch:
     """Use Dynamo's check, in C++, of types, dtypes, devices, shapes, strides and dispatch keys."""
-    from xpoptim._backends.torch import TORCH
+    from xpoptim._backends.torch import _transforming
 
     try:
         sizes = [list(x.shape) for x in arrays]
@@ -60,5 +60,9 @@ def _torch_guards(torch: Any, arrays: Sequence[Array]) -> Watch:
         )
     except (AttributeError, RuntimeError, TypeError):  # it is private, so it may change
         return never
-    count, modes = len(arrays), TORCH.describe(())
-    return lambda new: len(new) == count and guards.check(*new) and TORCH.describe(()) == modes
+    count, modes = len(arrays), (torch.is_grad_enabled(), _transforming())
+    return lambda new: (
+        len(new) == count
+        and guards.check(*new)
+        and (torch.is_grad_enabled(), _transforming()) == modes
+    )

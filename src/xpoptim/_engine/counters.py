@@ -1,6 +1,8 @@
 """Advancing the count of steps and each parameter's count of updates."""
 
+import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ LARGEST = 2**31 - 1
 def ticked(xp: Namespace, step: Array, counts: Array, updated: Array) -> tuple[Array, Array]:
     """Add one to `step`, and to `counts` where `updated`. Both stick at the top of int32."""
     return (
-        step + xp.astype(step < LARGEST, step.dtype),
+        step + xp.astype(xp.asarray(step < LARGEST), step.dtype),
         counts + xp.astype((counts < LARGEST) & updated, counts.dtype),
     )
 
@@ -51,35 +53,60 @@ class Counters:
                 f"the state's counts are {backend.name} arrays that are traced or on a device, "
                 f"but {foreign[0].label(foreign[0].index)} is a {foreign[0].backend.name} array"
             )
+        self._addressable = self.on_host and self._mutable and self._is_plain(call)
+        self._increments = self._updated.astype(np.int32)
+        self._ceilings = LARGEST - self._increments
+        self._mapped: tuple[list[int], Any, Any] = ([], None, None)
+
+    def _is_plain(self, call: Call) -> bool:
+        first, second = self._backends
+        layouts = [first.layout(x) for x in call.counters] if first is second else [None]
+        return all(
+            x and x.itemsize == 4 and x.order() is not None and 0 not in x.shape for x in layouts
+        )
 
     def _views(self, call: Call) -> list[Array]:
         return [b.host_view(x) for b, x in zip(self._backends, call.counters, strict=True)]
 
     def prepare(self, call: Call) -> Commit:
         """Set `call.counts`, and return the function that updates `call.counters`."""
+        if self._addressable:
+            return self._prepare_in_memory(call)
         old, backend = call.counters, self._backends[1]
         if self.on_host:
-            views = self._views(call)
-            step, counts = views
-            new = [np.array(min(int(step) + 1, LARGEST), step.dtype)]
-            new.append(counts + ((counts < LARGEST) & self._updated))
+            step, counts = self._views(call)
+            new = list(ticked(NUMPY.xp, step, counts, self._updated))
             call.counts = new[1]
-            if self._mutable and step.flags.writeable and counts.flags.writeable:
-                old, backend = views, NUMPY
-            else:
-                new = [
-                    b.from_host(*pair) for b, *pair in zip(self._backends, new, old, strict=True)
-                ]
+            pairs = zip(self._backends, map(np.asarray, new), old, strict=True)
+            new = [holder.from_host(values, like) for holder, values, like in pairs]
         else:
-            updated = True if self._all else backend.from_host(self._updated, old[1])
+            updated = self._all or backend.from_host(self._updated, old[1])
             new = list(backend.compiled(ticked)(old[0], old[1], updated))
             call.counts = new[1]
 
         def commit() -> None:
             if self._mutable:
-                backend.write(old[0], new[0])
-                backend.write(old[1], new[1])
+                for holder, target, value in zip(self._backends, old, new, strict=True):
+                    holder.write(target, value)
             else:
                 call.counters = new
+
+        return commit
+
+    def _prepare_in_memory(self, call: Call) -> Commit:
+        """The same in place on the host, where a library's own calls would cost a tiny step dear."""
+        where = self._backends[1].addresses(call.counters)
+        known, step, counts = self._mapped
+        if where != known:
+            step = ctypes.c_int32.from_address(where[0])
+            counts = np.ctypeslib.as_array(
+                (ctypes.c_int32 * len(self._updated)).from_address(where[1])
+            )
+            self._mapped = (where, step, counts)
+        call.counts = new = np.minimum(counts, self._ceilings) + self._increments
+
+        def commit() -> None:
+            step.value += step.value < LARGEST
+            counts[:] = new
 
         return commit

@@ -1,7 +1,8 @@
 """A rule in two halves: what compiled code depends on, and the numbers that it is fed."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,14 +18,17 @@ _RUN_TIME = object()
 
 
 class Form:
-    """A rule's class and static fields, with a gap for each scalar. It holds no scalar's value."""
+    """A rule's class and static fields, with a gap for each scalar. It holds no scalar's value.
+
+    Equal forms are one object, so that looking up a plan hashes and compares only identities.
+    """
+
+    _known: ClassVar[WeakValueDictionary[Any, "Form"]] = WeakValueDictionary()
 
     def __init__(self, kind: type["Rule"], fields: dict[str, Any], size: int) -> None:
         self.kind = kind
         self.size = size
         self._fields = fields
-        self._key = (kind, *map(hashable, fields.values()))
-        self._hash = hash(self._key)
 
     @classmethod
     def split(cls, rule: "Rule") -> tuple["Form", "Setting"]:
@@ -40,19 +44,15 @@ class Form:
             else:
                 fields[key] = _RUN_TIME
                 scalars.append((field, value))
-        return cls(type(rule), fields, len(scalars)), Setting(scalars)
+        identity = (type(rule), *map(hashable, fields.values()))
+        form = cls._known.setdefault(identity, cls(type(rule), fields, len(scalars)))
+        return form, Setting(scalars)
 
     def bind(self, scalars: Iterator[Any]) -> "Rule":
         """Return the rule that `update` is called on, with `scalars` in the gaps."""
         rule = object.__new__(self.kind)
         rule.__dict__.update({key: _fill(value, scalars) for key, value in self._fields.items()})
         return rule
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Form) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 def _hollow(value: Any, scalars: list[tuple[Field, Any]], owner: "Rule") -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from xpoptim._backends import Backend, Layout, backend_of
 from xpoptim._engine.call import Call, Ints, Leaf
 
-_NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
+NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
 
 
 class Memory:
@@ -34,9 +34,10 @@ class Memory:
                 self._readers[backend].append(position)
         self._positions = np.array([p for group in self._readers.values() for p in group], int)
         spans = [self._layouts[position].span() for position in self._positions]
-        self._first, self._last = np.array(spans, np.int64).reshape(-1, 2).T
+        self._spans = np.array(spans, np.int64).reshape(-1, 2).T.copy()
+        self._in_order = self._positions.tolist() == list(range(len(call.arrays)))
         self._writes = np.isin(self._positions, list(self._written))
-        self._verified: tuple[list[int] | None, Ints] = (None, self._first)
+        self._verified: tuple[list[int] | None, Ints] = (None, self._spans)
 
     def locate(self, call: Call) -> bool:
         """Set `call.addresses`. Return False if an array turns out to have no memory."""
@@ -49,21 +50,26 @@ class Memory:
         known, call.addresses = self._verified
         if found == known:
             return True
-        bases = np.array(found, np.int64)
-        call.addresses = np.zeros(len(arrays), np.int64)
-        call.addresses[self._positions] = bases
-        for position in self._positions[bases < _NEAR_NULL]:
-            self._refuse_freed(position, arrays[position])
-        complete = 0 not in found
-        if self._inplace and found:
+        bases = call.addresses = np.array(found, np.int64)
+        if not self._in_order:
+            call.addresses = np.zeros(len(arrays), np.int64)
+            call.addresses[self._positions] = bases
+        # Spans are apart exactly if their starts and ends, each sorted alone, alternate.
+        spans = bases + self._spans
+        spans.sort()
+        if found and spans[0, 0] < NEAR_NULL:
+            for position in self._positions[bases < NEAR_NULL]:
+                self._refuse_freed(position, arrays[position])
+        if self._inplace and np.count_nonzero(spans[0, 1:] < spans[1, :-1]):
             self._refuse_overlaps(bases, call.addresses)
-        if complete:
-            self._verified = (found, call.addresses)
-        return complete
+        if 0 in found:
+            return False
+        self._verified = (found, call.addresses)
+        return True
 
     def _refuse_freed(self, position: int, x: Any) -> None:
         leaf = self._leaves[position]
-        if getattr(leaf.backend, "is_freed", lambda x: False)(x):
+        if leaf.backend.is_freed(x):
             raise ValueError(f"the storage of {leaf.label(position)} has been freed")
 
     def _refuse_repeats(self, arrays: Sequence[Any]) -> None:
@@ -76,11 +82,10 @@ class Memory:
                 raise self._conflict(other, position, "are the same array")
 
     def _refuse_overlaps(self, bases: Ints, addresses: Ints) -> None:
-        order = (bases + self._first).argsort(kind="stable")
-        starts, ends = (bases + self._first)[order], (bases + self._last)[order]
-        if (starts[1:] >= ends[:-1]).all():
-            return
-        # Spans meet. That is fine between gradients, and between views that interleave.
+        """Look closer at spans that meet. Gradients may, and so may views that interleave."""
+        spans = bases + self._spans
+        order = spans[0].argsort(kind="stable")
+        starts, ends = spans[:, order]
         writes, positions = self._writes[order], self._positions[order]
         reach = np.maximum.accumulate(ends)[:-1]
         written_reach = np.maximum.accumulate(ends * writes)[:-1]

@@ -8,11 +8,12 @@ from functools import cache
 
 import numpy as np
 
-from xpoptim._backends import BACKENDS, FLOATS, Backend
+from xpoptim._backends import BACKENDS, FLOATS, NUMPY, Backend
 from xpoptim._compiler.graph import Graph
 from xpoptim._compiler.trace import Tracer
 from xpoptim._engine import routing
 from xpoptim._engine.cache import cached
+from xpoptim._engine.memory import NEAR_NULL
 from xpoptim._typing import Array
 
 
@@ -42,25 +43,29 @@ class Norms:
         for dtypes, positions in by_dtype.items():
             sizes = [math.prod(arrays[position].shape) for position in positions]
             squares, scaling = (Batch(graph, sizes, backend) for graph in _graphs(*dtypes))
-            total = [node.op for node in _graphs(*dtypes)[0].nodes].index("sum")
-            self._groups.append((np.array(positions), squares, total, scaling))
+            self._groups.append((np.array(positions), squares, scaling))
 
     def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
         """Return the total, or None if an array turns out to have no memory."""
         addresses = np.array(self.backend.addresses(arrays), np.int64)
-        if not addresses[self._filled].all():
-            return None
-        result = 0.0
-        for positions, squares, total, _ in self._groups:
-            sources = addresses[positions].repeat(2)  # the graph's output is never written
-            result += sum(squares.start((0,), 0, sources, sources, arrays)[0][:, total].tolist())
-        return result
+        for position in np.flatnonzero((addresses < NEAR_NULL) & self._filled):
+            if self.backend.is_freed(arrays[position]):
+                raise ValueError("the storage of a gradient has been freed")
+            if not addresses[position]:
+                return None
+        total = 0.0
+        for positions, squares, _ in self._groups:
+            totals, sources = np.empty(len(positions)), addresses[positions].repeat(2)
+            targets = np.arange(len(positions)) * totals.itemsize + NUMPY.addresses([totals])[0]
+            squares.start((0,), 0, sources, targets, (arrays, totals))()
+            total += sum(totals.tolist())
+        return total
 
     def scaled(self, arrays: Sequence[Array], factor: float) -> list[Array]:
         results = list(map(self.backend.empty_like, arrays))
         old, new = (np.array(self.backend.addresses(x), np.int64) for x in (arrays, results))
-        for positions, _, _, scaling in self._groups:
-            scaling.start((factor,), 0, old[positions], new[positions], (arrays, results))[1]()
+        for positions, _, scaling in self._groups:
+            scaling.start((factor,), 0, old[positions], new[positions], (arrays, results))()
         return results
 
 
@@ -81,4 +86,4 @@ def _fits(backend: Backend, arrays: Sequence[Array]) -> bool:
             return False
         if backend.route([x], inplace=False)[0] != "cpu":
             return False
-    return not backend.any_sharded(arrays) and routing._missing_compiler() is None
+    return not backend.any_sharded(arrays) and routing.missing_compiler() is None

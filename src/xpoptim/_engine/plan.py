@@ -66,7 +66,7 @@ class Plan:
             Plan(call, "hollow").run(call)
             return
         count = self._counters.prepare(call)
-        commits = [*(runner.prepare(call) for runner in self._runners), count]
+        commits = [runner.prepare(call) for runner in self._runners] + [count]
         if self._shielded:
             with _interrupt_deferred():
                 for commit in commits:

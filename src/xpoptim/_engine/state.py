@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def check_layout(state: Any) -> None:
-    if not isinstance(state, Mapping):
+    if type(state) is not dict and not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that init returned, found {type_name(state)}")
     for key in ("step", "slots", "counts"):
         if key not in state:

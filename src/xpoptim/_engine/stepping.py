@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 from functools import cache
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
@@ -114,7 +114,7 @@ def _gather(
     conditioned = opt._condition(names, params, grads, state["step"])
     if conditioned is not grads:
         rules, grads = _absorb_factors(rules, conditioned)
-    uniform = bool(rules) and rules[0] is not None and all(map(is_, rules, rules[1:]))
+    uniform = bool(rules) and rules[0] is not None and all(map(is_, rules, repeat(rules[0])))
     if not (complete and uniform):
         moves = [r is not None and g is not None for r, g in zip(rules, grads, strict=True)]
         names = tuple(compress(names, moves))
@@ -135,23 +135,28 @@ def _gather(
     except (AttributeError, TypeError):
         raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
     residuals = {} if additive else state.get("residuals", {})
-    compensated = tuple(map(residuals.__contains__, names))
+    compensated = tuple(map(residuals.__contains__, names)) if residuals else (False,) * len(names)
 
     distinct, positions = (rules[:1], (0,) * len(rules)) if uniform else _distinct(rules)
-    halves = [rule._split for rule in distinct]
+    forms, scalars = [], []
+    for rule in distinct:
+        form, setting = rule._split
+        forms.append(form)
+        scalars.append(setting.at(state["step"]))
     outline = Outline(
         names,
         positions,
         tuple(map(tuple, slots)),
         compensated,
-        tuple((index, grad.lazy) for index, grad in sparse.items()),
-        tuple(form for form, _ in halves),
+        tuple([(index, grad.lazy) for index, grad in sparse.items()]) if sparse else (),
+        tuple(forms),
         tuple(state["slots"]),
         inplace,
         additive,
     )
-    arrays = [*params, *grads, *slot_arrays, *map(residuals.get, compress(names, compensated))]
-    scalars = [setting.at(state["step"]) for _, setting in halves]
+    arrays = params + grads + slot_arrays
+    if residuals:
+        arrays += map(residuals.get, compress(names, compensated))
     return Call(outline, arrays, scalars, [state["step"], state["counts"]], sparse)
 
 

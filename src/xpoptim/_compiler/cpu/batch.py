@@ -9,6 +9,7 @@ import numpy.typing as npt
 from xpoptim._backends import Backend
 from xpoptim._backends.numpy import addresses
 from xpoptim._compiler.cpu import machine, threads
+from xpoptim._compiler.cpu.emit import Job
 from xpoptim._compiler.graph import Graph
 from xpoptim._compiler.passes import Pass
 
@@ -18,6 +19,24 @@ _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.min
 Table = npt.NDArray[Any]
 
 
+class _Job:
+    """A kernel's argument, with the tables that it points to. One step at a time uses it."""
+
+    def __init__(self, chunks: Table, uniforms: Table, partials: int) -> None:
+        self.uniforms, self.partials, self._chunks = uniforms, np.empty(partials), chunks
+        self.scalars: object = None
+        self.sources = self.targets = chunks
+        self._fields = np.zeros(len(Job), np.int64)
+        self._fields[[Job.CHUNK_COUNT, Job.TENSOR_COUNT]] = len(chunks), len(uniforms)
+        tables = addresses([chunks, uniforms, self.partials])
+        self._fields[[Job.CHUNKS, Job.UNIFORMS, Job.PARTIALS]] = tables
+        (self.address,) = addresses([self._fields])
+
+    def point_at(self, sources: Table, targets: Table) -> None:
+        self.sources, self.targets = sources, targets
+        self._fields[Job.SOURCES], self._fields[Job.TARGETS] = addresses([sources, targets])
+
+
 class Batch:
     """A kernel, and how tensors of the given sizes are cut into chunks for it."""
 
@@ -25,6 +44,7 @@ class Batch:
         self._nodes = graph.nodes
         self._stages = machine.compile_graph(graph, machine.host())
         self._backend = backend
+        self._idle: list[_Job] = []
 
         lengths = np.array(sizes, np.int64)
         self._size = int(lengths.sum())
@@ -42,42 +62,47 @@ class Batch:
         self._uniforms[:, self._t + 1] = lengths
 
     def start(
-        self, scalars: Sequence[float], t: Any, sources: Table, targets: Table, owners: object
-    ) -> tuple[Table, Callable[[], None]]:
-        """Run the passes that only read.
+        self, scalars: tuple[float, ...], t: Any, sources: Table, targets: Table, owners: object
+    ) -> Callable[[], None]:
+        """Run the passes that only read, and return the function that writes.
 
         Args:
             sources: Each tensor's input addresses, as a C-ordered int64 table.
             targets: Its output addresses, likewise.
             owners: Whatever keeps that memory alive.
-
-        Returns:
-            The table of uniform values by tensor and node, and the function that writes.
         """
-        uniforms = self._uniforms.copy()
-        uniforms[:, : self._t] = scalars
-        uniforms[:, self._t] = t
-        partials = np.empty(self._partials)
-        tables = [self._chunks, sources, targets, uniforms, partials]
-        job = np.array([0, len(self._chunks), len(uniforms), *addresses(tables)], np.int64)
-        (address,) = addresses([job])
-
-        def run(stage: machine.Stage, memory: object = (job, tables, owners)) -> None:
-            stage.prepare(address)
-            if self._size < threads.SERIAL_BELOW:
-                stage.sweep(address)
-                return
-
-            # A helper thread keeps the code and the arrays alive, even if this one is interrupted.
-            def sweep(memory: object = memory) -> None:
-                stage.sweep(address)
-
-            threads.spread(sweep, stage.sweep_address, address, self._size, self._backend.threads())
-
+        try:
+            job = self._idle.pop()
+        except IndexError:  # the first step, or one beside another thread's
+            job = _Job(self._chunks, self._uniforms.copy(), self._partials)
+        if scalars is not job.scalars:
+            job.uniforms[:, : self._t] = job.scalars = scalars
+        job.uniforms[:, self._t] = t
+        if sources is not job.sources or targets is not job.targets:
+            job.point_at(sources, targets)
         for stage in self._stages[:-1]:
-            run(stage)
-            self._combine(stage.work, partials, uniforms)
-        return uniforms, lambda: run(self._stages[-1])
+            self._run(stage, job, owners)
+            self._combine(stage.work, job.partials, job.uniforms)
+
+        def finish() -> None:
+            self._run(self._stages[-1], job, owners)
+            self._idle.append(job)
+
+        return finish
+
+    def _run(self, stage: machine.Stage, job: _Job, owners: object) -> None:
+        stage.prepare(job.address)
+        if not stage.work.full:
+            return
+        if self._size < threads.SERIAL_BELOW:
+            stage.sweep(job.address)
+            return
+
+        # A helper thread keeps the code and the arrays alive, even if this one is interrupted.
+        def sweep(owners: object = owners) -> None:
+            stage.sweep(job.address)
+
+        threads.spread(sweep, stage.sweep_address, job.address, self._size, self._backend.threads())
 
     def _combine(self, work: Pass, partials: Table, uniforms: Table) -> None:
         width = len(work.reductions)
