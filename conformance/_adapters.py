@@ -75,7 +75,7 @@ def _tvm(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
     def step(grads: _Arrays) -> Iterable[Array]:
         nonlocal values, state
         values, state = function(values, tuple(grads.values()), state)
-        return values
+        return list(values)
 
     return step
 

@@ -21,7 +21,7 @@ from xpoptim.conformance._opaque import OpaqueArray
 
 Values: TypeAlias = npt.NDArray[Any]
 
-DTYPES = ("float64", "float32", "bfloat16", "float16")
+DTYPES: tuple[str, ...] = ("float64", "float32", "bfloat16", "float16")
 PATHS = ("eager", "fused", "jit")
 KNOWN = ("numpy", "torch", "torch:cuda", "jax", "cupy", "array_api_strict", "dask")
 _ALIASES = {"jax.numpy": "jax", "dask.array": "dask", "torch:cpu": "torch"}
@@ -200,7 +200,13 @@ class _Dask(Library):
         return self._dask.persist(tree, optimize_graph=False)[0]
 
 
-_KINDS = {"numpy": _NumPy, "jax": _Jax, "cupy": _CuPy, "array_api_strict": _Strict, "dask": _Dask}
+_KINDS: dict[str, type[Library]] = {
+    "numpy": _NumPy,
+    "jax": _Jax,
+    "cupy": _CuPy,
+    "array_api_strict": _Strict,
+    "dask": _Dask,
+}
 
 
 def canonical(name: str) -> str:

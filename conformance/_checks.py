@@ -64,7 +64,8 @@ def progress(trial: Trial) -> Finding:
             _expect_count(run, name, _FEW)
     if (counted := int(run.cell.get({"": run.state["step"]})[""])) != _FEW:
         raise failure(f"state['step'] is {counted} after {_FEW} steps", _FEW)
-    _expect_memory(trial, run)
+    if _pure_is_cheap(run.cell):
+        _expect_memory(trial, run)
     return Finding()
 
 
@@ -127,7 +128,8 @@ def dtypes(trial: Trial) -> Finding:
     """Parameters and state keep their library, dtype, shape and device."""
     run = trial.start()
     before = {"parameter": _kinds(run.params), "state": _kinds(run.state)}
-    for values, inplace in zip(trial.problem.grads, (False, True), strict=False):
+    modes = (not _pure_is_cheap(trial.cell), True)
+    for values, inplace in zip(trial.problem.grads, modes, strict=False):
         run.step(trial.cell.put(values), inplace)
         after = {"parameter": _kinds(run.params), "state": _kinds(run.state)}
         for what, old in before.items():
@@ -297,12 +299,17 @@ def _float32(cell: Cell) -> bool:
     return cell.dtype == "float32"
 
 
+def _pure_is_cheap(cell: Cell) -> bool:
+    """JAX compiles a pure step apart from one in place, so it does that in only one dtype."""
+    return cell.path != "jit" or _float32(cell)
+
+
 CHECKS = (
     # Only float64 can tell a small step from none.
     Check("progress", progress, lambda cell: cell.dtype == "float64"),
     Check("agreement", agreement),
     Check("fusion", fusion, lambda cell: cell.path != "eager"),
-    Check("purity", purity),
+    Check("purity", purity, _pure_is_cheap),
     Check("dtypes", dtypes),
     Check("resume", resume),
     Check("none", none, _float32),

@@ -1,13 +1,13 @@
 """A report as one HTML page that needs no other file, no script and no plotting library."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from xpoptim import __version__
 from xpoptim.conformance import _text
 from xpoptim.conformance._compare import ARITHMETIC, ROUNDING
-from xpoptim.conformance._results import Case, Report, Result, Tally, grouped, short
+from xpoptim.conformance._results import Report, Result, Rows, Tally, grouped, short
 from xpoptim.conformance._runner import DESCRIPTIONS
 
 _STYLE = """
@@ -36,7 +36,7 @@ td.passed { background: var(--good); } td.failed { background: var(--bad); color
 figure { margin: 0; } figcaption { font-weight: 600; } svg { width: 100%; }
 svg text { font-size: 10px; fill: var(--faint); } svg line { stroke: var(--line); }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin: round; }
-.key span { margin-right: 1.2rem; white-space: nowrap; }
+.key { max-width: none; } .key span { margin-right: 1.2rem; white-space: nowrap; }
 """
 _SERIES = {
     "recordings, float64": "a",
@@ -61,10 +61,10 @@ def page(report: Report) -> str:
         "<h1>xpoptim conformance</h1>",
         f'<p class="verdict {verdict.lower()}"><b>{verdict}.</b> {escape(report.summary)}.</p>',
         _note(", ".join([f"xpoptim {__version__}", *ran])),
-        *_matrix(report, "Optimizers", lambda case: case.optimizer),
+        *_matrix(report, "Optimizers", report.by_optimizer),
         *map(_note, _text.omissions(report)),
         *_failures(report),
-        *_matrix(report, "Recordings", lambda case: case.source),
+        *_matrix(report, "Recordings", report.by_source),
         *_plots(report),
         *_glossary(report),
         "</html>\n",
@@ -76,8 +76,8 @@ def _note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
-def _matrix(report: Report, title: str, key: Callable[[Case], str]) -> Iterator[str]:
-    if not (rows := report.rows(key)):
+def _matrix(report: Report, title: str, rows: Rows) -> Iterator[str]:
+    if not rows:
         return
     yield f"<h2>{title}</h2>"
     yield _note("The worst error of any case, as a share of the parameter's displacement.")
@@ -154,8 +154,7 @@ def _plot(name: str, results: Sequence[Result]) -> Iterator[str]:
     yield f'<svg viewBox="0 0 320 186" role="img" aria-label="{label}">'
     for error in (10.0**decade for decade in _DECADES):
         yield f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(error)}" y2="{y(error)}"/>'
-        tick = "1" if error == 1 else short(error)
-        yield f'<text x="{_LEFT - 5}" y="{y(error)}" dy="3" text-anchor="end">{tick}</text>'
+        yield f'<text x="{_LEFT - 5}" y="{y(error)}" dy="3" text-anchor="end">{short(error)}</text>'
     for step in sorted({1, last // 2, last}):
         yield f'<text x="{x(step)}" y="{_BOTTOM + 12}" text-anchor="middle">{step}</text>'
     yield f'<text x="{x((1 + last) / 2)}" y="{_BOTTOM + 24}" text-anchor="middle">step</text>'

@@ -11,7 +11,7 @@ from xpoptim.conformance._cases import Case, load_cases
 from xpoptim.conformance._replay import replay
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._subjects import RULES, Subject
-from xpoptim.conformance._trials import Problem, Trial, blaming, not_run, why_eager
+from xpoptim.conformance._trials import Problem, Trial, blaming, is_per_array, not_run, why_eager
 
 
 class Recording(NamedTuple):
@@ -19,6 +19,11 @@ class Recording(NamedTuple):
 
     case: Case
     stand_ins: Mapping[type, Optimizer]
+
+    @property
+    def source(self) -> str:
+        case = self.case
+        return f"{case.framework} {case.version}" + " (formula)" * (case.source == "formula")
 
     def dtype_among(self, dtypes: Iterable[str]) -> str | None:
         """Choose the one dtype to replay in: the recording's own if that is on offer."""
@@ -29,6 +34,8 @@ class Recording(NamedTuple):
         """Every step equals what the real framework did with the same arguments and gradients."""
         case, cell, library = self.case, trial.cell, trial.cell.library
         opt = _swapped(case.optimizer(), self.stand_ins)
+        if cell.path != "eager" and not is_per_array(opt):
+            raise not_run(f"{case.framework}'s operator runs only eagerly")
         first = Problem(case.start, [{name: grads[0] for name, grads in case.grads.items()}])
         if (reason := why_eager(opt, cell, first)) is not None:
             raise not_run(reason)

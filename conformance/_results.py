@@ -68,6 +68,10 @@ class Result(NamedTuple):
     """The command that runs this case again."""
 
 
+Rows: TypeAlias = dict[str, list[list[Result]]]
+"""Results by the name of their row, and then by their place in `Report.columns`."""
+
+
 class Backend(NamedTuple):
     """Whether a backend took part: its status is "failed" if it was asked for and is missing."""
 
@@ -134,13 +138,21 @@ class Report:
         order = [backend.name for backend in self.backends]
         return sorted(pairs, key=lambda pair: (order.index(pair[0]), pair[1]))
 
-    def rows(self, key: Callable[[Case], str]) -> dict[str, list[list[Result]]]:
-        """Arrange the results by `key` and then by column, leaving out those whose key is empty."""
+    @property
+    def by_optimizer(self) -> Rows:
+        return self._rows(lambda case: case.optimizer)
+
+    @property
+    def by_source(self) -> Rows:
+        """The replayed recordings alone."""
+        rows = self._rows(lambda case: case.source)
+        return {source: rows[source] for source in sorted(rows, key=str.lower) if source}
+
+    def _rows(self, key: Callable[[Case], str]) -> Rows:
         columns, rows = self.columns, {}
         for name, results in grouped(self.results, key).items():
             cells = grouped(results, lambda case: (case.backend, case.path))
             rows[name] = [cells.get(column, []) for column in columns]
-        rows.pop("", None)
         return rows
 
     def label(self, backend: str) -> str:
@@ -175,12 +187,12 @@ def short(error: float) -> str:
     """Write an error with one digit.
 
     >>> [short(error) for error in (0.0, 3.2e-7, 1e-16, 0.96, math.inf)]
-    ['0', '3e-7', '1e-16', '1e0', 'inf']
+    ['0', '3e-7', '1e-16', '1', 'inf']
     """
     if error == 0 or not math.isfinite(error):
         return f"{error:g}"
     digit, _, exponent = f"{error:.0e}".partition("e")
-    return f"{digit}e{int(exponent)}"
+    return f"{digit}e{int(exponent)}" if int(exponent) else digit
 
 
 def _finite(value: Any) -> Any:

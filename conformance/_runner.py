@@ -104,7 +104,7 @@ def run(selection: Selection, progress: Progress = _silent, workers: int = 1) ->
 def _run(selection: Selection, progress: Progress = _silent) -> Report:
     backends, libraries = _load(selection)
     jobs = [job for subject in selection.subjects for job in _jobs(subject, libraries, selection)]
-    results = []
+    results: list[Result] = []
     for job in jobs:
         progress(len(results) / len(jobs), job.subject.name)
         results.append(job.run())
@@ -178,7 +178,7 @@ def _jobs(subject: Subject, libraries: Sequence[Library], selection: Selection) 
                         yield job(cell, "adapters", host.check, host.name)
             for recording in _replayed(recordings, library, path, selection):
                 if (dtype := recording.dtype_among(dtypes)) is not None:
-                    details = recording.case.name, recording.case.label
+                    details = recording.case.name, recording.source
                     yield job(Cell(library, path, dtype), "recordings", recording.check, *details)
 
 

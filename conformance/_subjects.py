@@ -3,7 +3,8 @@
 import ast
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import xpoptim as xo
@@ -46,7 +47,7 @@ class Subject(NamedTuple):
 
 def built_in() -> dict[str, Subject]:
     """Return every rule, and `Groups` and `Clipped` around a scheduled one."""
-    usual = {"lr": 0.05, "weight_decay": 0.1}
+    usual: dict[str, Any] = {"lr": 0.05, "weight_decay": 0.1}
     subjects = {
         name: Subject(name, kind(**usual | _SETTINGS.get(name, {})), name)
         for name, kind in RULES.items()
@@ -57,6 +58,13 @@ def built_in() -> dict[str, Subject]:
         name = type(opt).__name__
         subjects[name] = Subject(name, opt, name, recorded=False)
     return subjects
+
+
+def select_all(specs: Iterable[str]) -> list[Subject]:
+    """Resolve each spec once. Optimizers that share a name go by their specs instead."""
+    subjects = {subject.spec: subject for subject in map(select, specs)}
+    names = Counter(subject.name for subject in subjects.values())
+    return [s._replace(name=str(s.spec)) if names[s.name] > 1 else s for s in subjects.values()]
 
 
 def select(spec: str) -> Subject:
@@ -144,7 +152,7 @@ def dialect_function(name: str) -> tuple[str, str]:
     return dialect, match(function.rpartition(".")[2], functions, f"{dialect} optimizer")
 
 
-def _imported(name: str) -> Callable[..., Any] | Any:
+def _imported(name: str) -> Any:
     module, _, path = name.partition(":")
     try:
         found = importlib.import_module(module)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from xpoptim.conformance._results import Case, Report, Tally, grouped
+from xpoptim.conformance._results import Case, Report, Rows, Tally, grouped
 
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "dim"}
 _GAP = 2
@@ -14,18 +14,18 @@ _GAP = 2
 
 def show(report: Report, console: Console, *, verbose: bool = False) -> None:
     """Print the whole report. Names are given to rich as `Text`, so none is read as markup."""
-    for title, key in (
-        ("Worst error, relative to the displacement", lambda case: case.optimizer),
-        ("The recordings among them, by source", lambda case: case.source),
+    for title, rows in (
+        ("Worst error, relative to the displacement", report.by_optimizer),
+        ("The recordings among them, by source", report.by_source),
     ):
-        tables = list(_tables(report, key, console.width))
+        tables = list(_tables(report, rows, console.width))
         if tables:
             console.print(Text(title, "bold"))
         for table in tables:
             console.print(table)
             console.print()
-    for line in omissions(report):
-        console.print(Text(line, "dim"))
+    for omission in omissions(report):
+        console.print(Text(omission, "dim"))
     for headline, detail, repeat in failures(report, verbose=verbose):
         console.print(Text.assemble("\n", ("FAIL ", _STYLES["failed"]), (headline, "bold")))
         for line in Text(detail).wrap(console, console.width - 2):
@@ -62,21 +62,25 @@ def failures(report: Report, *, verbose: bool = False) -> Iterator[tuple[str, st
 
 def omissions(report: Report) -> Iterator[str]:
     """Yield a line for each reason why something was not run."""
-    reasons: dict[str, dict[str, None]] = {}
+    backends: dict[str, list[str]] = {}
     for backend in report.backends:
         if backend.status == "not run":
-            reasons.setdefault(backend.reason, {})[backend.name] = None
+            backends.setdefault(backend.reason, []).append(backend.name)
+    for reason, names in backends.items():
+        yield f"not run: {', '.join(names)} ({reason})"
+    cases: dict[str, list[str]] = {}
     for case, finding, _ in report.results:
         if finding.status == "not run":
-            what = f"the {case.variant} adapter" if case.check == "adapters" else case.optimizer
-            reasons.setdefault(finding.message, {})[what] = None
-    for reason, names in reasons.items():
-        yield f"not run: {', '.join(names)} ({reason})"
+            adapter = f"the {case.variant} adapter: " * (case.check == "adapters")
+            cases.setdefault(adapter + finding.message, []).append(case.optimizer)
+    for reason, names in cases.items():
+        distinct = dict.fromkeys(names)
+        whose = ", ".join(distinct) if len(distinct) < 4 else f"{len(distinct)} optimizers"
+        yield f"not run: {len(names)} case{'s' * (len(names) > 1)} of {whose} ({reason})"
 
 
-def _tables(report: Report, key: Callable[[Case], str], width: int) -> Iterator[Table]:
+def _tables(report: Report, rows: Rows, width: int) -> Iterator[Table]:
     """Yield the matrix in as many pieces as it takes to fit `width`."""
-    rows = report.rows(key)
     if not rows:
         return
     names = [Text(name) for name in rows]
@@ -85,11 +89,12 @@ def _tables(report: Report, key: Callable[[Case], str], width: int) -> Iterator[
         tallies = [Tally.of(cells[index]) for cells in rows.values()]
         entries = [Text(str(tally), _STYLES[tally.status]) for tally in tallies]
         columns.append([Text(f"{report.label(backend)}\n{path}"), *entries])
-    first = min(max(map(len, names)), width // 3)
+    first = min(max(map(len, names)), width * 7 // 20)
     while columns:
         table = Table(box=None, pad_edge=False, padding=(0, _GAP // 2))
         table.add_column(width=first, overflow="fold")
-        taken, used = [], first
+        taken: list[list[Text]] = []
+        used = first
         for column in columns:
             used += _GAP + max(len(line) for text in column for line in text.split())
             if used > width and taken:

@@ -143,7 +143,7 @@ def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
     except Exception:  # the checks will meet it again, and report it
         return None
     reasons = [route.reason for route in routes if route.path == "eager"]
-    return reasons[0] if reasons and len(reasons) == len(routes) else None
+    return f"no {cell.path} path: {reasons[0]}" if reasons and len(reasons) == len(routes) else None
 
 
 @dataclass

@@ -28,8 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED
     except (OSError, ValueError) as error:
-        named = isinstance(error, OSError) and error.filename is not None
-        message = f"{error.filename}: {error.strerror}" if named else str(error)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename is not None:
+            message = f"{error.filename}: {error.strerror}"
         print(f"xpoptim: error: {' '.join(message.split())}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
@@ -113,13 +114,12 @@ def _selection(arguments: argparse.Namespace) -> _runner.Selection:
 
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Class, as `python -m xpoptim` would find it
-    subjects = {subject.name: subject for subject in map(_subjects.select, arguments.optimizer)}
     checks = [
         _subjects.match(name, _runner.DESCRIPTIONS, "check") + colon + pattern
         for name, colon, pattern in (word.partition(":") for word in arguments.check)
     ]
     return _runner.Selection(
-        subjects=list((subjects or _subjects.built_in()).values()),
+        subjects=_subjects.select_all(arguments.optimizer or _subjects.built_in()),
         backends=arguments.backend,
         # Dask schedules every operation, which would take longer than all the rest.
         if_installed=[] if arguments.backend else [name for name in KNOWN if name != "dask"],
