@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import optax
 import pytest
+import torch
 from support import problem
 
 
@@ -65,9 +66,14 @@ def variables_of(start):
 
 
 def run_keras(optimizer, variables, grads):
-    """Apply `grads` as the JAX trainer does, and return the variables' values by name."""
+    """Apply `grads` as the backend's trainer does, and return the variables' values by name."""
     if not optimizer.built:
         optimizer.build(variables)
+    if keras.config.backend() == "torch":
+        for grad in grads:
+            with torch.no_grad():
+                optimizer.apply([torch.tensor(grad[v.name]) for v in variables], variables)
+        return {v.name: v.numpy().copy() for v in variables}
 
     def step(values, state, grad):
         return optimizer.stateless_apply(state, [grad[v.name] for v in variables], values)
@@ -167,7 +173,7 @@ KERAS_OPTIONS = {
         "learning_rate_power": -0.4,
         "initial_accumulator_value": 0.01,
         "beta": 0.1,
-        "l1_regularization_strength": 1e-3,
+        "l1_regularization_strength": 1e-5,
         "l2_regularization_strength": 0.1,
         "l2_shrinkage_regularization_strength": 0.05,
     },

@@ -1,0 +1,156 @@
+"""Keras's own optimizers: their variables as the core's slots, and their settings as a dialect."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import keras
+
+from xpoptim._messages import suggest
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import PerArray
+from xpoptim._typing import Array, Shape, State
+from xpoptim.adapters._keras_base import Adjusted, Stepped, Variable, store
+from xpoptim.like import keras as dialect
+
+_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
+_LISTS = {
+    "SGD": {"momentum_buffer": "momentums"},
+    "Adam": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "AdamW": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "Adamax": {"exp_avg": "_m", "exp_inf": "_u"},
+    "Nadam": _MOMENTS,
+    "Adagrad": {"sum": "_accumulators"},
+    "Adadelta": {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
+    "RMSprop": {
+        "square_avg": "_velocities",
+        "momentum_buffer": "_momentums",
+        "grad_avg": "_average_gradients",
+    },
+    "Ftrl": {"accumulator": "_accumulators", "linear": "_linears"},
+    "Lamb": _MOMENTS,
+    "Lion": {"exp_avg": "_momentums"},
+    "Adafactor": {"variance": "_v"},
+    "Muon": {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"},
+}
+"""For each optimizer of Keras, the attribute that lists the variables of each slot."""
+
+LOOP_OPTIONS = (
+    *("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "name"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency", "gradient_accumulation_steps"),
+)
+"""The arguments that Keras's base class acts on, around the update."""
+
+
+@cache
+def kind_of(cls: type) -> str | None:
+    """Name the optimizer of Keras that `cls` is or derives from."""
+    natives = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("keras."))
+    return next((name for name in natives if name in _LISTS), None)
+
+
+@cache
+def _own_arguments(kind: str) -> list[str]:
+    listed = inspect.signature(getattr(dialect, kind)).parameters
+    return [key for key in listed if key not in (*LOOP_OPTIONS, "learning_rate")]
+
+
+def described(optimizer: Any, learning_rate: Any, **options: Any) -> Any:
+    """Return the dialect's optimizer for the attributes that `optimizer` has now."""
+    kind = kind_of(type(optimizer))
+    assert kind is not None
+    arguments = {key: getattr(optimizer, key) for key in _own_arguments(kind)}
+    return getattr(dialect, kind)(learning_rate, **arguments, **options)
+
+
+class Link(NamedTuple):
+    """A slot that is a variable, times `factor` and in `shape` where those are given."""
+
+    variable: Variable
+    factor: float | None = None
+    shape: Shape | None = None
+
+    def read(self) -> Array:
+        x = self.variable.value
+        x = x if self.factor is None else x * self.factor
+        return x if self.shape is None else x.reshape(self.shape)
+
+    def write(self, x: Array) -> None:
+        x = x if self.shape is None else x.reshape(self.variable.shape)
+        store(self.variable, x if self.factor is None else x / self.factor)
+
+
+def links(optimizer: Any, index: int) -> dict[str, Link]:
+    """Return the slots of the trainable variable at `index`."""
+    kind, shape = kind_of(type(optimizer)), tuple(optimizer._trainable_variables[index].shape)
+    assert kind is not None
+    lists = {slot: getattr(optimizer, key, None) for slot, key in _LISTS[kind].items()}
+    found = {s: Link(held[index]) for s, held in lists.items() if held and held[index] is not None}
+    if kind == "SGD":  # Keras accumulates the change, and the rule the descent
+        return {slot: link._replace(factor=-1.0) for slot, link in found.items()}
+    if kind == "Nadam":  # one product serves all variables: the factor gives each its own copy
+        return found | {"mu_product": Link(optimizer._u_product, 1.0)}
+    if kind == "Muon" and "exp_avg_sq" not in found:  # Keras sums, and the rule averages
+        return {"momentum_buffer": found["exp_avg"]._replace(factor=1 - optimizer.momentum)}
+    if kind == "Adafactor" and len(shape) > 1 and 0 not in shape:
+        return {
+            "row_var": Link(optimizer._r[index], shape=(*shape[:-1], 1)),
+            "col_var": Link(optimizer._c[index], shape=(*shape[:-2], 1, shape[-1])),
+        }
+    return found
+
+
+def state_of(optimizer: Any, linked: Mapping[str, Mapping[str, Link]]) -> State:
+    """Return the core's state. Keras has one count, and so every parameter gets that."""
+    count = keras.ops.cast(optimizer.iterations, "int32")
+    return {
+        "step": count + 0,
+        "slots": {n: {slot: link.read() for slot, link in x.items()} for n, x in linked.items()},
+        "counts": count + keras.ops.zeros((len(linked),), "int32"),
+    }
+
+
+class Named(Stepped):
+    """Goes before a class of Keras, which keeps its arguments, variables and configuration."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == "xpoptim.adapters.keras":
+            native = inspect.signature(getattr(keras.optimizers, cls.__name__).__init__)
+            cls.__signature__ = native.replace(parameters=list(native.parameters.values())[1:])
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        known = self.__signature__.parameters
+        for key in kwargs.keys() - known.keys() - {"decay"}:
+            raise ValueError(f"{type(self).__name__} has no argument {key!r}.{suggest(key, known)}")
+        super().__init__(*args, **kwargs)
+        described(self, 0.0)  # for its checks
+
+    def add_variable(
+        self, shape: Shape, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> Variable:
+        # g² underflows in float16. The base class makes its own variables before it is `built`.
+        dtype = "float32" if dtype == "float16" and self.built else dtype
+        return super().add_variable(shape, initializer, dtype, *args, **kwargs)
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """Leave the decay to the rule, so that it shares the update's one pass and one rounding."""
+
+    def _optimizer(self, learning_rate: Any) -> Optimizer:
+        opt: PerArray = described(self, learning_rate)
+        undecayed = self._memo.undecayed
+        return Adjusted(inner=opt, undecayed=undecayed) if undecayed else opt
+
+    def _step(
+        self, opt: Optimizer, params: dict[str, Array], grads: dict[str, Array], inplace: bool
+    ) -> dict[str, Array]:
+        linked = {n: links(self, i) for i, n in enumerate(self._memo.names) if n in params}
+        params, state = opt.step(params, grads, state_of(self, linked), inplace=inplace)
+        results = {
+            id(link.variable): (link, state["slots"][name][slot])
+            for name, held in linked.items()
+            for slot, link in held.items()
+        }
+        for link, value in results.values():
+            link.write(value)
+        return params

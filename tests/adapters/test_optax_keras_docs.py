@@ -1,0 +1,22 @@
+"""The pages and the examples for optax and Keras run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["frameworks/optax.md", "frameworks/keras.md", "porting.md"])
+def test_a_page_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+@pytest.mark.parametrize("host", ["optax", "keras"])
+def test_an_example_learns_the_digits(host, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{host}_digits.py"))
+    assert float(re.search(r"([\d.]+)%", capsys.readouterr().out)[1]) > 95
