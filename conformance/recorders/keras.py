@@ -57,7 +57,8 @@ RUNS = [
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
-    os.environ.update(KERAS_BACKEND="jax", KERAS_X64_MODE="explicit_x64")
+    # Keras warns of JAX's flag, but without it some hyperparameters pass through float32.
+    os.environ.update(KERAS_BACKEND="jax", KERAS_X64_MODE="explicit_x64", JAX_ENABLE_X64="1")
     import keras
 
     keras.config.set_floatx(dtype)
