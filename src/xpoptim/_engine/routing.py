@@ -134,9 +134,6 @@ def missing_compiler() -> str | None:
     return None
 
 
-_missing_compiler = missing_compiler
-
-
 def _sparse_route(leaf: Leaf, call: Call) -> Route | None:
     lazy = call.sparse[leaf.index].lazy
     by_rows = (

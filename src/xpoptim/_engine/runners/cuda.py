@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 import cupy
-import ml_dtypes
 import numpy as np
 
 from xpoptim._backends import NUMPY
@@ -130,7 +129,7 @@ def _probe(leaf: Leaf, call: Call) -> str | None:
             found, expected = _trial(graph, leaf, call)
         dtypes = {NUMPY.dtype(node.dtype) for node in graph.nodes if node.op == "array"}
         # Half the digits: a device's pow and exp round differently, but a wrong kernel is far off.
-        tolerance = max(float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes) ** 0.5
+        tolerance = max(float(np.spacing(dtype.type(1))) for dtype in dtypes) ** 0.5
         if np.allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
             return None
         problem = "its CUDA kernel disagrees with the eager path on a probe"
