@@ -1,7 +1,8 @@
 """torch's state seen as the core's, at a cost per step that involves no tensor operation."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
-from itertools import chain, repeat
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -80,20 +81,32 @@ class Ledger:
         """Make `state` complete, or return False if `entries` are not as `publish` left them."""
         if self._unpublished is not None or self._headroom <= 0:
             return False
-        contents = _contents(entries)
-        # A new slot at an old one's id does no harm, since the slots are read from `contents`.
-        if (
-            list(map(id, contents)) != self._ids
-            or self._shown.tobytes() != self._shown_bytes
-            or list(map(Tensor.data_ptr, self._steps)) != self._addresses
-        ):
+        if not same(list(entries), self._owners):
             return False
-        tensors = map(contents.__getitem__, self._positions)
-        slots = map(dict, map(zip, self._slot_names, repeat(tensors)))
-        self.state["slots"] = dict(zip(self._names, slots, strict=True))
+        values = [*entries.values(), {}]
+        try:
+            copies = list(map(dict.copy, map(values.__getitem__, self._positions)))
+        except TypeError:  # an entry is no longer a dict
+            return False
+        if list(map(len, copies)) != self._sizes or not self._take_counts(copies):
+            return False
+        slots = dict(zip(self._names, copies, strict=True))
+        self.state["slots"] = slots
         if self._compensated:
-            self.state["residuals"] = dict(zip(self._compensated, tensors, strict=True))
+            self.state["residuals"] = {n: slots[n].pop(RESIDUAL, None) for n in self._compensated}
+        for name, slot_names in self._irregular.items():
+            slots[name] = {slot: slots[name].get(key_of(slot)) for slot in slot_names}
         return True
+
+    def _take_counts(self, copies: list[Entry]) -> bool:
+        """Remove each "step", and tell whether all counts are still what the core has."""
+        if not self._counted:  # torch's SGD starts again from a buffer that is set to None
+            return not any(x is None for entry in copies for x in entry.values())
+        return (
+            same(list(map(dict.pop, copies, repeat("step"), repeat(None))), self._steps)
+            and list(map(Tensor.data_ptr, self._steps)) == self._addresses
+            and self._shown.tobytes() == self._shown_bytes
+        )
 
     def real(self, params: dict[str, Tensor], grads: dict[str, Any]) -> dict[str, Tensor]:
         """Put real views in place of complex slots and gradients, and return such parameters."""
@@ -127,30 +140,22 @@ class Ledger:
         for member, held in new:
             if entry := ({"step": steps[member.name]} if steps else {}) | held:
                 entries.setdefault(member.param, {}).update(entry)
-        self._steps = list(steps.values())
+        self._steps = [steps[name] for name in self._names if steps]
         self._addresses = list(map(Tensor.data_ptr, self._steps))
-        self._ids = list(map(id, _contents(entries)))
 
-        places = [(id(param), key) for param, entry in _entries(entries) for key in entry]
-        position = {place: i for i, place in enumerate(places)}
-        lent = [
-            (id(member.param), key_of(slot))
-            for (member, _), slots in zip(new, self._slot_names, strict=True)
-            for slot in slots
-        ]
-        lent += [(id(member.param), RESIDUAL) for member, held in new if RESIDUAL in held]
-        self._positions = list(map(position.__getitem__, lent))
-
-
-def _entries(state: Mapping[Tensor, Any]) -> list[tuple[Tensor, Mapping[str, Any]]]:
-    """Leave out the values that some tools keep beside the entries."""
-    return [(param, entry) for param, entry in state.items() if isinstance(entry, Mapping)]
+        self._owners = list(entries)
+        position = {id(owner): i for i, owner in enumerate(self._owners)}
+        self._positions = [position.get(id(member.param), -1) for member, _ in new]
+        found = [entries.get(member.param, {}) for member, _ in new]
+        self._sizes = list(map(len, found))
+        # Most entries are the core's slots and a count. These have other keys too.
+        self._irregular = {
+            member.name: slots
+            for (member, held), slots, entry in zip(new, self._slot_names, found, strict=True)
+            if len(entry) > len(held) + self._counted or tuple(map(key_of, slots)) != slots
+        }
 
 
-def _contents(state: Mapping[Tensor, Entry]) -> list[Any]:
-    """List the values in every entry, then the entries and their parameters."""
-    try:
-        values = list(chain.from_iterable(map(dict.values, state.values())))
-    except TypeError:
-        values = [value for _, entry in _entries(state) for value in entry.values()]
-    return [*values, *state.values(), *state]
+def same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Compare by identity, since `==` on tensors is slow and elementwise."""
+    return len(these) == len(those) and all(map(is_, these, those))

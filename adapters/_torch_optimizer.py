@@ -1,20 +1,26 @@
 """The `torch.optim.Optimizer` behind both the named classes and `wrap`."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import compress
-from operator import is_, or_
-from typing import Any, TypeVar, overload
+from operator import or_
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from xpoptim._backends.torch import TORCH
 from xpoptim._engine.state import _float_dtype
 from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array
-from xpoptim.adapters._torch_ledger import Ledger
+from xpoptim.adapters._torch_ledger import Ledger, same
 from xpoptim.adapters._torch_state import Entry, Member, Storage, admitted
 
 Group = dict[str, Any]
@@ -23,9 +29,31 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # Dynamo can follow neither the planner nor a raw kernel. Unlike `torch.compiler.disable`, this
 # does not import the compiler until the first call.
-between_graphs: Callable[[_Method], _Method] = torch._disable_dynamo  # type: ignore[assignment]
+between_graphs: Callable[[_Method], _Method] = torch._disable_dynamo  # type: ignore[assignment, attr-defined]
 
 _NOT_LOADED = ("params", "param_names", "capturable", "differentiable")
+
+
+def _observable(step: _Method) -> _Method:
+    """Go through torch's wrapper for hooks and the profiler only while one of them is there.
+
+    torch would otherwise put it on every call, where it is a third of a small model's step.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def either(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        return (observed if watched else step)(self, *args, **kwargs)
+
+    vars(either)["hooked"] = True
+    return cast(_Method, either)
 
 
 class Base(torch.optim.Optimizer):
@@ -44,6 +72,7 @@ class Base(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+    @_observable
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Update every parameter that has a gradient, or raise and update none.
 
@@ -218,12 +247,12 @@ class ByGroup(Base):
         """Catch up with whatever has changed, and return the state and the gradients."""
         groups, ledger = self.param_groups, self._ledger
         lineup = [x for group in groups for x in (group, *group["params"])]
-        if not _same(lineup, self._lineup):
+        if not same(lineup, self._lineup):
             self._lineup, self._names, self._values = lineup, names_in(groups), (None,)
             self._params = [param for group in groups for param in group["params"]]
             self._ledger = ledger = None
         values = [value for group in groups for value in group.values()]
-        if revalued := not _same(values, self._values):
+        if revalued := not same(values, self._values):
             rules = list(map(self._rule_of, groups, self._names))
             if _forms(rules) != _forms(self._rules):
                 self._ledger = ledger = None
@@ -255,11 +284,6 @@ class ByGroup(Base):
             )
             self._values = (None,) if volatile else values
         return ledger, dict(zip(self._moving, compress(grads, present), strict=True))
-
-
-def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    """Compare by identity, since `==` on tensors is slow and elementwise."""
-    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def _forms(rules: Sequence[Rule | None]) -> list[Any]:

@@ -132,7 +132,7 @@ def checked(member: Member, entry: Mapping[str, Any], counted: bool) -> tuple[in
     held = {slot: x for slot in wanted if (x := entry.get(key_of(slot))) is not None}
     for slot, x in held.items():
         if not isinstance(x, Tensor):
-            raise TypeError(f"slot {slot!r} of {what} must be a tensor, found {type_name(x)}")
+            raise TypeError(f"slot {slot!r} of {what} must be an array, found {type_name(x)}")
         if tuple(as_real(x).shape) != wanted[slot][1]:
             raise ValueError(
                 f"slot {slot!r} of {what} has shape {tuple(as_real(x).shape)}, expected "

@@ -31,10 +31,11 @@ class Wrapped(ByGroup):
     hyperparameters of one rule. With a schedule, each group also has the count of steps, "step".
     """
 
-    _pickled = ("_storage", "_source", "_scheduled")
+    _pickled = ("_storage", "_source", "_bases", "_scheduled")
 
     def __init__(self, opt: PerArray, params: ParamsT, storage: Storage) -> None:
         self._source = opt
+        self._bases: dict[Tensor, Rule | None] = {}
         self._scheduled = keys.has_schedule(opt)
         defaults: Group = {}
         for member in opt._walk():
@@ -78,17 +79,17 @@ class Wrapped(ByGroup):
             group.update(defaults | own | ({"step": calls} if self._scheduled else {}) | group)
 
     def _split(self, group: Group, names: list[str]) -> list[tuple[Rule | None, Group]]:
+        if isinstance(self._source, Rule):
+            return [(self._source, group)]
         shares: dict[Rule | None, list[int]] = {}
-        if not isinstance(self._source, Rule):
-            for position, rule in enumerate(self._source._assign(names, group["params"])):
-                shares.setdefault(rule, []).append(position)
+        for position, rule in enumerate(self._source._assign(names, group["params"])):
+            shares.setdefault(rule, []).append(position)
+            self._bases[group["params"][position]] = rule
         if len(shares) < 2:
-            return [(self._base(group, names), group)]
+            return [(next(iter(shares), None), group)]
+        lists = ("params", "param_names")
         return [
-            (
-                rule,
-                group | {key: [group[key][i] for i in share] for key in ("params", "param_names")},
-            )
+            (rule, group | {key: [group[key][i] for i in share] for key in lists})
             for rule, share in shares.items()
         ]
 
@@ -96,7 +97,10 @@ class Wrapped(ByGroup):
         """Return a group's rule as it was given, before any change to the group's keys."""
         if isinstance(self._source, Rule):
             return self._source
-        return self._source._assign(names[:1], group["params"][:1])[0] if names else None
+        params = group["params"]
+        if params and params[0] in self._bases:  # a mask may not work on a part of the model
+            return self._bases[params[0]]
+        return next(iter(self._source._assign(names, params) if params else ()), None)
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> Rule | None:
         return self._changed(self._base(group, names), group, group.get("step", 0))

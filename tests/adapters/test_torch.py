@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch_support import (
     NAMED,
     TWINS,
@@ -335,6 +339,32 @@ def test_complex_parameters_are_pairs_of_reals(name):
         assert {(x.dtype, x.shape) for x in slots} == {(torch.complex128, params[0].shape)}
 
     assert_as_torch(script, lambda: weights(torch.complex128))
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        optim.Optimizer.register_step_pre_hook,
+        optim.Optimizer.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_each_kind_of_hook_runs_once_per_step_until_it_is_removed(register):
+    params, calls = weights(), []
+    optimizer = optim.AdamW(params)
+    with register(optimizer, lambda one, *_: calls.append(one)):
+        drive(optimizer, params, 2)
+    drive(optimizer, params, 1)
+    assert calls == [optimizer] * 2
+
+
+def test_the_profiler_sees_the_step():
+    params = weights()
+    optimizer = optim.AdamW(params)
+    with torch.profiler.profile() as profile:
+        drive(optimizer, params, 2)
+    assert [event.name for event in profile.events()].count("Optimizer.step#AdamW.step") == 2
 
 
 def test_a_conjugated_gradient():

@@ -115,7 +115,7 @@ SPOILERS = {
 }
 STATE_SPOILERS = {
     "slot of another shape": (lambda e: e.update(exp_avg=e["exp_avg"][0]), "another model"),
-    "slot that is no tensor": (lambda e: e.update(exp_avg=0.0), "must be a tensor"),
+    "slot that is no tensor": (lambda e: e.update(exp_avg=0.0), "must be an array"),
     "missing slot": (lambda e: e.pop("exp_avg_sq"), "exp_avg_sq"),
     "missing count": (lambda e: e.pop("step"), "step"),
     "negative count": (lambda e: e["step"].fill_(-1), "count"),

@@ -55,7 +55,13 @@ def test_keras_numbers(name, arguments, x64):
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("adamw", {"weight_decay": 0.1, "mask": {"w": True, "b": False}}), ("lamb", {})],
+    [
+        ("adamw", {"weight_decay": 0.1, "mask": {"w": True, "b": False}}),
+        (
+            "lamb",
+            {"weight_decay": 0.1, "mask": lambda p: {"w": p["w"].ndim > p["b"].ndim, "b": False}},
+        ),
+    ],
 )
 def test_optax_numbers(name, arguments, x64):
     import jax
