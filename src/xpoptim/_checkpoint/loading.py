@@ -18,7 +18,7 @@ from xpoptim._engine.state import assemble
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, State, Tree
+from xpoptim._typing import Array, Slots, State, Tree
 
 _ON_HOST = np.zeros(())
 
@@ -171,20 +171,24 @@ def _restore(
     templates = templates or {}
     anywhere = next(iter(templates.values()), _ON_HOST)
 
-    def read(key: str, name: str | None = None) -> Host:
+    def read(key: str, name: str) -> Host:
         x = reader.take(key)
         return x.transpose(axes[name]) if name in axes and x.shape else x
 
-    def place(key: str, x: Host, like: Array) -> Array:
+    def holder(key: str, x: Host, like: Array) -> Transfer:
         transfer = _transfer(like)
         if not transfer.holds(x.dtype.name, like):
             raise reader.error(
                 f"does not fit like: {key!r} is {x.dtype.name}, which {transfer.backend.name} "
                 "cannot hold there, and load will not narrow a dtype"
             )
-        return transfer.beside(x, like)
+        return transfer
 
-    params, counts, slots, residuals = {}, {}, {}, {}
+    def place(key: str, x: Host, like: Array) -> Array:
+        return holder(key, x, like).beside(x, like)
+
+    params, counts, residuals = {}, {}, {}
+    slots: dict[str, Slots] = {}
     for name, entry in manifest.parameters.items():
         like = templates.get(name, anywhere)
         residual = None if entry.residual is None else read(entry.residual, name)
@@ -198,7 +202,7 @@ def _restore(
                 if residual is not None and residual.shape == value.shape:
                     value += residual
                     residual = None
-            params[name] = _transfer(like).parameter(value, like)
+            params[name] = holder(entry.value, value, like).parameter(value, like)
         if entry.slots is not None and entry.updates is not None:
             counts[name], slots[name] = entry.updates, {}
             for slot, key in entry.slots.items():
@@ -208,7 +212,7 @@ def _restore(
         if entry.residual is not None and residual is not None:
             residuals[name] = place(entry.residual, residual, like)
 
-    state = values.decode(manifest.other, lambda key: place(key, read(key), anywhere), str)
+    state = values.decode(manifest.other, lambda key: place(key, reader.take(key), anywhere), str)
     if manifest.step is not None:
         state = assemble(manifest.step, counts, slots, residuals, list(params.values())) | state
     return params, state

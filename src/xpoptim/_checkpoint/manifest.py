@@ -63,6 +63,8 @@ class Manifest(NamedTuple):
         for name, entry in self.parameters.items():
             if type(name) is not str or (entry.updates is None) != (entry.slots is None):
                 raise ValueError(f"the entry of {name!r} is not valid")
+            if self.step is None and (entry.slots, entry.residual) != (None, None):
+                raise ValueError(f"{name!r} has a state, but the run has no step")
             keys += entry.arrays()
         if sorted(keys) != sorted(reader.tensors):
             raise ValueError("the run does not use each array of the file once")

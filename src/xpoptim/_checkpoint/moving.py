@@ -89,7 +89,9 @@ def regrouped(member: Any, names: Mapping[str, str]) -> Any:
         return member
     matched = ((new, first(old)) for old, new in names.items())
     exact = {glob.escape(new): patterns[found] for new, found in matched if found is not None}
-    return Groups(**member._values() | {"members": exact})
+    return Groups(
+        exact, by_ndim=member.by_ndim, default=member.default, require_match=member.require_match
+    )
 
 
 def muon_flips(

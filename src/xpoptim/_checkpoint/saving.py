@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,12 +63,18 @@ def arrays_of(tree: Flat, argument: str) -> dict[str, Array]:
     for name, leaf in zip(tree.names, tree.leaves, strict=True):
         if transfer_of(leaf) is not None:
             arrays[name] = leaf
-        elif (not name and leaf is not None) or (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        elif _may_hold_weights(leaf) or not (name or leaf is None):
             raise TypeError(
                 f"{argument} must be an array or a nest of dicts, lists and tuples of arrays, "
                 f"found {type_name(leaf)}" + (f" at {name!r}" if name else "")
             )
     return arrays
+
+
+def _may_hold_weights(leaf: Any) -> bool:
+    is_variable = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    is_model = hasattr(leaf, "state_dict") or hasattr(leaf, "get_weights")
+    return is_variable or is_model or isinstance(leaf, MappingView | Mapping | Iterator)
 
 
 class _Shelf:
