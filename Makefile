@@ -28,8 +28,8 @@ check-install: .venv/ready  ## every way to install, in clean environments outsi
 bench: .venv/ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
 
-gpu: .venv/ready  ## conformance and the benchmark on a CUDA GPU
-	$(BIN)/python benchmarks/gpu.py
+gpu:  ## conformance and the benchmark on a CUDA GPU, with the libraries that $(PYTHON) has
+	$(PYTHON) -m benchmarks.gpu
 
 record:  ## record conformance/recordings again from the real frameworks
 	$(PYTHON) conformance/recorders $(ARGS)

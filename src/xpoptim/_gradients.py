@@ -205,11 +205,11 @@ def _clipped(
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
         norm = _norm(xp, summed)
         factor = xp.array(_factor(xp, norm, xp.number(limit)))
-        for (position, grad), x in zip(found.items(), arrays, strict=True):
-            wide = backend.astype(x, backend.dtype(backend.working_dtype(x)))
-            scaled = wide * backend.astype(backend.beside(factor, x), wide.dtype)
-            keep = not widen and backend.dtype_name(x) in FLOATS
-            scaled = backend.astype(scaled, x.dtype if keep else wide.dtype)
+        wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in arrays]
+        products = backend.scaled(wide, factor)
+        for (position, grad), x, scaled in zip(found.items(), arrays, products, strict=True):
+            if not widen and backend.dtype_name(x) in FLOATS:
+                scaled = backend.astype(scaled, x.dtype)
             is_sparse = isinstance(grad, RowSparse)
             clipped[position] = replace(grad, values=scaled) if is_sparse else scaled
     return clipped, backend.astype(xp.array(norm), xp.working)

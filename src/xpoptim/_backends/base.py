@@ -211,6 +211,11 @@ class Backend:
         totals = (xp.sum(xp.square(self.astype(x, dtype))) for x in arrays)
         return xp.sum(xp.stack([self.beside(total, arrays[0]) for total in totals]))
 
+    def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
+        """Return each of `arrays` times the 0-d `factor`, in its own dtype."""
+        products = (x * self.astype(self.beside(factor, x), x.dtype) for x in arrays)
+        return [self.astype(product, x.dtype) for product, x in zip(products, arrays, strict=True)]
+
     def all_finite(self, arrays: Sequence[Array]) -> Array:
         """Return a 0-d boolean array beside the first of `arrays`."""
         xp = self.xp

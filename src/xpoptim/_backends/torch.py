@@ -202,6 +202,16 @@ class Torch(Backend):
         norms = (torch.stack(torch._foreach_norm(xs, 2, dtype=dtype)) for xs in by_kind.values())
         return torch.cat([x.to(arrays[0].device) for x in norms]).square().sum()
 
+    def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
+        alike = {(type(x) in _PLAIN, x.device, x.dtype) for x in arrays}
+        if (
+            alike != {(True, factor.device, factor.dtype)}
+            or factor.requires_grad
+            or _transforming()
+        ):
+            return super().scaled(arrays, factor)
+        return list(torch._foreach_mul(list(arrays), factor))
+
     def all_finite(self, arrays: Sequence[Array]) -> Array:
         if not _has_dtensor(arrays):
             return super().all_finite(arrays)

@@ -94,7 +94,7 @@ class Counters:
         return commit
 
     def _prepare_in_memory(self, call: Call) -> Commit:
-        """The same in place on the host, where a library's own calls would cost a tiny step dear."""
+        """Do the same through addresses, since a library's own calls are slow for a tiny step."""
         where = self._backends[1].addresses(call.counters)
         known, step, counts = self._mapped
         if where != known:

@@ -23,17 +23,20 @@ class Kernel(Batch):
         self._targets = np.array([leaf.written for leaf in leaves])
         self._written: list[int] = self._targets.ravel().tolist()
         self._counts = np.array([leaf.count for leaf in leaves])
+        self._last = (self._counts, self._sources, self._targets)  # addresses, and their tables
 
     def prepare(self, call: Call) -> Commit:
         backend, inplace = self._backend, call.outline.inplace
         written = list(map(call.arrays.__getitem__, self._written))
-        if inplace:
-            targets = call.addresses[self._targets]
-        else:
+        known, sources, targets = self._last
+        if known is not call.addresses:
+            sources, targets = call.addresses[self._sources], call.addresses[self._targets]
+            self._last = (call.addresses, sources, targets)
+        if not inplace:
             written = list(map(backend.empty_like, written))
             targets = np.array(backend.addresses(written), np.int64)
-        sources, t = call.addresses[self._sources], call.counts[self._counts]
-        _, write = self.start(call.scalars[self._rule], t, sources, targets, (call.arrays, written))
+        t = call.counts[self._counts]
+        write = self.start(call.scalars[self._rule], t, sources, targets, (call.arrays, written))
 
         def commit() -> None:
             if inplace:
