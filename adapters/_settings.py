@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xpoptim import Optimizer, Rule, Scalar, schedules
+from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
 from xpoptim._backends import backend_of
 from xpoptim._engine.checks import owner
 from xpoptim._engine.form import value_at
@@ -95,10 +95,15 @@ def as_rate(value: Any) -> Scalar:
     return _Polled(value, 1)
 
 
+def steppers(opt: Optimizer) -> list[Optimizer]:
+    """Return the optimizers in `opt` that compute steps, and do not only choose or clip."""
+    return [member for member in opt._walk() if not isinstance(member, Groups | Clipped)]
+
+
 def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
     """Return the scalar fields on whose values the rules of `opt` agree."""
     seen: dict[str, dict[Any, Scalar]] = {}
-    rules = [member for member in opt._walk() if isinstance(member, Rule)]
+    rules = steppers(opt)
     # A wrapper's inner rule has the last word: LARS, for one, steps at its inner rule's rate.
     for layer in (rules, [rule for rule in rules if len(list(rule._walk())) == 1]):
         found: dict[str, dict[Any, Scalar]] = {}

@@ -19,16 +19,17 @@ def restored(
             f"the state has the slots {sorted(saved)} for {what}, expected {sorted(fresh)}. "
             "Is this the state of another rule?"
         )
-    slots = {key: _copied(saved[key], x, f"slot {key!r} of {what}") for key, x in fresh.items()}
+    slots = {key: copied(saved[key], x, f"slot {key!r} of {what}") for key, x in fresh.items()}
     carried = state.get("residuals", {}).get(name)
     backend = owner(param, what)
     if carried is not None and FLOATS[backend.dtype_name(param)] == 2:
         template = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
-        residual = _copied(carried, template, f"the residual of {what}")
+        residual = copied(carried, template, f"the residual of {what}")
     return slots, residual
 
 
-def _copied(x: Array, template: Array, label: str) -> Array:
+def copied(x: Array, template: Array, label: str) -> Array:
+    """Return the values of `x` in an array of their own like `template`, which is used up."""
     source, backend = owner(x, label), owner(template, label)
     (found, shape), (dtype, expected) = spec_of(x), spec_of(template)
     if shape != expected:

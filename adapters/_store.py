@@ -1,6 +1,7 @@
 """State that follows each variable by its identity, for optimizers that keep their own."""
 
 import sys
+import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from xpoptim.adapters._settings import Precision
 from xpoptim.adapters._snapshots import restored
 from xpoptim.adapters._variables import ARRAY, Access, Variable
 
-Overrides: TypeAlias = Mapping[int, PerArray] | None
+Overrides: TypeAlias = Mapping[int, Optimizer] | None
 """The optimizer of each variable, by `id`, where they do not all have the same."""
 
 
@@ -54,6 +55,7 @@ class _Entry:
     name: str
     access: Access
     reference: Callable[[], Variable] = lambda: None
+    base: Callable[[], Any] = lambda: None  # the array of which it is a view
     fitted: bool = False  # whether its slots are those that its rule now needs
 
 
@@ -89,11 +91,9 @@ class _Routed(PerArray):
         return conditioned
 
 
-def per_array(opt: Optimizer) -> PerArray:
-    """Return `opt` if its state can be kept variable by variable."""
-    if not isinstance(opt, PerArray) or not all(isinstance(m, PerArray) for m in opt._walk()):
-        raise TypeError(f"expected an xo.Rule, or Groups or Clipped around rules, found {opt!r}")
-    return opt
+def is_per_array(opt: Optimizer) -> bool:
+    """Tell whether the state of `opt` can be kept variable by variable."""
+    return all(isinstance(member, PerArray) for member in opt._walk())
 
 
 class Store:
@@ -113,7 +113,7 @@ class Store:
     def steps(self) -> Array:
         return self._state["step"]
 
-    def refit(self, old: PerArray, new: PerArray) -> None:
+    def refit(self, old: Optimizer, new: Optimizer) -> None:
         """Note a change of optimizer, after which the rules may need other slots."""
         forms = [[m._split[0] for m in opt._walk() if isinstance(m, Rule)] for opt in (old, new)]
         if forms[0] != forms[1] or any(member._takes_any_change() for member in new._walk()):
@@ -122,7 +122,7 @@ class Store:
 
     def apply(
         self,
-        opt: PerArray,
+        opt: Optimizer,
         variables: Sequence[Variable],
         grads: Sequence[Any],
         overrides: Overrides = None,
@@ -160,7 +160,7 @@ class Store:
             entry.access.write(variable, params[entry.key])
         return list(params.values())
 
-    def export(self, opt: PerArray, tree: Tree, overrides: Overrides = None) -> State:
+    def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
         """Return a copy of the state of the variables in `tree`, under their names there."""
         names, variables, entries, arrays = self._open(tree, overrides)
         fitted = self._fitted(opt, overrides, entries, variables, arrays)
@@ -179,7 +179,7 @@ class Store:
             arrays,
         )
 
-    def load(self, opt: PerArray, tree: Tree, state: State, overrides: Overrides = None) -> None:
+    def load(self, opt: Optimizer, tree: Tree, state: State, overrides: Overrides = None) -> None:
         """Copy `state` in for the variables in `tree`, once all of it has been checked."""
         check_layout(state)
         names, variables, entries, arrays = self._open(tree, overrides)
@@ -224,15 +224,10 @@ class Store:
     def _open(
         self, tree: Tree, overrides: Overrides
     ) -> tuple[list[str], list[Variable], list[_Entry], list[Array]]:
-        named: dict[str, Variable] = {}
-        for name, variable in _variables.named_variables(tree):
-            if name in named:
-                raise ValueError(
-                    f"two paths in the tree give the name {name!r}: rename one of them"
-                )
+        named = _variables.by_name(tree)
+        for name, variable in named.items():
             if overrides is not None and id(variable) not in overrides:
                 raise ValueError(f"{parameter(name)} is not one of this optimizer's")
-            named[name] = variable
         variables = list(named.values())
         entries = self._look_up(variables)
         arrays = [entry.access.read(v) for entry, v in zip(entries, variables, strict=True)]
@@ -246,15 +241,25 @@ class Store:
             except TypeError:
                 entry.reference = _Pin.of(variable)
                 self._pinned.append(entry)
+            if (base := _variables.base_of(variable)) is not None:
+                entry.base = weakref.ref(base)
             self._entries[id(variable)] = entry
 
     def _forget_the_dead(self) -> None:
         """Runs before any look-up, since a new variable may have a dead one's id."""
         self._deaths.clear()
+        old, counts = self._entries.values(), counts_by_name(self._state)
         self._entries = {i: e for i, e in self._entries.items() if e.reference() is not None}
         self._pinned = [e for e in self._entries.values() if isinstance(e.reference, _Pin)]
         alive = {entry.key for entry in self._entries.values()}
         self._state = self._with(dict.fromkeys(self._state["slots"].keys() - alive))
+        if any(e.key not in alive and counts.get(e.key) == 1 and e.base() is not None for e in old):
+            warnings.warn(
+                "a view of a live array was updated once and then dropped, and its state with it. "
+                "State follows the variable object: make each view once and pass it every time.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy or pickle of a model together with its optimizer keeps the two connected.
@@ -290,10 +295,11 @@ class Store:
         )
 
     def _fresh(
-        self, opt: PerArray, overrides: Overrides, entry: _Entry, variable: Variable, array: Array
+        self, opt: Optimizer, overrides: Overrides, entry: _Entry, variable: Variable, array: Array
     ) -> _Part | None:
         owner(array, parameter(entry.key))
         member = opt if overrides is None else overrides[id(variable)]
+        assert isinstance(member, PerArray)
         if (rule := member._assign([entry.name], [array])[0]) is None:
             return None
         state = _engine.init(
@@ -304,7 +310,9 @@ class Store:
         )
         return _Part(0, state["slots"][entry.key], state.get("residuals", {}).get(entry.key))
 
-    def _fitted(self, opt: PerArray, overrides: Overrides, *columns: list[Any]) -> dict[str, _Part]:
+    def _fitted(
+        self, opt: Optimizer, overrides: Overrides, *columns: list[Any]
+    ) -> dict[str, _Part]:
         """Given entries, variables and arrays, return the parts that their rules need."""
         held, parts = self._parts(), {}
         for entry, variable, array in zip(*columns, strict=True):

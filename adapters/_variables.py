@@ -4,7 +4,7 @@ A framework is looked at only if it is already imported.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -64,25 +64,34 @@ class _TensorFlow(Access):
 
 
 class _MindSpore(Access):
-    def read(self, variable: Variable) -> Array:
+    def _numpy(self, tensor: Any) -> Array:
         ms = sys.modules["mindspore"]
-        if variable.dtype == ms.bfloat16:  # which it cannot hand to NumPy 2
-            return variable.astype(ms.float32).asnumpy().astype(NUMPY.dtype("bfloat16"))
-        return variable.asnumpy()
+        if tensor.dtype == ms.bfloat16:  # which it cannot hand to NumPy 2
+            return tensor.astype(ms.float32).asnumpy().astype(NUMPY.dtype("bfloat16"))
+        return tensor.asnumpy()
+
+    def read(self, variable: Variable) -> Array:
+        # MindSpore's own assign refuses such a view, and its other ways to write drop the values.
+        if not variable.is_contiguous():
+            raise ValueError(
+                f"cannot update in place: parameter {variable.name!r} is a strided view. "
+                "Make the Parameter from tensor.contiguous()."
+            )
+        return self._numpy(variable)
 
     def write(self, variable: Variable, value: Array) -> None:
         ms = sys.modules["mindspore"]
         if variable.dtype == ms.bfloat16:
             value = value.astype(np.float32)
-        elif variable.device == "CPU" and variable.is_contiguous():
+        elif variable.device == "CPU":
             return  # the step wrote through a view
-        # Not set_data, after which a function that is already compiled keeps the old value.
-        ms.ops.assign(variable, ms.Tensor(value).astype(variable.dtype))
+        # ops.assign lacks bfloat16, and after set_data a compiled function keeps the old value.
+        variable.copy_(ms.Tensor(value).astype(variable.dtype))
 
     def gradient(self, grad: Any) -> Any:
         if is_a(grad, "mindspore", "RowTensor"):
-            return RowSparse(grad.indices.asnumpy(), self.read(grad.values))
-        return self.read(grad) if is_a(grad, "mindspore", "Tensor") else grad
+            return RowSparse(grad.indices.asnumpy(), self._numpy(grad.values))
+        return self._numpy(grad) if is_a(grad, "mindspore", "Tensor") else grad
 
 
 def _unshared(value: Array) -> Array:
@@ -156,6 +165,14 @@ def access_to(variable: Variable, label: str) -> Access:
     return ARRAY
 
 
+def base_of(variable: Variable) -> Array:
+    """Return the array whose memory `variable` is a view of, or None."""
+    if backend_of(variable) is None:
+        return None
+    base = getattr(variable, "_base" if is_a(variable, "torch", "Tensor") else "base", None)
+    return None if backend_of(base) is None else base
+
+
 def _describe(value: Any) -> str:
     if any(kind.__module__.startswith("mxnet") for kind in type(value).__mro__):
         return "an MXNet NDArray, which is no Array API array: convert it with asnumpy()"
@@ -189,13 +206,22 @@ def swapped(label: str) -> ValueError:
     return ValueError(f"{label} and its gradient seem to be swapped")
 
 
-def named_variables(tree: Tree, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Variable]]:
-    """Yield the variables of a tree under the names that the core gives to their arrays."""
+def by_name(tree: Tree) -> dict[str, Variable]:
+    """Return the variables of a tree under the names that the core gives to their arrays."""
+    named: dict[str, Variable] = {}
+    for name, variable in _walk(tree, ()):
+        if name in named:
+            raise ValueError(f"two paths in the tree give the name {name!r}: rename one of them")
+        named[name] = variable
+    return named
+
+
+def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[str, Variable]]:
     if backend_of(tree) is not None or holder_of(tree) is not None:
         yield ".".join(path), tree
     elif (opened := _tree._open(tree)) is not None:
         for key, child in zip(opened[0], opened[1], strict=True):
-            yield from named_variables(child, (*path, str(key)))
+            yield from _walk(child, (*path, str(key)))
     elif not path or hasattr(tree, "shape"):
         raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(tree)}")
 
@@ -216,7 +242,7 @@ def active_trace() -> str | None:
         return "TensorFlow"
     if "torch" in sys.modules and _torch_is_recording()():
         return "torch"
-    if (ms := loaded("mindspore.common.jit_context")) is not None and ms.jit_context():
+    if (ms := loaded("mindspore.graph.jit_context")) is not None and ms.jit_context():
         return "MindSpore"
     return None
 
@@ -230,8 +256,18 @@ def refuse_traces() -> None:
         )
 
 
-def untraced(function: Any) -> Any:
-    """Return `function` in a form that torch.compile runs between its graphs."""
-    torch = sys.modules.get("torch")
-    compiling = torch is not None and torch.compiler.is_dynamo_compiling()
-    return torch.compiler.disable(function) if torch is not None and compiling else function
+def _call(function: Callable[..., None], *args: Any) -> None:
+    function(*args)
+
+
+_between_graphs: list[Callable[..., None]] = []
+
+
+def untraced(function: Callable[..., None], *args: Any) -> None:
+    """Call `function`. Under torch.compile, it runs between two graphs."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*args)
+    # Asking whether Dynamo is compiling is not enough: it may skip this frame and enter the next.
+    if not _between_graphs:
+        _between_graphs.append(sys.modules["torch"].compiler.disable(_call))
+    return _between_graphs[0](function, *args)

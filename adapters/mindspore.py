@@ -18,11 +18,18 @@ from typing import Any, ClassVar
 import xpoptim as xo
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
-from xpoptim._rule import PerArray
 from xpoptim._typing import DType, State, Tree
-from xpoptim.adapters._settings import Precision, as_rate, bound, name_after, shared_scalars
-from xpoptim.adapters._store import Overrides, Store, per_array
+from xpoptim.adapters._settings import (
+    Precision,
+    as_rate,
+    bound,
+    name_after,
+    shared_scalars,
+    steppers,
+)
+from xpoptim.adapters._store import Overrides
 from xpoptim.adapters._variables import Variable, access_to, refuse_traces, untraced
+from xpoptim.adapters._whole import store_for
 from xpoptim.like import mindspore as like
 from xpoptim.like._options import refuse
 
@@ -76,20 +83,18 @@ class Optimizer:
         state_dtype: DType = None,
         compensate: bool = True,
     ) -> None:
-        defaults = shared_scalars(per_array(opt))
+        self._store = store_for(opt, Precision(state_dtype, compensate))
+        defaults = shared_scalars(opt)
         if {"beta1", "beta2"} <= defaults.keys():
             defaults["betas"] = (defaults.pop("beta1"), defaults.pop("beta2"))
-        self._start(opt, params, defaults, Precision(state_dtype, compensate))
+        self._start(opt, params, defaults)
 
-    def _start(
-        self, opt: xo.Optimizer, params: Iterable[Any], defaults: _Group, precision: Precision
-    ) -> None:
+    def _start(self, opt: xo.Optimizer, params: Iterable[Any], defaults: _Group) -> None:
         self.defaults = defaults
         self.param_groups: list[_Group] = []
         self.parameters: tuple[Variable, ...] = ()
-        self._opt, self._given = per_array(opt), dict(defaults)
-        self._store = Store(precision)
-        self._built: list[tuple[dict[str, Any], PerArray]] = []
+        self._opt, self._given = opt, dict(defaults)
+        self._built: list[tuple[dict[str, Any], xo.Optimizer]] = []
         groups = [] if params is None else _listed(params, "params")
         if not groups:
             raise ValueError("params is empty, or an iterator that is already exhausted")
@@ -116,8 +121,7 @@ class Optimizer:
         self.parameters += tuple(params)
 
     def _known(self) -> set[str]:
-        rules = [member for member in self._opt._walk() if isinstance(member, xo.Rule)]
-        return {"betas", "max_norm"} | {key for rule in rules for key in rule._fields}
+        return {"betas", "max_norm"} | {key for rule in steppers(self._opt) for key in rule._fields}
 
     def _build(self, options: dict[str, Any]) -> xo.Optimizer:
         given = _settings(self._given)
@@ -129,21 +133,21 @@ class Optimizer:
             changes["lr"] = as_rate(changes["lr"])
         return self._opt.replace(**changes)
 
-    def _checked(self, group: _Group) -> PerArray:
+    def _checked(self, group: _Group) -> xo.Optimizer:
         """Return a group's optimizer. Keys of the user's own are allowed, but not near misses."""
         known = self._known() | {"lr", "weight_decay"}
         refuse("a parameter group", grad_centralization=bool(group.get("grad_centralization")))
         for key in group.keys() - known:
             if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
                 raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
-        return per_array(self._build({key: group[key] for key in group if key in known}))
+        return self._build({key: group[key] for key in group if key in known})
 
-    def _overrides(self) -> dict[int, PerArray]:
+    def _overrides(self) -> dict[int, xo.Optimizer]:
         """Read the groups afresh, and return each parameter's optimizer."""
         listed = [id(param) for group in self.param_groups for param in group["params"]]
         if listed != list(map(id, self.parameters)) or len(self._built) != len(self.param_groups):
             raise ValueError("the parameters in param_groups have changed: use add_param_group")
-        overrides = {}
+        overrides: dict[int, xo.Optimizer] = {}
         for index, group in enumerate(self.param_groups):
             settings, (old, opt) = _settings(group), self._built[index]
             if settings != old:
@@ -159,7 +163,7 @@ class Optimizer:
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        untraced(self._step)(gradients)
+        untraced(self._step, gradients)
         return True
 
     def _step(self, gradients: Iterable[Any]) -> None:
@@ -218,7 +222,8 @@ class _Named(Optimizer):
         dialect = type(self)._dialect
         defaults = bound(dialect, args, keywords)
         opt = dialect(**defaults | {"lr": as_rate(defaults["lr"])})
-        self._start(opt, params, defaults, Precision(state_dtype, compensate, like_host=True))
+        self._store = store_for(opt, Precision(state_dtype, compensate, like_host=True))
+        self._start(opt, params, defaults)
 
     def _known(self) -> set[str]:
         return set(self._given)

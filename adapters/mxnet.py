@@ -22,11 +22,12 @@ from xpoptim import _sparse
 from xpoptim._engine.checks import owner
 from xpoptim._engine.counters import LARGEST
 from xpoptim._engine.form import value_at
+from xpoptim._engine.state import assemble
 from xpoptim._messages import type_name
+from xpoptim._rule import PerArray
 from xpoptim._typing import Array, DType, State
 from xpoptim.adapters import _variables
 from xpoptim.adapters._settings import as_rate, bound, current, name_after
-from xpoptim.adapters._store import per_array
 from xpoptim.adapters._variables import Variable, access_to
 from xpoptim.like import mxnet as like
 
@@ -75,7 +76,7 @@ class Optimizer:
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        _variables.untraced(self._update)(index, weight, grad, state)
+        _variables.untraced(self._update, index, weight, grad, state)
 
     def create_state_multi_precision(self, index: Hashable, weight: Variable) -> Any:
         """Return the state that `update_multi_precision` needs for this weight."""
@@ -198,10 +199,8 @@ class AdaGrad(Optimizer):
         return float(value_at(field, value, _completed(number)))
 
     def _rate(self, number: int) -> float:
-        scheduled = self.lr_scheduler is not None
-        return self._read(
-            "lr", self.lr_scheduler(number) if scheduled else as_rate(self.lr), number
-        )
+        rate = as_rate(self.lr) if self.lr_scheduler is None else self.lr_scheduler(number)
+        return self._read("lr", rate, number)
 
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
@@ -250,9 +249,12 @@ class _Opaque:
 
 class _Wrapped(Optimizer):
     def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
-        if isinstance(opt, xo.Optimizer) and any(isinstance(m, xo.Clipped) for m in opt._walk()):
-            raise _no_global_norm()
-        self._opt, self._options = per_array(opt), options
+        if not isinstance(opt, xo.Optimizer):
+            raise TypeError(f"expected an xo.Optimizer, found {opt!r}")
+        clips = any(isinstance(member, xo.Clipped) for member in opt._walk())
+        if clips or not isinstance(opt, PerArray):
+            raise _needs_all(opt)
+        self._opt, self._options = opt, options
         super().__init__(*args)
 
     @property
@@ -275,7 +277,9 @@ class _Wrapped(Optimizer):
     def create_state(self, index: Hashable, weight: Variable) -> _Opaque:
         value = _value_of(index, weight)
         rule = self._opt._assign([self._name(index)], [value])[0]
-        return _Opaque((rule or xo.SGD()).init(value, **self._options))
+        state = (rule or xo.SGD()).init(value, **self._options)
+        # The counters stay on the host, where each update reads and sets the step.
+        return _Opaque(assemble(0, {}, state["slots"], state.get("residuals", {}), ()))
 
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
@@ -286,7 +290,7 @@ class _Wrapped(Optimizer):
         number = max(number, int(state.core["step"]) + 1)
         names, step = [self._name(index)], _completed(number)
         if self._opt._condition(names, [weight], [grad], step)[0] is not grad:
-            raise _no_global_norm()
+            raise _needs_all(self._opt)
         if (rule := self._opt._assign(names, [weight])[0]) is None:
             return weight, number
         for key, kind in (("lr", "lr_mult"), ("weight_decay", "wd_mult")):
@@ -309,10 +313,10 @@ def _multiplied(rule: xo.Rule, key: str, multiplier: float, step: Array) -> xo.R
     return rule.replace(**own, **inner)
 
 
-def _no_global_norm() -> TypeError:
+def _needs_all(opt: xo.Optimizer) -> TypeError:
     return TypeError(
-        "Clipped needs all gradients at once, but MXNet updates one array at a time: "
-        "call xo.clip_by_global_norm before the updates"
+        f"{opt!r} needs all gradients at once, but MXNet updates one array at a time. "
+        "In place of Clipped, call xo.clip_by_global_norm before the updates."
     )
 
 

@@ -16,12 +16,11 @@ from typing import Any, ClassVar
 import xpoptim as xo
 from xpoptim._messages import type_name
 from xpoptim._optimizer import _refuse_unknown
-from xpoptim._rule import PerArray
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters import _tf_function
 from xpoptim.adapters._settings import Precision, as_rate, bound, current, name_after
-from xpoptim.adapters._store import Store, per_array
 from xpoptim.adapters._variables import Variable, is_a, refuse_traces, untraced
+from xpoptim.adapters._whole import store_for
 from xpoptim.like import tensorlayer as like
 
 __all__ = [
@@ -59,10 +58,10 @@ class Optimizer:
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
     ) -> None:
-        self._opt = per_array(opt)
-        self._store = Store(Precision(state_dtype, compensate))
+        self._opt = opt
+        self._store = store_for(self._opt, Precision(state_dtype, compensate))
 
-    def _current(self) -> PerArray:
+    def _current(self) -> xo.Optimizer:
         return self._opt
 
     def _set_rate(self, rate: xo.Scalar) -> None:
@@ -91,9 +90,9 @@ class Optimizer:
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        untraced(self._apply)(self._current, grads_and_vars)
+        untraced(self._apply, self._current, grads_and_vars)
 
-    def _apply(self, configured: Callable[[], PerArray], grads_and_vars: _Pairs) -> None:
+    def _apply(self, configured: Callable[[], xo.Optimizer], grads_and_vars: _Pairs) -> None:
         grads, variables = _unzipped(grads_and_vars)
         _tf_function.refuse_replicas()
         if _tf_function.can_stage(variables):
@@ -185,13 +184,13 @@ class _Named(Optimizer):
         self._arguments = bound(dialect, args, like._respelled(dialect, keywords))
         self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
         self._opt = self._build({})
-        self._store = Store(Precision(state_dtype, compensate, like_host=True))
+        self._store = store_for(self._opt, Precision(state_dtype, compensate, like_host=True))
 
-    def _build(self, changes: dict[str, Any]) -> PerArray:
+    def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
         arguments = self._arguments | changes
         if "learning_rate" in arguments:
             arguments["learning_rate"] = as_rate(arguments["learning_rate"])
-        opt = per_array(type(self)._dialect(**arguments))
+        opt: xo.Optimizer = type(self)._dialect(**arguments)
         return opt if self._rate is None else opt.replace(lr=self._rate)
 
     def _set_rate(self, rate: xo.Scalar) -> None:
@@ -251,7 +250,7 @@ class Momentum(_Named, dialect=like.Momentum):
         """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
         _refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
         configured = (lambda: self._build(options)) if options else self._current
-        untraced(self._apply)(configured, grads_and_vars)
+        untraced(self._apply, configured, grads_and_vars)
 
 
 class LARS(_Named, dialect=like.LARS):
@@ -262,14 +261,14 @@ class LARS(_Named, dialect=like.LARS):
     it refuses get neither scaling nor decay: by default, names with `LayerNorm` or `bias` in them.
     """
 
-    def _build(self, changes: dict[str, Any]) -> PerArray:
+    def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
         inner = changes.get("optimizer", self._arguments["optimizer"])
         around = inner._current() if isinstance(inner, Optimizer) else inner
         opt = super()._build(changes | {"optimizer": around})
         self._around = around
         return opt
 
-    def _current(self) -> PerArray:
+    def _current(self) -> xo.Optimizer:
         inner = self._arguments["optimizer"]
         if isinstance(inner, Optimizer) and inner._current() is not self._around:
             old, self._opt = self._around, self._build({})

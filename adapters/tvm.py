@@ -132,7 +132,7 @@ def _first_step(step: Array) -> Array:
     """Return TVM's int64 zero, or an int32 one where there are no 64-bit types."""
     backend = owner(step, "the step")
     has_64_bits = backend.name_of(backend.widest_float(step)) == "float64"
-    return backend.counter(np.zeros((), np.int64), step) if has_64_bits else step  # type: ignore[arg-type]
+    return backend.counter(np.zeros((), np.int64), step) if has_64_bits else step
 
 
 class Optimizer:
