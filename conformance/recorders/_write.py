@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from ._runs import STEPS, Run
+from ._runs import STEPS, Problem, Run
 
 if TYPE_CHECKING:
     from ._runs import Arrays
@@ -40,7 +40,8 @@ def write(
     if "xpoptim" in sys.modules:
         raise RuntimeError("a recorder must not import the library that it checks")
     arrays: dict[str, Any] = {}
-    problems, cases = {}, []
+    problems: dict[str, Problem] = {}
+    cases = []
     for run in runs:
         problem = run.problem
         if run.name in arrays or problems.setdefault(problem.name, problem) != problem:

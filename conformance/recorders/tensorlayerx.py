@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from ._runs import SMALL_WEIGHTS, TINY_FROM_ZERO, Call, Changing, Run
 from ._write import write
 from .tensorlayer import FTRL, on_tensorflow
 
 ADAM = {"beta_1": 0.8, "beta_2": 0.9, "eps": 1e-3}
-TUNED = {
+TUNED: dict[str, dict[str, Any]] = {
     "Adadelta": {"lr": 0.5, "rho": 0.8, "eps": 1e-3},
     "Adagrad": {"lr": 0.01, "initial_accumulator": 0.5, "eps": 1e-2},
     "Adam": {"lr": 0.01, **ADAM},
