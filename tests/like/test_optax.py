@@ -45,6 +45,15 @@ def test_matches_optax_with_a_part_left_out(name, arguments, x64):
     assert displacement_error(START, found, expected) < tolerance(name)
 
 
+@pytest.mark.parametrize("b2", [0.0, 0.9, 0.99999])
+def test_radam_in_float32_keeps_to_optax_in_float64(b2):
+    start, grads = {"w": np.zeros(1)}, [{"w": np.full(1, 1e-3)}] * 12
+    found = train(like.radam(0.1, b2=b2, threshold=4.5), "jax", start, grads, "float32")[0]
+    with jax.enable_x64(True):
+        expected = run_optax(native_optax("radam")(0.1, b2=b2, threshold=4.5), start, grads)[0]
+    assert displacement_error(start, found, expected) < 2e-6
+
+
 def test_adagrad_without_eps_stands_still_on_a_zero_gradient():
     opt = like.adagrad(0.5, initial_accumulator_value=0.0, eps=0.0)
     found = train(opt, "numpy", {"w": np.ones(2)}, [{"w": np.array([0.0, 3.0])}], "float32")[0]

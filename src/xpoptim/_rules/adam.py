@@ -208,12 +208,29 @@ class RAdam(Moments):
         else:
             m_hat = m * (1 / bias_correction(xp, self.beta1, t))
         limit = 2 / (1 - self.beta2) - 1
-        rho = limit - 2 * t * xp.exp(t * xp.log(self.beta2)) / bias_correction(xp, self.beta2, t)
+        rho = self._rho(xp, limit, t)
         tractable = rho > self.threshold
         ratio = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
         r = xp.sqrt(xp.where(tractable, ratio, 1.0))
         denominator = xp.where(tractable, self._denominator(xp, self._debiased(xp, v, t), t), 1.0)
         return -self.lr * r * m_hat / denominator, {"exp_avg": m, "exp_avg_sq": v}
+
+    def _rho(self, xp: Namespace, limit: Array, t: Array) -> Array:
+        """Return ρ. In early steps its formula subtracts two numbers near ρ∞, and loses digits.
+
+        There it is taken as t + L(x) − tL(tx), the same value, with x = −ln(β₂)/2.
+        """
+        log_beta = xp.log(self.beta2)
+        early = t * log_beta > -0.2
+        x = xp.where(early, -log_beta / 2, 0.0)
+        late = limit - 2 * t * xp.exp(t * log_beta) / bias_correction(xp, self.beta2, t)
+        return xp.where(early, t + _langevin(x) - t * _langevin(t * x), late)
+
+
+def _langevin(y: Array) -> Array:
+    """L(y) = coth y − 1/y by its series, which is good to float64 rounding for y below 0.1."""
+    s = y * y
+    return y * (1 / 3 - s * (1 / 45 - s * (2 / 945 - s * (1 / 4725 - s * (2 / 93555)))))
 
 
 class Adamax(Descent):
