@@ -43,10 +43,11 @@ LOOP_OPTIONS = (
 """The arguments that Keras's base class acts on, around the update."""
 
 
-@cache
-def kind_of(cls: type) -> str | None:
-    """Name the optimizer of Keras that `cls` is or derives from."""
-    natives = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("keras."))
+def kind_of(optimizer: Any) -> str | None:
+    """Name the class of Keras that `optimizer` is or derives from."""
+    natives = (
+        base.__name__ for base in type(optimizer).__mro__ if base.__module__.startswith("keras.")
+    )
     return next((name for name in natives if name in _LISTS), None)
 
 
@@ -58,7 +59,7 @@ def _own_arguments(kind: str) -> list[str]:
 
 def described(optimizer: Any, learning_rate: Any, **options: Any) -> Any:
     """Return the dialect's optimizer for the attributes that `optimizer` has now."""
-    kind = kind_of(type(optimizer))
+    kind = kind_of(optimizer)
     assert kind is not None
     arguments = {key: getattr(optimizer, key) for key in _own_arguments(kind)}
     return getattr(dialect, kind)(learning_rate, **arguments, **options)
@@ -81,10 +82,8 @@ class Link(NamedTuple):
         store(self.variable, x if self.factor is None else x / self.factor)
 
 
-def links(optimizer: Any, index: int) -> dict[str, Link]:
-    """Return the slots of the trainable variable at `index`."""
-    kind, shape = kind_of(type(optimizer)), tuple(optimizer._trainable_variables[index].shape)
-    assert kind is not None
+def _links(optimizer: Any, kind: str, index: int) -> dict[str, Link]:
+    shape = tuple(optimizer._trainable_variables[index].shape)
     lists = {slot: getattr(optimizer, key, None) for slot, key in _LISTS[kind].items()}
     found = {s: Link(held[index]) for s, held in lists.items() if held and held[index] is not None}
     if kind == "SGD":  # Keras accumulates the change, and the rule the descent
@@ -99,6 +98,13 @@ def links(optimizer: Any, index: int) -> dict[str, Link]:
             "col_var": Link(optimizer._c[index], shape=(*shape[:-2], 1, shape[-1])),
         }
     return found
+
+
+def links(optimizer: Any, indices: Mapping[str, int]) -> dict[str, dict[str, Link]]:
+    """Return the slots of some trainable variables, given their positions by name."""
+    kind = kind_of(optimizer)
+    assert kind is not None
+    return {name: _links(optimizer, kind, index) for name, index in indices.items()}
 
 
 def state_of(optimizer: Any, linked: Mapping[str, Mapping[str, Link]]) -> State:
@@ -144,7 +150,7 @@ class Named(Stepped):
     def _step(
         self, opt: Optimizer, params: dict[str, Array], grads: dict[str, Array], inplace: bool
     ) -> dict[str, Array]:
-        linked = {n: links(self, i) for i, n in enumerate(self._memo.names) if n in params}
+        linked = links(self, {n: i for i, n in enumerate(self._memo.names) if n in params})
         params, state = opt.step(params, grads, state_of(self, linked), inplace=inplace)
         results = {
             id(link.variable): (link, state["slots"][name][slot])
@@ -153,4 +159,4 @@ class Named(Stepped):
         }
         for link, value in results.values():
             link.write(value)
-        return params
+        return dict(params)

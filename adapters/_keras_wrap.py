@@ -160,7 +160,7 @@ class Wrapped(Stepped):
         if isinstance(opt, PerArray) and is_per_array(opt):
             undecayed = self._memo.undecayed
             return Adjusted(inner=opt, undecayed=undecayed, rate=rate, reference=reference or 0.0)
-        return opt if reference is None else rescaled(opt, rate, reference)  # type: ignore[no-any-return]
+        return opt if reference is None else rescaled(opt, rate, reference)
 
     def _step(
         self, opt: Optimizer, params: dict[str, Array], grads: dict[str, Array], inplace: bool
@@ -171,7 +171,7 @@ class Wrapped(Stepped):
             grads = dict.fromkeys(params) | grads
         params, state = opt.step(params, grads, self._store.read(), inplace=inplace)
         self._store.write(state)
-        return params
+        return dict(params)
 
     def _get_current_learning_rate(self) -> Any:
         if self._reference is not None:

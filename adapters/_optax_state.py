@@ -201,7 +201,7 @@ def write(opt_state: Any, state: State) -> Any:
 
 
 def _field(part: Part, slot: str, slots: Slots, old: Array) -> Array:
-    x = slots.get("exp_inf" if "exp_inf" in slots and slot == "exp_avg_sq" else slot, old)
+    x: Array = slots.get("exp_inf" if "exp_inf" in slots and slot == "exp_avg_sq" else slot, old)
     if slot == "prev":  # optax keeps the step that this gradient led to
         return slots["step_size"] * jnp.sign(x)
     if part.kind == "TraceState" and part.is_last:

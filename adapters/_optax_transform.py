@@ -70,14 +70,17 @@ def _check_blind(opt: Optimizer, grads: _Arrays) -> None:
             )
 
 
+def _probe(shape: Shape) -> Array:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)  # type: ignore[no-untyped-call]
+
+
 @lru_cache(maxsize=1024)
 def _reads_parameter(form: Form, shape: Shape) -> bool:
     def changes(param: Array, grad: Array, scalar: Array) -> Any:
         rule = form.bind(itertools.repeat(scalar))
         return _engine.changes(rule, param, grad, _engine.init(rule, grad))
 
-    array, scalar = (jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, ()))
-    jaxpr = jax.make_jaxpr(changes)(array, array, scalar).jaxpr
+    jaxpr = jax.make_jaxpr(changes)(_probe(shape), _probe(shape), _probe(())).jaxpr
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][0]
 
 
@@ -126,7 +129,7 @@ class WrappedState(NamedTuple):
         slots: For each slot, a tree like the parameters, with `MaskedNode` where one lacks it.
     """
 
-    count: Array  # type: ignore[assignment]
+    count: Array
     counts: Array
     slots: dict[str, Tree]
 
@@ -137,7 +140,7 @@ class WrappedState(NamedTuple):
             for name, x in by_name(arrays).items():
                 if x is not None:
                     slots.setdefault(name, {})[slot] = x
-        return as_jax({"step": self.count, "slots": slots, "counts": self.counts})  # type: ignore[no-any-return]
+        return dict(as_jax({"step": self.count, "slots": slots, "counts": self.counts}))
 
 
 class Wrapped:
@@ -173,8 +176,7 @@ class Wrapped:
         rules = {rule._split[0]: rule for rule in self._opt._walk() if isinstance(rule, Rule)}
         for rule, shape in itertools.product(rules.values(), [(1024,), (1024, 1024)]):
             with suppress(ValueError, TypeError):  # a rule may refuse the shape
-                probe = jax.ShapeDtypeStruct(shape, jnp.float32)
-                found += jax.eval_shape(partial(_engine.init, rule), probe)["slots"][""]
+                found += jax.eval_shape(partial(_engine.init, rule), _probe(shape))["slots"][""]
         return found
 
     def update(

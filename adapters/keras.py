@@ -85,7 +85,7 @@ def adopt(model: Any) -> tuple[Optimizer, dict[str, Array], State]:
         )
     kind = type(optimizer)
     # A subclass from elsewhere may compute anything.
-    is_known = kind.__module__.startswith(("keras.", "xpoptim.")) and kind_of(kind) is not None
+    is_known = kind.__module__.startswith(("keras.", "xpoptim.")) and kind_of(optimizer) is not None
     if not (is_known or kind is Wrapped):
         raise ValueError(f"adopt has no rule for {kind.__module__}.{kind.__name__}")
     if not optimizer.built:
@@ -107,7 +107,7 @@ def adopt(model: Any) -> tuple[Optimizer, dict[str, Array], State]:
         opt = described(
             optimizer, float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
         )
-        state = state_of(optimizer, {n: links(optimizer, i) for i, n in enumerate(variables)})
+        state = state_of(optimizer, links(optimizer, {n: i for i, n in enumerate(variables)}))
     if isinstance(optimizer, Stepped):
         undecayed = optimizer._memo.undecayed
     else:

@@ -11,10 +11,13 @@ from support import problem
 
 @pytest.fixture
 def keras_float64(x64):
-    before = keras.config.floatx()
+    # Layers take their dtype from the policy, which reads floatx only once.
+    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
     keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
     yield
-    keras.config.set_floatx(before)
+    keras.config.set_floatx(floatx)
+    keras.config.set_dtype_policy(policy)
 
 
 def mixed_problem(steps=100):
