@@ -1,5 +1,6 @@
 """The check against outside truth: replaying what the real frameworks did."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import count
@@ -12,6 +13,8 @@ from xpoptim.conformance._replay import replay
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._subjects import RULES, Subject
 from xpoptim.conformance._trials import Problem, Trial, blaming, is_per_array, not_run, why_eager
+
+_SAMPLE = 3
 
 
 class Recording(NamedTuple):
@@ -80,8 +83,11 @@ def recordings_of(subject: Subject) -> list[Recording]:
 
 
 def sample(recordings: Iterable[Recording]) -> list[Recording]:
-    """Return one recording from each dialect."""
-    return list({recording.case.dialect: recording for recording in recordings}.values())
+    """Return one recording from each of a few sources. One that has few rules comes first."""
+    pairs = {(Recording(case, {}).source, rules) for case, rules in _rules_by_case().items()}
+    sizes = Counter(source for source, _ in pairs)
+    by_source = {recording.source: recording for recording in recordings}
+    return [by_source[source] for source in sorted(by_source, key=sizes.__getitem__)[:_SAMPLE]]
 
 
 @cache

@@ -191,4 +191,4 @@ def _replayed(
     """
     wanted = [one for one in recordings if selection.wants("recordings", one.case.name)]
     in_full = library.name == "numpy" or path == "fused" or any(selection.patterns("recordings"))
-    return wanted if in_full else _recorded.sample(wanted)
+    return wanted if in_full or not wanted else _recorded.sample(wanted)

@@ -89,7 +89,7 @@ def _tables(report: Report, rows: Rows, width: int) -> Iterator[Table]:
         tallies = [Tally.of(cells[index]) for cells in rows.values()]
         entries = [Text(str(tally), _STYLES[tally.status]) for tally in tallies]
         columns.append([Text(f"{report.label(backend)}\n{path}"), *entries])
-    first = min(max(map(len, names)), width * 7 // 20)
+    first = min(max(map(len, names)), width * 3 // 10)
     while columns:
         table = Table(box=None, pad_edge=False, padding=(0, _GAP // 2))
         table.add_column(width=first, overflow="fold")

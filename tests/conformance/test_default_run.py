@@ -1,0 +1,43 @@
+"""The whole suite, once, as `xpoptim conformance` runs it."""
+
+import json
+import subprocess
+import sys
+
+from support import RULES
+
+from xpoptim.conformance._cases import load_cases
+from xpoptim.conformance._runner import DESCRIPTIONS
+
+FRAMEWORKS = {"PyTorch", "optax", "Keras", "MindSpore", "TensorLayer", "MXNet", "TVM", "Caffe2"}
+ADAPTERS = {"tensorlayer", "mindspore", "mxnet", "tvm", "torch", "optax", "keras"}
+COLUMNS = {
+    *((backend, "eager") for backend in ("numpy", "torch", "jax", "array_api_strict")),
+    *(("numpy", "fused"), ("torch", "fused"), ("jax", "jit")),
+}
+
+
+def test_the_default_run_passes_and_covers_everything(tmp_path):
+    command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "report.json").read_text())["results"]
+    passed = [result for result in results if result["status"] == "passed"]
+
+    def found(key, **where):
+        return {result[key] for result in passed if where.items() <= result.items()}
+
+    assert {(result["backend"], result["path"]) for result in passed} >= COLUMNS
+    assert found("dtype") == {"float64", "float32", "bfloat16", "float16"}
+    assert found("check") == DESCRIPTIONS.keys()
+    assert found("variant", check="adapters") == ADAPTERS
+    assert found("optimizer", check="recordings") == {rule.__name__ for rule in RULES}
+    assert found("variant", check="recordings") == {case.name for case in load_cases()}
+    for backend, _ in COLUMNS:
+        assert {
+            source.partition(" ")[0] for source in found("source", backend=backend)
+        } >= FRAMEWORKS
+    # A rule that stopped fusing would only be "not run" there, which fails nothing.
+    for backend, path in COLUMNS:
+        absent = found("optimizer") - found("optimizer", backend=backend, path=path)
+        assert absent == ({"Muon"} if path == "fused" else set())
