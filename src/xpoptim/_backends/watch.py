@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from xpoptim._backends import BACKENDS
 from xpoptim._backends.numpy import FACTS
 from xpoptim._typing import Array
 
@@ -24,13 +25,17 @@ def never(arrays: Sequence[Array]) -> bool:
 
 def watch(arrays: Sequence[Array]) -> Watch:
     """Return a test that passes only for arrays with the same description as these."""
-    types = list(map(type, arrays))
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if set(types) == {np.ndarray}:
+    types = set(map(type, arrays))
+    libraries = {getattr(BACKENDS.get(kind), "name", None) for kind in types}
+    if types == {np.ndarray}:
         return _comparing(FACTS, arrays)
-    if torch is not None and set(types) <= {torch.Tensor, torch.nn.Parameter} and types:
-        return _torch_guards(torch, arrays)
-    if jax is not None and len(set(types)) == 1 and isinstance(arrays[0], jax.Array):
+    if libraries == {"torch"}:
+        torch = sys.modules["torch"]
+        return (
+            _torch_guards(torch, arrays) if types <= {torch.Tensor, torch.nn.Parameter} else never
+        )
+    if libraries == {"JAX"} and len(types) == 1:
+        jax = sys.modules["jax"]
         return never if isinstance(arrays[0], jax.core.Tracer) else _jax_avals(jax, arrays)
     return never
 

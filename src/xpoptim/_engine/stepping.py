@@ -26,8 +26,10 @@ def step(
     opt: "PerArray", params: Tree, grads: Tree, state: State, *, inplace: bool = False
 ) -> tuple[Tree, State]:
     """Implement `Optimizer.step`."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    if (
+        "torch._dynamo" in sys.modules
+        and (torch := sys.modules["torch"]).compiler.is_dynamo_compiling()
+    ):
         # Dynamo can follow neither the planner nor a raw kernel, so the step runs between graphs.
         result: tuple[Tree, State] = torch.compiler.disable(_step)(
             opt, params, grads, state, inplace
