@@ -1,6 +1,7 @@
 """Time xpoptim against its peers, interleaved in one run. Run it with nothing else running."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 from benchmarks import report
@@ -21,6 +22,7 @@ def main():
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
 
+    warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch's own Adagrad
     args.out.mkdir(parents=True, exist_ok=True)
     results = []
     print(report.HEADER)

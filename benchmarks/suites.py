@@ -148,11 +148,6 @@ def on_jax():
 def clipping():
     """Global clipping against torch's, which works in place."""
     for workload, shapes in WORKLOADS.items():
-
-        def clip(backend, inplace, shapes=shapes):
-            run = partial(xo.clip_by_global_norm, max_norm=1.0, inplace=inplace)
-            return Contender(run, partial(arrays, backend, shapes))
-
         holders = arrays("torch", shapes)
 
         def with_gradients(holders=holders, shapes=shapes):
@@ -161,8 +156,10 @@ def clipping():
             return holders
 
         peer = Contender(partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0), with_gradients)
-        contenders = {way: clip(way.lower(), True) for way in WAYS[:2]}
-        contenders |= {f"{way}, pure": clip(way.lower(), False) for way in WAYS[:2]}
+        clip = partial(xo.clip_by_global_norm, max_norm=1.0)
+        contenders = {
+            way: Contender(clip, partial(arrays, way.lower(), shapes)) for way in WAYS[:2]
+        }
         timings = race(contenders | {"clip_grad_norm_": peer}, ROUNDS[workload])
         yield Result(f"{workload}, clipping", tuple(contenders), "clip_grad_norm_", 1.0, timings)
 

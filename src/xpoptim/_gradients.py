@@ -168,11 +168,6 @@ def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict
     return first or NUMPY, found
 
 
-def _factor(xp: Namespace, norm: Array, limit: Any) -> Array:
-    # A NaN norm takes the second branch, so that it reaches every gradient.
-    return xp.where(norm <= limit, 1.0, limit / xp.where(norm == 0, 1.0, norm))
-
-
 class _Measured(NamedTuple):
     kernels: Norms
     arrays: list[Array]
@@ -188,7 +183,7 @@ def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
     if kernels is None or total is None or not math.isfinite(total):
         return None
     norm = math.sqrt(total)
-    return _Measured(kernels, arrays, norm, float(_factor(np, np.float64(norm), limit)))
+    return _Measured(kernels, arrays, norm, 1.0 if norm <= limit else limit / norm)
 
 
 def _clipped(
@@ -204,7 +199,9 @@ def _clipped(
     with np.errstate(all="ignore"), backend.on_device(arrays[0]):
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
         norm = _norm(xp, summed)
-        factor = xp.array(_factor(xp, norm, xp.number(limit)))
+        limit = xp.number(limit)
+        # A NaN norm takes the second branch, so that it reaches every gradient.
+        factor = xp.array(xp.where(norm <= limit, 1.0, limit / xp.where(norm == 0, 1.0, norm)))
         wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in arrays]
         products = backend.scaled(wide, factor)
         for (position, grad), x, scaled in zip(found.items(), arrays, products, strict=True):

@@ -1,6 +1,7 @@
 """PyTorch."""
 
 import ctypes
+import mmap
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from xpoptim._typing import Array, DType
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
+_HUGE = 1 << 22  # bytes
 _LAYOUT = attrgetter("layout")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
 
@@ -64,6 +66,14 @@ def _openmp() -> Callable[[int, int, int, int], None] | None:
         return prototype(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
     except (AttributeError, OSError):
         return None
+
+
+def _prefer_huge_pages(address: int, size: int) -> None:
+    """Ask what NumPy asks for its large arrays. Small pages' faults take longer than a step."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        span = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def _sign(x: Array) -> Array:
@@ -186,7 +196,10 @@ class Torch(Backend):
         return x.clone()
 
     def empty_like(self, x: Array) -> Array:
-        return torch.empty_like(x)
+        new = torch.empty_like(x)
+        if new.nbytes >= _HUGE and new.is_cpu and type(new) is torch.Tensor:
+            _prefer_huge_pages(new.data_ptr(), new.nbytes)
+        return new
 
     def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
         if _has_dtensor(arrays):

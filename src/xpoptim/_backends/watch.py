@@ -41,12 +41,20 @@ def watch(arrays: Sequence[Array]) -> Watch:
 
 
 def _comparing(facts: Callable[[Array], Any], arrays: Sequence[Array]) -> Watch:
-    types, known = list(map(type, arrays)), list(map(facts, arrays))
-    return lambda new: list(map(type, new)) == types and all(map(eq, map(facts, new), known))
+    """`facts` must include the type."""
+    known = list(map(facts, arrays))
+
+    def fits(new: Sequence[Array]) -> bool:
+        try:
+            return len(new) == len(known) and all(map(eq, map(facts, new), known))
+        except AttributeError:  # another kind of thing altogether
+            return False
+
+    return fits
 
 
 def _jax_avals(jax: Any, arrays: Sequence[Array]) -> Watch:
-    same = _comparing(attrgetter("aval", "sharding"), arrays)
+    same = _comparing(attrgetter("__class__", "aval", "sharding"), arrays)
     is_deleted, x64 = type(arrays[0]).is_deleted, jax.config.jax_enable_x64
     return lambda new: (
         same(new) and not any(map(is_deleted, new)) and jax.config.jax_enable_x64 == x64

@@ -9,6 +9,7 @@ from xpoptim._backends.watch import Watch, watch
 from xpoptim._typing import Array
 
 T = TypeVar("T")
+_WATCHED = 4  # models with the same names that can take turns without being described again
 
 
 def cached(key: Hashable, arrays: Sequence[Array], make: Callable[[], T]) -> T:
@@ -21,7 +22,7 @@ def cached(key: Hashable, arrays: Sequence[Array], make: Callable[[], T]) -> T:
     if not exact:
         value = make()
         exact[:] = [(watch(arrays), value)]
-    latest[:] = exact
+    latest[:] = [exact[0], *(other for other in latest if other is not exact[0])][:_WATCHED]
     return exact[0][1]  # type: ignore[no-any-return]
 
 

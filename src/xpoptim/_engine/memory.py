@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import add, lt
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from xpoptim._backends import Backend, Layout, backend_of
 from xpoptim._engine.call import Call, Ints, Leaf
 
+_FEW = 64  # arrays, up to which plain Python is quicker than NumPy
 NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
 
 
@@ -35,6 +37,7 @@ class Memory:
         self._positions = np.array([p for group in self._readers.values() for p in group], int)
         spans = [self._layouts[position].span() for position in self._positions]
         self._spans = np.array(spans, np.int64).reshape(-1, 2).T.copy()
+        self._firsts, self._lasts = self._spans.tolist()
         self._in_order = self._positions.tolist() == list(range(len(call.arrays)))
         self._writes = np.isin(self._positions, list(self._written))
         self._verified: tuple[list[int] | None, Ints] = (None, self._spans)
@@ -54,18 +57,28 @@ class Memory:
         if not self._in_order:
             call.addresses = np.zeros(len(arrays), np.int64)
             call.addresses[self._positions] = bases
-        # Spans are apart exactly if their starts and ends, each sorted alone, alternate.
-        spans = bases + self._spans
-        spans.sort()
-        if found and spans[0, 0] < NEAR_NULL:
+        lowest, meet = self._survey(found, bases)
+        if lowest < NEAR_NULL:
             for position in self._positions[bases < NEAR_NULL]:
                 self._refuse_freed(position, arrays[position])
-        if self._inplace and np.count_nonzero(spans[0, 1:] < spans[1, :-1]):
+        if self._inplace and meet:
             self._refuse_overlaps(bases, call.addresses)
-        if 0 in found:
+        if lowest < NEAR_NULL and 0 in found:
             return False
         self._verified = (found, call.addresses)
         return True
+
+    def _survey(self, found: list[int], bases: Ints) -> tuple[int, bool]:
+        """Return the lowest address, and whether any two spans meet.
+
+        Spans are apart exactly if their starts and their ends, each sorted alone, alternate.
+        """
+        if len(found) > _FEW:
+            spans = bases + self._spans
+            spans.sort()
+            return spans[0, 0], bool((spans[0, 1:] < spans[1, :-1]).any())
+        starts, ends = sorted(map(add, found, self._firsts)), sorted(map(add, found, self._lasts))
+        return (starts[0], any(map(lt, starts[1:], ends))) if found else (NEAR_NULL, False)
 
     def _refuse_freed(self, position: int, x: Any) -> None:
         leaf = self._leaves[position]

@@ -47,8 +47,10 @@ class Norms:
 
     def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
         """Return the total, or None if an array turns out to have no memory."""
-        addresses = np.array(self.backend.addresses(arrays), np.int64)
-        for position in np.flatnonzero((addresses < NEAR_NULL) & self._filled):
+        found = self.backend.addresses(arrays)
+        addresses = np.array(found, np.int64)
+        doubtful = min(found) < NEAR_NULL
+        for position in np.flatnonzero((addresses < NEAR_NULL) & self._filled) if doubtful else ():
             if self.backend.is_freed(arrays[position]):
                 raise ValueError("the storage of a gradient has been freed")
             if not addresses[position]:
@@ -56,7 +58,8 @@ class Norms:
         total = 0.0
         for positions, squares, _ in self._groups:
             totals, sources = np.empty(len(positions)), addresses[positions].repeat(2)
-            targets = np.arange(len(positions)) * totals.itemsize + NUMPY.addresses([totals])[0]
+            (first,) = NUMPY.addresses([totals])
+            targets = np.arange(first, first + totals.nbytes, totals.itemsize, np.int64)
             squares.start((0,), 0, sources, targets, (arrays, totals))()
             total += sum(totals.tolist())
         return total

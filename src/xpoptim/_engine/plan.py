@@ -31,6 +31,7 @@ class Plan:
     """
 
     def __init__(self, call: Call, mode: str) -> None:
+        self._mode = mode
         self._leaves = list(leaves_of(call))
         self._counters = Counters(self._leaves, call)
         self._memory: Memory | None = None
@@ -62,7 +63,11 @@ class Plan:
         """Take the step. Nothing is written until every check and every `prepare` has passed."""
         if self._memory is None:
             self._memory = self._check_memory(call)
-        if not self._memory.locate(call) and any(r.path == "fused" for r in self.routes.values()):
+        if (
+            not self._memory.locate(call)
+            and any(r.path in ("fused", "rows") for r in self.routes.values())
+            and self._mode != "hollow"
+        ):
             Plan(call, "hollow").run(call)
             return
         count = self._counters.prepare(call)

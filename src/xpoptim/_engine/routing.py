@@ -45,9 +45,9 @@ def choose(leaf: Leaf, call: Call, counts_on_host: bool, mode: str) -> Route | N
     arrays = leaf.take(call)
     if leaf.backend.any_sharded(arrays):
         return _sharded_route(leaf, call, *_target(leaf, call, counts_on_host, mode))
-    if leaf.index in call.sparse:
-        return _sparse_route(leaf, call)
     target, reason = _target(leaf, call, counts_on_host, mode)
+    if leaf.index in call.sparse:
+        return _sparse_route(leaf, call, target)
     if target == "eager":
         return eager(reason)
     if target == "jit":
@@ -134,7 +134,7 @@ def missing_compiler() -> str | None:
     return None
 
 
-def _sparse_route(leaf: Leaf, call: Call) -> Route | None:
+def _sparse_route(leaf: Leaf, call: Call, target: Target) -> Route | None:
     lazy = call.sparse[leaf.index].lazy
     by_rows = (
         call.outline.inplace
@@ -143,8 +143,21 @@ def _sparse_route(leaf: Leaf, call: Call) -> Route | None:
         and sparsity.is_elementwise(leaf.graph)
     )
     if by_rows and (lazy or _rests(leaf, call)):
-        return Route(Rows, "rows", "only the rows that the gradient lists are touched")
+        reason = "only the rows that the gradient lists are touched"
+        if target != "cpu" or not _row_major(leaf, call) or missing_compiler() is not None:
+            return Route(Rows, "rows", reason)
+        from xpoptim._engine.runners.rows_cpu import RowsKernel
+
+        return Route(RowsKernel, "rows", f"{reason}, by a compiled CPU kernel", leaf.index)
     return eager("a lazy step, masked to the rows that the gradient lists") if lazy else None
+
+
+def _row_major(leaf: Leaf, call: Call) -> bool:
+    """Tell whether each row of each written array is one block, as it is in the gradient's copy."""
+    shape = tuple(call.arrays[leaf.index].shape)
+    order = tuple(axis for axis in reversed(range(len(shape))) if shape[axis] > 1)
+    layouts = (leaf.backend.layout(call.arrays[position]) for position in leaf.written)
+    return all(x is not None and x.shape == shape and x.order() == order for x in layouts)
 
 
 def _rests(leaf: Leaf, call: Call) -> bool:

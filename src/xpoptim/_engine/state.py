@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xpoptim._backends import FLOATS, NUMPY, Backend, backend_of
-from xpoptim._engine.advance import new_slots
+from xpoptim._engine.advance import new_slots, traced_slots
 from xpoptim._engine.checks import check_parameter, owner, spec_of
+from xpoptim._engine.form import Form
 from xpoptim._engine.model import Model
 from xpoptim._messages import parameter, type_name
 from xpoptim._typing import Array, DType, Slots, State, Tree
@@ -99,8 +100,8 @@ def init(
             if held is not None and (kept or not held or not fresh):
                 counts[name] = old_counts[name]
             slots[name] = {
-                key: _stored(name, param, kept.get(key, x), key not in kept, state_dtype)
-                for key, x in fresh.items()
+                key: _stored(name, param, x, state_dtype)
+                for key, x in (_separate(form, backend, param, fresh) | kept).items()
             }
             if FLOATS[backend.dtype_name(param)] > 2:
                 residuals.pop(name, None)
@@ -117,13 +118,24 @@ def _fitting(held: Slots, fresh: Slots) -> Slots:
     return common if fits else {}
 
 
-def _stored(name: str, param: Array, slot: Array, is_new: bool, state_dtype: DType) -> Array:
+def _separate(form: Form, backend: Backend, param: Array, slots: Slots) -> Slots:
+    """Return new slots that share no memory with each other, the parameter or anything else."""
+    if traced_slots(form, spec_of(param)[1], backend.working_dtype(param)) is None:
+        return {key: owner(x, f"slot {key!r}").copy(x) for key, x in slots.items()}
+    # The rule used only known functions, which return a new array or else their argument.
+    separate: Slots = {}
+    for key, x in slots.items():
+        separate[key] = backend.result(x, [param, *separate.values()])
+    return separate
+
+
+def _stored(name: str, param: Array, slot: Array, state_dtype: DType) -> Array:
     backend = owner(slot, f"a slot of {parameter(name)}")
     dtype, shape = spec_of(slot)
     # A 0-d slot costs no memory, and is often a running product that needs its digits.
     if state_dtype is not None and dtype in FLOATS and (shape or not param.shape):
-        slot = backend.astype(slot, _float_dtype(backend, state_dtype))
-    return backend.copy(slot) if is_new else slot
+        return backend.astype(slot, _float_dtype(backend, state_dtype))
+    return slot
 
 
 def _float_dtype(backend: Backend, dtype: DType) -> DType:

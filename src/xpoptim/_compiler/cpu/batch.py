@@ -32,6 +32,9 @@ class _Job:
         self._fields[[Job.CHUNKS, Job.UNIFORMS, Job.PARTIALS]] = tables
         (self.address,) = addresses([self._fields])
 
+    def shorten(self, tensors: int, chunks: Any) -> None:
+        self._fields[Job.TENSOR_COUNT], self._fields[Job.CHUNK_COUNT] = tensors, chunks
+
     def point_at(self, sources: Table, targets: Table) -> None:
         self.sources, self.targets = sources, targets
         self._fields[Job.SOURCES], self._fields[Job.TARGETS] = addresses([sources, targets])
@@ -62,7 +65,13 @@ class Batch:
         self._uniforms[:, self._t + 1] = lengths
 
     def start(
-        self, scalars: tuple[float, ...], t: Any, sources: Table, targets: Table, owners: object
+        self,
+        scalars: tuple[float, ...],
+        t: Any,
+        sources: Table,
+        targets: Table,
+        owners: object,
+        used: int | None = None,
     ) -> Callable[[], None]:
         """Run the passes that only read, and return the function that writes.
 
@@ -70,6 +79,7 @@ class Batch:
             sources: Each tensor's input addresses, as a C-ordered int64 table.
             targets: Its output addresses, likewise.
             owners: Whatever keeps that memory alive.
+            used: How many of the tensors there are this time, for a graph with no reduction.
         """
         try:
             job = self._idle.pop()
@@ -80,6 +90,8 @@ class Batch:
         job.uniforms[:, self._t] = t
         if sources is not job.sources or targets is not job.targets:
             job.point_at(sources, targets)
+        if used is not None:
+            job.shorten(used, np.searchsorted(self._chunks[:, 0], used))
         for stage in self._stages[:-1]:
             self._run(stage, job, owners)
             self._combine(stage.work, job.partials, job.uniforms)
