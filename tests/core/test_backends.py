@@ -57,14 +57,14 @@ def test_jit_and_scan(x64):
 
 
 def test_many_jax_parameters_each_get_their_own_count():
-    opt, names = xo.Adam(0.1), [f"p{i}" for i in range(12)]
+    opt, names = xo.Adam(0.1), [f"p{i}" for i in range(70)]
     params = {name: jnp.zeros(2) for name in names}
     state = opt.init(params)
     for start in (8, 3, 0):
         grads = {name: jnp.ones(2) if i >= start else None for i, name in enumerate(names)}
         params, state = opt.step(params, grads, state)
     assert [x[0] for x in host(params).values()] == pytest.approx(
-        [-0.1] * 3 + [-0.2] * 5 + [-0.3] * 4
+        [-0.1] * 3 + [-0.2] * 5 + [-0.3] * 62
     )
 
 

@@ -1,5 +1,6 @@
 """The eager path under `jax.jit`, with scalars as inputs so that new values never recompile."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, islice
@@ -18,8 +19,6 @@ from xpoptim._typing import Array
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 """What tracing raises for a rule that works, but only on concrete arrays."""
-
-_FEW = 8
 
 
 class Jitted:
@@ -60,19 +59,27 @@ class Jitted:
     def _update_all(
         self, written: list[Array], grads: list[Array], counts: Array, traced: Any, vector: Array
     ) -> list[Array]:
-        counts = counts[np.array([leaf.count for leaf in self._leaves])]
-        rows = _row_numbers(counts)
-        remaining, calls, kinds = iter(written), [], {}
-        for leaf, grad, row in zip(self._leaves, grads, rows, strict=True):
+        remaining, kinds = iter(written), defaultdict(list)
+        for leaf, grad in zip(self._leaves, grads, strict=True):
             param, *slots = islice(remaining, len(leaf.written))
             arrays = [param, grad, *slots]
-            calls.append((leaf.rule, leaf.slot_names, arrays, traced[leaf.rule], vector, row))
-            kinds[leaf.rule, *((x.shape, x.dtype) for x in arrays)] = calls[-1]
-        blank = jax.numpy.zeros((len(counts), len(vector)), vector.dtype)
-        for arguments in kinds.values():
-            self._one.trace(*arguments, blank)  # finds out what the table has to hold
+            kinds[leaf.rule, *((x.shape, x.dtype) for x in arrays)].append((leaf, arrays))
+        members = [member for kind in kinds.values() for member in kind]
+        counts = counts[np.array([leaf.count for leaf, _ in members])]
+        rows = _row_numbers(counts, list(map(len, kinds.values())))
+
+        def arguments(leaf: Leaf, arrays: list[Array]) -> tuple[Any, ...]:
+            return leaf.rule, leaf.slot_names, arrays, traced[leaf.rule], vector
+
+        blank = jax.ShapeDtypeStruct((len(counts), len(vector)), vector.dtype)
+        for kind in kinds.values():  # finds out what the table has to hold
+            self._one.trace(*arguments(*kind[0]), rows[0], blank)
         table = self._tape.table(counts, vector)
-        return [new for arguments in calls for new in self._one(*arguments, table)]
+        results = {
+            leaf.index: self._one(*arguments(leaf, arrays), row, table)
+            for (leaf, arrays), row in zip(members, rows, strict=True)
+        }
+        return [new for leaf in self._leaves for new in results[leaf.index]]
 
     def _update_one(
         self,
@@ -97,19 +104,29 @@ class Jitted:
         return [xp.array(x) for x in advance(bound, xp, t, slot_names, arrays, self._additive)]
 
 
-def _row_numbers(counts: Array) -> list[Any]:
+def _row_numbers(counts: Array, kinds: list[int]) -> list[Any]:
     """Return 0, 1, 2, ..., one for each count, in a way that keeps compilation short.
 
     XLA compiles equal kernels once, but a constant row number would make each parameter's kernel
-    different: seven times the compile time for a hundred parameters. So each number comes from the
-    last by a remainder that changes nothing, which XLA can neither fold nor fuse. On an accelerator
-    that would cost a launch per parameter on every step, so there they stay constants.
+    different: seven times the compile time for a hundred parameters. So among parameters of one
+    kind, a number comes from an earlier one by a remainder that changes nothing, which XLA can
+    neither fold nor fuse. Each remainder is a small kernel, so a large kind takes one per block,
+    and has a kernel for each place in a block. On an accelerator a remainder would cost a launch
+    on every step, so there the numbers stay constants.
+
+    Args:
+        kinds: The number of parameters of each kind, which have consecutive rows.
     """
     total = len(counts)
-    if total <= _FEW or jax.default_backend() != "cpu":
+    if max(kinds) <= 2 or jax.default_backend() != "cpu":
         return list(np.arange(total, dtype=np.uint32))
     modulus = jax.numpy.maximum(counts[0], total).astype(np.uint32)
-    rows = [jax.lax.rem(modulus, modulus)]
-    for _ in range(total - 1):
-        rows.append(jax.lax.rem(jax.lax.add(rows[-1], np.uint32(1)), modulus))
+    rows: list[Any] = []
+    for size in kinds:
+        block, base = min(max(size // 32, 1), 8), np.uint32(len(rows))
+        for position in range(size):
+            offset = np.uint32(position % block)
+            if not offset and size > 1:
+                base = jax.lax.rem(base + np.uint32(block if position else 0), modulus)
+            rows.append(base + offset if offset else base)
     return rows

@@ -84,6 +84,9 @@ class Tape:
                 values[: len(self._in_vector)] = [float(nodes[i]) for i in self._in_vector]
                 vector = values.astype(JAX.widest_float(None))
             self._last = (scalars, vector)
+        elif isinstance(vector, np.ndarray):  # it is not changing, so stop sending it every time
+            with jax.ensure_compile_time_eval():
+                self._last = (scalars, jnp.asarray(vector))
         return vector
 
 
