@@ -27,6 +27,7 @@ check-install: .venv/ready  ## every way to install, in clean environments outsi
 
 bench: .venv/ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
+	$(if $(SUITES),,$(BIN)/python -m benchmarks.foreach)
 
 gpu:  ## conformance and the benchmark on a CUDA GPU, with the libraries that $(PYTHON) has
 	$(PYTHON) -m benchmarks.gpu

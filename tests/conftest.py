@@ -6,6 +6,8 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Several test processes share the cores, so torch's idle threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture

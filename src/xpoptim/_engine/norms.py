@@ -22,7 +22,7 @@ def _graphs(dtype: str, working: str) -> tuple[Graph, Graph]:
     xp = Tracer((2,), working, scalars=1)
     x = xp.array(0, dtype, (2,))
     wide = xp.astype(x, working)
-    scaling = xp.graph([(x, wide * xp.scalars[0])])
+    scaling = xp.graph([(x, xp.multiply(wide, xp.scalars[0]))])
     total = xp.sum(xp.square(xp.astype(wide, "float64")))  # float32 would overflow from 2e19 on
     return xp.graph([(xp.array(1, "float64", ()), total)]), scaling
 
@@ -51,7 +51,7 @@ class Norms:
         addresses = np.array(found, np.int64)
         doubtful = min(found) < NEAR_NULL
         for position in np.flatnonzero((addresses < NEAR_NULL) & self._filled) if doubtful else ():
-            if self.backend.is_freed(arrays[position]):
+            if self.backend.is_freed(arrays[int(position)]):
                 raise ValueError("the storage of a gradient has been freed")
             if not addresses[position]:
                 return None
@@ -59,7 +59,7 @@ class Norms:
         for positions, squares, _ in self._groups:
             totals, sources = np.empty(len(positions)), addresses[positions].repeat(2)
             (first,) = NUMPY.addresses([totals])
-            targets = np.arange(first, first + totals.nbytes, totals.itemsize, np.int64)
+            targets = np.arange(first, first + totals.nbytes, totals.itemsize, dtype=np.int64)
             squares.start((0,), 0, sources, targets, (arrays, totals))()
             total += sum(totals.tolist())
         return total

@@ -71,7 +71,7 @@ class Jitted:
         def arguments(leaf: Leaf, arrays: list[Array]) -> tuple[Any, ...]:
             return leaf.rule, leaf.slot_names, arrays, traced[leaf.rule], vector
 
-        blank = jax.ShapeDtypeStruct((len(counts), len(vector)), vector.dtype)
+        blank = np.zeros((len(counts), len(vector)), vector.dtype)
         for kind in kinds.values():  # finds out what the table has to hold
             self._one.trace(*arguments(*kind[0]), rows[0], blank)
         table = self._tape.table(counts, vector)
@@ -123,7 +123,8 @@ def _row_numbers(counts: Array, kinds: list[int]) -> list[Any]:
     modulus = jax.numpy.maximum(counts[0], total).astype(np.uint32)
     rows: list[Any] = []
     for size in kinds:
-        block, base = min(max(size // 32, 1), 8), np.uint32(len(rows))
+        block = min(max(size // 32, 1), 8)
+        base: Array = np.uint32(len(rows))
         for position in range(size):
             offset = np.uint32(position % block)
             if not offset and size > 1:

@@ -74,7 +74,7 @@ class Tape:
         return jnp.concatenate([*(column[:, None] for column in columns), unused], axis=1)
 
     def vector(self, scalars: tuple[float, ...]) -> Array:
-        """Compute the vector for one step."""
+        """Compute the vector for one step. It stays NumPy's: JAX would tie it to one mesh."""
         key, vector = self._last
         if key != scalars:
             host, values = EagerNamespace(NUMPY, None, "float64"), np.zeros(self.capacity)
@@ -84,9 +84,6 @@ class Tape:
                 values[: len(self._in_vector)] = [float(nodes[i]) for i in self._in_vector]
                 vector = values.astype(JAX.widest_float(None))
             self._last = (scalars, vector)
-        elif isinstance(vector, np.ndarray):  # it is not changing, so stop sending it every time
-            with jax.ensure_compile_time_eval():
-                self._last = (scalars, jnp.asarray(vector))
         return vector
 
 
