@@ -16,6 +16,7 @@ from xpoptim._compiler.graph import REDUCTIONS, Graph, Node
 from xpoptim._compiler.passes import Pass
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
+_AHEAD = 512  # bytes to prefetch; it pays most where much arithmetic lies between loads
 _FOLDS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
@@ -90,6 +91,7 @@ class _Emitter:
             targets = [self._target(tensor, column) for column in range(len(self.outputs))]
             length = w.let(f"sub i64 {stop}, {start}")
             tail = w.let(f"sub i64 {stop}, {w.let(f'urem i64 {length}, {lanes}')}")
+            tail = self._unless_roots(tail, start, row)
             totals = [
                 self._elements(first, last, width, row, sources, targets)
                 for first, last, width in ((start, tail, lanes), (tail, stop, 1))
@@ -100,6 +102,20 @@ class _Emitter:
                 for lane in range(lanes):
                     total = w.apply(_FOLDS[self.nodes[index].op][0], total, w.lane(vector, lane))
                 w.store(total, partials, column)
+
+    def _is_uniform_power(self, node: Node) -> bool:
+        return node.op == "pow" and not self.nodes[node.args[1]].full
+
+    def _unless_roots(self, tail: str, start: str, row: str) -> str:
+        """Return where the scalar loop begins: at the start, if some power is no square root.
+
+        Other powers are library calls, which gain nothing from vectors. Kept out of the vector
+        loop, they cannot make it spill its registers.
+        """
+        for node in filter(self._is_uniform_power, (self.nodes[i] for i in self.one.full)):
+            is_half = self.w.is_half(self._spread(node.args[1], ELEMENT[node.dtype], row, 1))
+            tail = self.w.let(f"select i1 {is_half}, i64 {tail}, i64 {start}")
+        return tail
 
     def _elements(
         self, start: str, stop: str, lanes: int, row: str, sources: list[str], targets: list[str]
@@ -115,6 +131,8 @@ class _Emitter:
                 node = nodes[index]
                 if node.op == "array":
                     values[index] = w.load(sources[node.value], ELEMENT[node.dtype], i, lanes)
+                    if lanes > 1:
+                        w.prefetch(w.pointer(sources[node.value], ELEMENT[node.dtype], i), _AHEAD)
                     continue
                 args = [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
                 values[index] = self._compute(node, args)
@@ -129,8 +147,8 @@ class _Emitter:
 
     def _compute(self, node: Node, args: list[Value]) -> Value:
         w = self.w
-        if node.op == "pow" and not self.nodes[node.args[1]].full:
-            return w.power(*args)
+        if self._is_uniform_power(node):
+            return w.power(*args) if args[0].lanes == 1 else w.apply("sqrt", args[0])
         if node.op != "astype":
             return w.apply(node.op, *args)
         if args[0].element == "i16":

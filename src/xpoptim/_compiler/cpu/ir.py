@@ -129,6 +129,12 @@ class Writer:
     def store(self, x: Value, base: str, index: str | int) -> None:
         self.line(f"store {x}, ptr {self.pointer(base, x.element, index)}, align 1")
 
+    def prefetch(self, pointer: str, ahead: int) -> None:
+        """Ask for the memory `ahead` bytes on. It cannot fault, even past the end of an array."""
+        self._declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        at = self.pointer(pointer, "i8", ahead)
+        self.line(f"call void @llvm.prefetch.p0(ptr {at}, i32 0, i32 3, i32 1)")
+
     def resize(self, x: Value, element: str) -> Value:
         """Convert between bool, float and double."""
         if x.element == element:
@@ -171,13 +177,13 @@ class Writer:
         self._declarations.add(f"declare {a.type} {name}({', '.join(x.type for x in args)})")
         return a._replace(text=self.let(f"call {a.type} {name}({', '.join(map(str, args))})"))
 
+    def is_half(self, x: Value) -> str:
+        return self.let(f"extractelement {self.compare('oeq', x, 0.5)}, i32 0")
+
     def power(self, base: Value, exponent: Value) -> Value:
-        """Raise to a uniform power. The commonest, 0.5, is a vector instruction, not a call."""
+        """Raise to a uniform power. The commonest, 0.5, is a square root, as it is in NumPy."""
         root, general, done = (self.name("power") for _ in range(3))
-        is_half = self.compare("oeq", self.lane(exponent, 0), 0.5)
-        self.line(
-            f"br i1 {self.let(f'extractelement {is_half}, i32 0')}, label %{root}, label %{general}"
-        )
+        self.line(f"br i1 {self.is_half(exponent)}, label %{root}, label %{general}")
         arms = []
         for label, op, args in ((root, "sqrt", [base]), (general, "pow", [base, exponent])):
             self.label(label)
