@@ -148,7 +148,8 @@ class AdaGrad(Optimizer):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         given = bound(like.AdaGrad, args, keywords)
         rate, scheduler = given["learning_rate"], given["lr_scheduler"]
-        plain = dict(given, learning_rate=as_rate(rate), param_idx2name=None, param_dict=None)
+        plain: dict[str, Any] = given | {"param_idx2name": None, "param_dict": None}
+        plain["learning_rate"] = as_rate(rate)
         self._initial = like.AdaGrad(**plain).replace(lr=0.0)
         self.lr = 0.01 if rate is None and scheduler is None else rate
         self.lr_scheduler = None if scheduler is None else like._rebased(scheduler, rate)
