@@ -1,11 +1,12 @@
 """Different optimizers for different parameters."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+from xpoptim._gradients import Clipped
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer, refuse_unknown_fields
 from xpoptim._rule import PerArray, Rule
@@ -34,6 +35,9 @@ class Groups(PerArray):
         default: The optimizer for what is left. Without it, anything left is an error.
         require_match: Whether `init` refuses a pattern that matches nothing, as a likely typo.
 
+    A `Clipped` member takes one norm for each entry that it stands in. Under a function, the
+    parameters that get equal members share a norm.
+
     >>> import numpy as np, xpoptim as xo
     >>> opt = xo.Groups({"*.bias": xo.SGD(1.0), "embed.*": None}, default=xo.SGD(0.25))
     >>> params = {name: np.ones(()) for name in ("fc.weight", "fc.bias", "embed.weight")}
@@ -55,10 +59,12 @@ class Groups(PerArray):
                 if not isinstance(pattern, str):
                     raise TypeError(f"Groups: a pattern must be a string, found {pattern!r}")
                 _check_member(member, f"the optimizer for {pattern!r}")
-        elif not callable(self.members):
+        elif not callable(self.members) or isinstance(self.members, type):
             raise TypeError(f"Groups needs a dict or a function, found {type_name(self.members)}")
         elif self.default is not _UNSET or self.by_ndim:
             raise TypeError("Groups takes neither default nor by_ndim beside a function")
+        if not isinstance(self.by_ndim, Mapping):
+            raise TypeError(f"Groups: by_ndim must be a dict, found {type_name(self.by_ndim)}")
         self.__dict__["by_ndim"] = dict(self.by_ndim)
         for ndim, member in self.by_ndim.items():
             if not isinstance(ndim, int):
@@ -74,7 +80,7 @@ class Groups(PerArray):
                 if not isinstance(member, Rule):
                     _check_member(member, f"the optimizer chosen for {parameter(name)}")
             if isinstance(self.members, _Changed) and any(chosen):
-                refuse_unknown_fields("Groups", dict(self.members.changes), filter(None, chosen))
+                refuse_unknown_fields("Groups", self.members.unclaimed, filter(None, chosen))
             return chosen
         options = [*self.members.values(), _UNSET if self.by_ndim else self.default]
         chosen = list(map(options.__getitem__, _first_matches(tuple(self.members), tuple(names))))
@@ -86,7 +92,9 @@ class Groups(PerArray):
                     raise ValueError(f"{what} matches no pattern, and Groups has no default")
         return chosen
 
-    def _nested(self, chosen: list[Any]) -> Iterator[tuple[PerArray, list[int]]]:
+    def _nested(
+        self, names: Sequence[str], params: Sequence[Array], chosen: list[Any]
+    ) -> Iterator[tuple[PerArray, list[int]]]:
         """Yield each member that is more than a rule, with the positions of its parameters."""
         if all(kind is type(None) or issubclass(kind, Rule) for kind in set(map(type, chosen))):
             return
@@ -94,11 +102,22 @@ class Groups(PerArray):
         for position, member in enumerate(chosen):
             if member is not None and not isinstance(member, Rule):
                 shares.setdefault(member, []).append(position)
-        yield from shares.items()
+        for member, share in shares.items():
+            if not isinstance(self.members, Mapping) or not may_clip(member):
+                yield member, share
+                continue
+            # Two entries are two norms, even while their optimizers happen to be equal.
+            matches = _first_matches(tuple(self.members), tuple(names))
+            entries: dict[tuple[int, int | None], list[int]] = {}
+            for position in share:
+                match, ndim = matches[position], len(params[position].shape)
+                by_ndim = match == len(self.members) and ndim in self.by_ndim
+                entries.setdefault((match, ndim if by_ndim else None), []).append(position)
+            yield from ((member, entry) for entry in entries.values())
 
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
         rules = self._choose(names, params)
-        for member, share in self._nested(rules):
+        for member, share in self._nested(names, params, rules):
             inner = member._assign(_pick(names, share), _pick(params, share))
             for position, rule in zip(share, inner, strict=True):
                 rules[position] = rule
@@ -108,7 +127,7 @@ class Groups(PerArray):
         self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
     ) -> list[Array]:
         grads = list(grads)
-        for member, share in self._nested(self._choose(names, params)):
+        for member, share in self._nested(names, params, self._choose(names, params)):
             inner = member._condition(
                 _pick(names, share), _pick(params, share), _pick(grads, share), step
             )
@@ -122,33 +141,63 @@ class Groups(PerArray):
             if not any(fnmatchcase(name, pattern) for name in names):
                 hint = suggest(pattern, names)
                 raise ValueError(f"Groups: the pattern {pattern!r} matches no parameter.{hint}")
-        for member, _ in self._nested(self._choose(names, params)):
+        for member, _ in self._nested(names, params, self._choose(names, params)):
             member._check_model(names, params)
 
-    def _replace(self, changes: dict[str, Any]) -> "Groups":
+    def replace(self, **changes: Any) -> Self:
+        refuse_unknown_fields(type(self).__name__, changes, [self])
+        return self._replace(_Changes(changes, claimed=()))
+
+    def _replace(self, changes: dict[str, Any]) -> Self:
+        # Changes that come from above, and not through Groups, have come through Clipped.
+        above = changes.claimed if isinstance(changes, _Changes) else Clipped._fields
+        claimed = {*above, *(key for member in self._walk() for key in member._fields)}
+        copy = super()._replace(_Changes(changes, claimed))
+        select = copy.members
         inner = {key: value for key, value in changes.items() if key not in self._fields}
-        if isinstance(self.members, Mapping) or not inner:
-            return super()._replace(changes)
-        select = changes.get("members", self.members)
-        if isinstance(select, _Changed):
-            inner = dict(select.changes) | inner
-            select = select.select
-        return Groups(_Changed(select, tuple(inner.items())))
+        if inner and not isinstance(select, Mapping):
+            unclaimed = inner.keys() - claimed
+            if isinstance(select, _Changed):
+                inner, unclaimed = dict(select.changes) | inner, unclaimed | select.unclaimed
+                select = select.select
+            copy.__dict__["members"] = _Changed(select, tuple(inner.items()), frozenset(unclaimed))
+        return copy
 
     def _takes_any_change(self) -> bool:
         return not isinstance(self.members, Mapping)
 
 
+def may_clip(opt: Optimizer | None) -> bool:
+    """Tell whether the steps of `opt` may depend on which parameters it is given together."""
+    members = () if opt is None else opt._walk()
+    return any(isinstance(one, Clipped) or one._takes_any_change() for one in members)
+
+
+class _Changes(dict[str, Any]):
+    """The arguments of `replace`, with the fields that it has already found on its way down."""
+
+    def __init__(self, changes: Mapping[str, Any], claimed: Iterable[str]) -> None:
+        super().__init__(changes)
+        self.claimed = claimed
+
+
 @dataclass(frozen=True)
 class _Changed:
-    """A selector function after `replace`. Its optimizers are not known until it is called."""
+    """A selector function after `replace`. Its optimizers are not known until it is called.
+
+    Attributes:
+        unclaimed: The changes for which no other optimizer had a field, so that these must.
+    """
 
     select: _Selector
     changes: tuple[tuple[str, Any], ...]
+    unclaimed: frozenset[str]
 
     def __call__(self, name: str, param: Array) -> Optimizer | None:
-        member = self.select(name, param)
-        return member._replace(dict(self.changes)) if isinstance(member, Optimizer) else member
+        member, changes = self.select(name, param), dict(self.changes)
+        if not isinstance(member, Optimizer):
+            return member
+        return member._replace(_Changes(changes, changes.keys() - self.unclaimed))
 
 
 def _check_member(member: Any, label: str) -> None:

@@ -97,3 +97,13 @@ W, B = np.ones((2, 3), "float32"), np.ones(2, "float32")
 def test_what_does_not_fit_is_named(saved, options, error, message):
     with pytest.raises(error, match=message):
         xo.load(saved, **options)
+
+
+def test_a_clipped_group_keeps_its_one_norm(file):
+    opt = xo.Groups({"g.*": xo.Clipped(xo.SGD(1.0), 2.5)}, default=xo.SGD(1.0))
+    params = {"g.a": np.array(3.0), "g.b": np.array(4.0), "rest": np.array(12.0)}
+    xo.save(file, opt, params, opt.init(params))
+    opt, params, state = xo.load(file, rename={"g.a": "gen.a", "g.b": "gen.b"})
+    assert list(opt.step(params, params, state)[0].values()) == pytest.approx([1.5, 2, 0])
+    with pytest.raises(ValueError, match=r"safetensors clips .* one norm.*opt="):
+        xo.load(file, rename={"g.a": "x", "g.b": "y"})

@@ -192,3 +192,31 @@ def test_orbax_accepts_the_state(tmp_path):
         store.wait_until_finished()
         restored = store.restore(tmp_path / "state", opt.init(params))
     assert host(opt.step(params, params, restored)[0]["a"]) == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        lambda member: xo.Groups({"a": member, "b": member}),
+        lambda member: xo.Groups({"a": member}, default=member),
+        lambda member: xo.Groups(by_ndim={1: member}, default=member),
+    ],
+)
+def test_each_entry_of_groups_is_clipped_by_its_own_norm(groups):
+    opt, grads = groups(xo.Clipped(xo.SGD(1.0), 1.0)), {"a": np.full(1, 3.0), "b": np.array(4.0)}
+    new = opt.step(grads, grads, opt.init(grads))[0]
+    assert [x.item() for x in new.values()] == pytest.approx([2, 3])
+
+
+def test_replace_needs_the_field_in_only_one_member_beside_a_function():
+    chosen, grads = xo.Groups(lambda name, p: xo.SGD(1.0)), {"a": np.array(3.0), "b": np.array(4.0)}
+    for opt, expected in [
+        (xo.Clipped(chosen, 9.0).replace(max_norm=2.5), [1.5, 2]),
+        (xo.Groups({"a": chosen}, default=xo.Adam(1.0)).replace(beta1=0.5), [0, 3]),
+        (chosen.replace(lr=9).replace(members={"*": HALF}), [1.5, 2]),
+    ]:
+        new = opt.step(grads, grads, opt.init(grads))[0]
+        assert list(new.values()) == pytest.approx(expected)
+    for opt in (xo.Clipped(chosen, 1.0).replace(beta1=0.5), chosen.replace(max_norm=1.0)):
+        with pytest.raises(TypeError, match="no argument"):
+            opt.init(grads)

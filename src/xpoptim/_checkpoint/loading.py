@@ -106,10 +106,13 @@ class _Rebuilder:
         def build(call: values.Call) -> Any:
             return adjust(moving.regrouped(call.built_in()(**call.fields), self._names))
 
-        with self._reader.parsing():
-            opt = values.decode(self._data, self._arrays.__getitem__, build)
-            if not isinstance(opt, Optimizer):
-                raise TypeError("the run has no optimizer")
+        try:
+            with self._reader.parsing():
+                opt = values.decode(self._data, self._arrays.__getitem__, build)
+                if not isinstance(opt, Optimizer):
+                    raise TypeError("the run has no optimizer")
+        except moving.UnfollowableError as error:
+            raise self._reader.error(str(error)) from None
         return opt
 
 

@@ -4,11 +4,12 @@ import glob
 import operator
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import Any
 
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
-from xpoptim._groups import Groups
+from xpoptim._groups import Groups, may_clip
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._rule import Rule
 from xpoptim._rules.muon import Muon
@@ -21,6 +22,10 @@ _TRANSPOSED: dict[str | None, Any] = {
     "original": "transposed",
     "transposed": "original",
 }
+
+
+class UnfollowableError(Exception):
+    """The saved optimizer cannot be expressed under the new names."""
 
 
 def new_names(saved: Sequence[str], rename: Mapping[str, str]) -> dict[str, str]:
@@ -87,11 +92,35 @@ def regrouped(member: Any, names: Mapping[str, str]) -> Any:
 
     if all(first(old) == first(new) for old, new in moved):
         return member
-    matched = ((new, first(old)) for old, new in names.items())
-    exact = {glob.escape(new): patterns[found] for new, found in matched if found is not None}
+    matched = {new: first(old) for old, new in names.items()}
+    exact = {}
+    for pattern, inner in patterns.items():
+        group = [new for new, found in matched.items() if found == pattern]
+        if len(group) > 1 and may_clip(inner):  # one norm needs one entry
+            exact[_pattern_for(group, list(matched), pattern)] = inner
+        else:
+            exact |= dict.fromkeys(map(glob.escape, group), inner)
     return Groups(
         exact, by_ndim=member.by_ndim, default=member.default, require_match=member.require_match
     )
+
+
+def _pattern_for(group: list[str], names: list[str], old: str) -> str:
+    """Return a glob that selects just `group` from `names`."""
+    start = _common_start(group)
+    end = _common_start([name.removeprefix(start)[::-1] for name in group])[::-1]
+    for pattern in (old, f"{glob.escape(start)}*{glob.escape(end)}"):
+        if [name for name in names if fnmatchcase(name, pattern)] == group:
+            return pattern
+    raise UnfollowableError(
+        f"clips the parameters that match {old!r} by one norm, and after rename no one pattern "
+        "selects them: pass the optimizer as load(..., opt=...)"
+    )
+
+
+def _common_start(texts: list[str]) -> str:
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in shared)
 
 
 def muon_flips(
