@@ -1,5 +1,6 @@
 """Hyperparameters: how an optimizer's annotations are read, and its arguments checked."""
 
+import copy
 import dataclasses
 import inspect
 import math
@@ -9,6 +10,8 @@ import sys
 import types
 import typing
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
+
+import numpy as np
 
 from xpoptim._backends import backend_of
 from xpoptim._messages import suggest, type_name
@@ -68,7 +71,9 @@ class Field(NamedTuple):
     def accept(self, value: Any) -> Any:
         """Check an argument and return it in the form in which it is stored."""
         if self.interval is None:
-            if self.choices and value not in self.choices:
+            if isinstance(value, np.bool_ | np.integer):  # torch.load refuses NumPy's scalars
+                value = value.item()
+            if self.choices and (backend_of(value) is not None or value not in self.choices):
                 options = ", ".join(map(repr, self.choices))
                 hint = suggest(str(value), (c for c in self.choices if isinstance(c, str)))
                 raise ValueError(f"{self.label} must be one of {options}, found {value!r}.{hint}")
@@ -113,7 +118,19 @@ class Field(NamedTuple):
 def read_fields(cls: type) -> dict[str, Field]:
     """Describe each field of the dataclass `cls`, with `lr` first."""
     specs = sorted(dataclasses.fields(cls), key=lambda spec: spec.name != "lr")
-    return {spec.name: _read_field(cls, spec) for spec in specs}
+    return {spec.name: _read_field(cls, _with_new_default(cls, spec)) for spec in specs}
+
+
+def _with_new_default(cls: type, spec: dataclasses.Field[Any]) -> dataclasses.Field[Any]:
+    """Honour a subclass's plain `lr = 0.1`, which a dataclass ignores for want of an annotation."""
+    for base in cls.__mro__:
+        if spec.name in inspect.get_annotations(base):
+            break
+        if spec.name in vars(base) and not inspect.isdatadescriptor(vars(base)[spec.name]):
+            spec = copy.copy(spec)
+            spec.default, spec.default_factory = getattr(base, spec.name), dataclasses.MISSING
+            break
+    return spec
 
 
 def _read_field(cls: type, spec: dataclasses.Field[Any]) -> Field:

@@ -99,3 +99,30 @@ def test_a_whole_model_method_can_subclass_optimizer():
     opt, w = xo.Clipped(Reset(), 5.0).replace(lr=2.0), np.array([6.0, 8.0])
     assert opt.inner == Reset(2.0)
     assert opt.step(w, w, opt.init(w))[0].tolist() == [3, 4]
+
+
+def test_a_subclass_may_change_a_default_without_an_annotation():
+    class Fast(xo.Adam):
+        lr = 0.5
+
+    class Faster(Fast):
+        beta1 = 0.5
+
+    opt, w = Faster(), np.ones(1)
+    assert opt.step(w, w, opt.init(w))[0] == pytest.approx(0.5)
+    assert (opt.beta1, xo.Adam().lr) == (0.5, 1e-3)
+    with pytest.raises(ValueError, match="beta1"):
+        Faster(beta1=1.0)
+
+
+def test_static_fields_are_stored_plainly_and_checked():
+    assert repr(xo.Adam(amsgrad=np.True_)) == "Adam(amsgrad=True)"
+    assert xo.Muon(ns_steps=np.int64(5), ns_coefficients=[3.4445, -4.775, 2.0315]) == xo.Muon()
+    for rule, key, value in [
+        (xo.Adam, "amsgrad", np.ones(2)),
+        (xo.Muon, "ns_coefficients", 3),
+        (xo.Muon, "ns_coefficients", (1, np.nan, 2)),
+        (xo.Adafactor, "min_factored_size", "128"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=key):
+            rule(**{key: value})

@@ -19,10 +19,10 @@ class Adafactor(Descent):
     Args:
         beta2_decay: The exponent above.
         step_offset: Subtracted from t in β, to restart its rise in a run that is resumed.
-        eps1: ε₁. `None` is the machine epsilon of the dtype that is computed in.
+        eps1: ε₁. `None`, or 0, is the machine epsilon of the dtype that is computed in.
         eps2: ε₂.
         d: The bound on rms(U). `None` leaves it unbounded.
-        eps_mode: With "add", ε₁ is added to g² instead of being a floor.
+        eps_mode: With "add", ε₁ is added to g² instead of being a floor, and `None` adds nothing.
         relative_step: Whether η is capped at 1/√t.
         scale_by_param: Whether the step is scaled by max(ε₂, rms(w)).
         factored: Without it no array is factored.
@@ -51,6 +51,10 @@ class Adafactor(Descent):
     factored: bool = True
     min_factored_size: int | None = None
     momentum: Beta | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(size := self.min_factored_size, int | float | None):
+            raise TypeError(f"Adafactor: min_factored_size must be a size or None, found {size!r}")
 
     def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         """Return the axes that `row_var` and `col_var` average over."""

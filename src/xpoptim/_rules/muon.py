@@ -1,6 +1,8 @@
 """Muon."""
 
 import math
+import numbers
+from collections.abc import Iterable
 from typing import Literal
 
 from xpoptim._rule import bias_correction
@@ -64,10 +66,12 @@ class Muon(Descent):
     def __post_init__(self) -> None:
         if not isinstance(self.ns_steps, int) or self.ns_steps < 0:
             raise ValueError(f"Muon: ns_steps must be a count, found {self.ns_steps!r}")
-        if len(self.ns_coefficients) != 3:
-            raise ValueError(
-                f"Muon: ns_coefficients must be 3 numbers, found {self.ns_coefficients}"
-            )
+        given = self.ns_coefficients
+        items: list[object] = list(given) if isinstance(given, Iterable) else []
+        finite = [float(x) for x in items if isinstance(x, numbers.Real) and math.isfinite(x)]
+        if not len(items) == len(finite) == 3:
+            raise ValueError(f"Muon: ns_coefficients must be 3 finite numbers, found {given!r}")
+        self.__dict__["ns_coefficients"] = tuple(finite)
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         if param.ndim != 2:
