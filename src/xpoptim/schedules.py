@@ -11,7 +11,8 @@ library, traced ones included. Past its last step, a schedule keeps its last val
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
 from typing import Any, dataclass_transform
@@ -49,11 +50,15 @@ class _Schedule:
         for field in fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if field.name in ("values", "boundaries", "schedules"):
+                if isinstance(value, Mapping | Set) or not isinstance(value, Iterable):
+                    label = f"{type(self).__name__}: {field.name}"
+                    raise TypeError(f"{label} must be a list, found {value!r}")
                 self.__dict__[field.name] = tuple(self._plain(field.name, item) for item in value)
             elif not isinstance(value, bool):
                 self.__dict__[field.name] = self._plain(field.name, value)
-        if not getattr(self, "steps", 1) > 0 and not isinstance(self, warmup):
-            self._refuse(f"steps must be positive, found {self.__dict__['steps']}")
+        # Less than one step is a rate that has changed places with the steps.
+        if not getattr(self, "steps", 1) >= 1 and not isinstance(self, warmup):
+            self._refuse(f"steps must be positive, at least 1, found {self.__dict__['steps']}")
         self._check()
 
     def _plain(self, name: str, value: Any) -> Any:
@@ -77,6 +82,8 @@ class _Schedule:
         raise NotImplementedError
 
     def __call__(self, step: Array) -> Array:
+        if not isinstance(step, numbers.Real) and getattr(step, "shape", None) != ():
+            raise TypeError(f"{type(self).__name__}: step must be one number, found {step!r}")
         backend = backend_of(step) or NUMPY
         xp = EagerNamespace(backend, step, backend.name_of(backend.widest_float(step)))
         with np.errstate(all="ignore"):
@@ -97,12 +104,23 @@ def _half_cosine(xp: Namespace, start: Array, end: Array, progress: Array) -> Ar
     return _blend(start, end, (1 - xp.cos(math.pi * progress)) / 2)
 
 
+def _number(xp: Namespace, value: Any) -> Array:
+    """Take in a value of any library. One that the host cannot read, as a learned rate, stays."""
+    source = backend_of(value)
+    if source is not None and NUMPY in (source, xp.backend):
+        host = source.host_view(value)
+        return value if host is None else xp.number(float(host) if host.ndim == 0 else host)
+    return xp.number(value)
+
+
 def _piece_at(piece: _Piece, xp: Namespace, step: Array) -> Array:
     if isinstance(piece, _Schedule):
         return piece._at(xp, step)
     if not callable(piece):
-        return xp.number(piece)
-    return xp.number(piece(xp.array(xp.astype(step, xp.dtype("int32")))))
+        return _number(xp, piece)
+    # In int32, a function's step * step would wrap from step 46,341 on.
+    count = xp.dtype("int64" if xp.backend is NUMPY else "int32")
+    return _number(xp, piece(xp.array(xp.astype(step, count))))
 
 
 class constant(_Schedule):
@@ -111,7 +129,7 @@ class constant(_Schedule):
     value: float
 
     def _at(self, xp: Namespace, step: Array) -> Array:
-        return xp.number(self.value)
+        return _number(xp, self.value)
 
 
 class linear(_Schedule):
@@ -132,6 +150,10 @@ class polynomial(_Schedule):
     end: float
     power: float
     steps: int
+
+    def _check(self) -> None:
+        if isinstance(self.power, int | float) and self.power < 0:
+            self._refuse(f"power must not be negative, found {self.power}")
 
     def _at(self, xp: Namespace, step: Array) -> Array:
         return _blend(self.end, self.start, (1 - _progress(xp, step, self.steps)) ** self.power)
@@ -173,7 +195,9 @@ class cosine_restarts(_Schedule):
             cycle = xp.log1p(cycle * (self.growth - 1)) / math.log(self.growth)
         # Rounding could put a cycle's first step at the end of the one before.
         cycle = xp.round(cycle)
-        cycle = xp.where(step + 0.25 < begins(cycle), cycle - 1, cycle)
+        whole = self.steps % 1 == 0 and self.growth % 1 == 0
+        slack = 0.25 if whole else xp.minimum(1e-5 * step, 0.25)
+        cycle = xp.where(step + slack < begins(cycle), cycle - 1, cycle)
         progress = _progress(xp, step - begins(cycle), self.steps * self.growth**cycle)
         return _half_cosine(xp, self.start * self.decay**cycle, self.end, progress)
 
@@ -192,9 +216,11 @@ class exponential(_Schedule):
             self._refuse(f"rate must not be negative, found {self.rate}")
 
     def _at(self, xp: Namespace, step: Array) -> Array:
-        # Half a step keeps a division that a compiler made inexact from missing a stair.
-        exponent = xp.floor((step + 0.5) / self.steps) if self.staircase else step / self.steps
-        return self.start * self.rate**exponent
+        if not self.staircase:
+            return self.start * self.rate ** (step / self.steps)
+        # The slack keeps a division that a compiler made inexact from missing a stair.
+        slack = 0.5 if self.steps % 1 == 0 else xp.minimum(1e-6 * step, 0.5)
+        return self.start * self.rate ** xp.floor((step + slack) / self.steps)
 
 
 class inverse_sqrt(_Schedule):
@@ -246,9 +272,11 @@ class table(_Schedule):
     def _at(self, xp: Namespace, step: Array) -> Array:
         index = xp.minimum(xp.maximum(step, 0.0), len(self.values) - 1)
         if xp.backend is NUMPY:
-            return xp.number(self.values[int(index)])
+            return _number(xp, self.values[int(index)])
         index = xp.reshape(xp.astype(index, xp.dtype("int32")), (1,))
-        return xp.take(xp.asarray(self.values, dtype=xp.working), index)[0]
+        if all(isinstance(value, int | float) for value in self.values):
+            return xp.take(xp.asarray(self.values, dtype=xp.working), index)[0]
+        return xp.take(xp.stack([_number(xp, value) for value in self.values]), index)[0]
 
 
 def _check_boundaries(
@@ -265,6 +293,9 @@ def _check_boundaries(
 def _joined(
     pieces: Sequence[_Piece], boundaries: Sequence[int], xp: Namespace, step: Array
 ) -> Array:
+    if xp.backend is NUMPY:  # a function need not be defined past the end of its turn
+        turn = bisect_right(boundaries, float(step))
+        return _piece_at(pieces[turn], xp, step - float(boundaries[turn - 1]) if turn else step)
     value = _piece_at(pieces[0], xp, step)
     for piece, boundary in zip(pieces[1:], boundaries, strict=True):
         later = _piece_at(piece, xp, xp.maximum(step - boundary, 0.0))

@@ -106,3 +106,58 @@ def test_a_traced_peak():
         return opt.step(w, w, opt.init(w))[0]
 
     assert jax.grad(final)(0.3) == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        s.constant,
+        lambda lr: s.table([lr, 0.1]),
+        lambda lr: s.piecewise([lr, 0.1], [3]),
+        lambda lr: s.warmup(lr, 2, start=lr),
+        lambda lr: s.join([lambda step: lr, 0.1], [3]),
+    ],
+)
+def test_a_learned_rate_in_any_schedule(make):
+    def final(lr, w):
+        opt = xo.SGD(make(lr))
+        return opt.step(w, w, opt.init(w))[0]
+
+    lr = torch.tensor(0.5, requires_grad=True)
+    final(lr, torch.tensor(3.0)).backward()
+    assert lr.grad == -3
+    assert jax.jit(jax.grad(lambda lr: final(lr, jax.numpy.float32(3))))(0.5) == -3
+
+
+def test_a_joined_function_is_called_only_in_its_turn_and_does_not_overflow():
+    joined = s.join([lambda step: [1, 2][step], lambda step: step * step], [2])
+    assert [joined(step) for step in (0, 1, 2, 100_002)] == [1, 2, 0, 1e10]
+
+
+def test_a_period_that_is_no_whole_number_of_steps():
+    stairs = s.exponential(1.0, 2.5, 0.5, staircase=True)
+    assert [stairs(step) for step in range(11)] == [0.5 ** (step // 2.5) for step in range(11)]
+    # The cycles begin at 0, 3, 7.5 and 14.25.
+    expected = (1 + math.cos(math.pi * 6.5 / 6.75)) / 2
+    assert s.cosine_restarts(1.0, 3, growth=1.5)(14) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: s.cosine(1000, 1e-3), "at least 1"),
+        (lambda: s.exponential(0.1, 0.96, 1000), "at least 1"),
+        (lambda: s.piecewise({10: 0.1, 20: 0.01}, [10]), "values must be a list"),
+        (lambda: s.piecewise([0.1, 0.01], 10), "boundaries must be a list"),
+        (lambda: s.polynomial(1, 0, -1, 10), "power"),
+        (lambda: s.cosine(1, 10)(np.arange(3)), "one number"),
+    ],
+)
+def test_arguments_that_were_mixed_up(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_a_numpy_value_beside_a_step_of_another_library():
+    for schedule in (s.constant(np.array(2.0)), s.table([1.0, np.array(2.0)])):
+        assert schedule(torch.tensor(1)) == 2
