@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 import tracemalloc
-from collections import namedtuple
+from collections import deque, namedtuple
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -225,3 +227,14 @@ def test_saving_makes_no_copy_of_an_array(file, order):
     finally:
         tracemalloc.stop()
     assert peak < w.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "box",
+    [lambda x: deque([x]), lambda x: SimpleNamespace(w=[x]), make_dataclass("Layer", ["w"])],
+)
+def test_arrays_in_a_container_that_is_not_opened_are_not_dropped(file, box):
+    opt, w = xo.SGD(), np.ones(1)
+    with pytest.raises(TypeError, match="at 'layer'"):
+        xo.save(file, opt, {"w": w, "layer": box(w)}, opt.init({"w": w}))
+    xo.save(file, opt, {"w": w, "layer": box("relu")}, opt.init({"w": w}))

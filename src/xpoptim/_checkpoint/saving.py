@@ -1,10 +1,13 @@
 """From a run to a file."""
 
+import dataclasses
 import os
 import sys
-from collections.abc import Iterator, Mapping, MappingView
+from collections import UserList, deque
+from collections.abc import Iterator, Mapping, MappingView, Set
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from xpoptim._backends.transfer import Transfer, transfer_of
@@ -51,7 +54,10 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
     for call in values.contents(manifest.other)[1]:
         raise TypeError(f"cannot save the state: it holds a {call.name}, which is not data")
     if rules is not None and (problem := fit.misfit(rules, arrays, state)):
-        raise ValueError(f"cannot save: {problem}. Is this the state of another model or rule?")
+        hint = "Is this the state of another model or rule?"
+        if rules.keys() - state["slots"].keys():
+            hint += " To save a buffer that is not trained, freeze it: Groups({name: None}, ...)."
+        raise ValueError(f"cannot save: {problem}. {hint}")
     metadata = {"writer": f"xpoptim {sys.modules['xpoptim'].__version__}", "run": manifest.text()}
     with atomic.replacing(path) as file:
         container.write(file, metadata, shelf.tensors)
@@ -63,7 +69,7 @@ def arrays_of(tree: Flat, argument: str) -> dict[str, Array]:
     for name, leaf in zip(tree.names, tree.leaves, strict=True):
         if transfer_of(leaf) is not None:
             arrays[name] = leaf
-        elif _may_hold_weights(leaf) or not (name or leaf is None):
+        elif may_hold_weights(leaf) or not (name or leaf is None):
             raise TypeError(
                 f"{argument} must be an array or a nest of dicts, lists and tuples of arrays, "
                 f"found {type_name(leaf)}" + (f" at {name!r}" if name else "")
@@ -71,10 +77,28 @@ def arrays_of(tree: Flat, argument: str) -> dict[str, Array]:
     return arrays
 
 
-def _may_hold_weights(leaf: Any) -> bool:
+def may_hold_weights(leaf: Any) -> bool:
+    """Tell whether passing over a leaf that is no array would lose the arrays inside it."""
     is_variable = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
     is_model = hasattr(leaf, "state_dict") or hasattr(leaf, "get_weights")
-    return is_variable or is_model or isinstance(leaf, MappingView | Mapping | Iterator)
+    if is_variable or is_model or isinstance(leaf, MappingView | Mapping | Iterator):
+        return True
+    return _holds_arrays(leaf, depth=4)
+
+
+def _holds_arrays(value: Any, depth: int) -> bool:
+    """Look into containers and records, to a depth that also ends any cycle."""
+    if transfer_of(value) is not None:
+        return True
+    if isinstance(value, Mapping):
+        inside = list(value.values())
+    elif isinstance(value, list | tuple | deque | UserList | Set):
+        inside = list(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        inside = list(vars(value).values()) if isinstance(value, SimpleNamespace) else []
+    return depth > 0 and any(_holds_arrays(item, depth - 1) for item in inside)
 
 
 class _Shelf:
