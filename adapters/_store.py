@@ -25,6 +25,12 @@ Overrides: TypeAlias = Mapping[int, Optimizer] | None
 """The optimizer of each variable, by `id`, where they do not all have the same."""
 
 
+_SAME_OBJECT = (
+    "State follows the variable object: pass the same one every time. Indexing, .data, detach() "
+    "and a torch module's state_dict() make new ones; dict(model.named_parameters()) does not."
+)
+
+
 class _Pin:
     """Stands in for a weak reference to an object that allows none, such as `nnx.Param`.
 
@@ -107,6 +113,7 @@ class Store:
         self._entries: dict[int, _Entry] = {}
         self._pinned: list[_Entry] = []
         self._deaths: list[Any] = []
+        self._unused: set[str] = set()  # keys whose state was loaded, and has had no step since
         self._state = assemble(0, {}, {}, {}, ())
 
     @property
@@ -156,6 +163,8 @@ class Store:
         params, self._state = _engine.step(opt, params, named_grads, state, inplace=True)
         for position in unfitted:
             self._remember(*pairs[position])
+        for entry in entries if self._unused else ():
+            self._unused.discard(entry.key)
         for entry, variable in pairs if values is None else ():
             entry.access.write(variable, params[entry.key])
         return list(params.values())
@@ -195,6 +204,7 @@ class Store:
                 loaded = restored(state, name, array, fresh.slots, fresh.residual)
                 parts[entry.key] = _Part(counts[name], *loaded)
         self._state = self._with(parts, step=step)
+        self._unused |= parts.keys()
         for entry, variable in zip(entries, variables, strict=True):
             self._remember(entry, variable)
 
@@ -208,6 +218,7 @@ class Store:
         if not all(entries):
             taken = {entry.key for entry in self._entries.values()}
             numbers = count()
+            known = {_variables.memory_of(e.reference()) for e in self._entries.values()} - {None}
             for position, variable in enumerate(variables):
                 if entries[position] is None:
                     label = f"the variable at position {position}"
@@ -216,6 +227,11 @@ class Store:
                     if grads:
                         _variables.refuse_swapped(grads[position], variable, label)
                     entries[position] = _new_entry(variable, label, taken, numbers)
+                    if known and _variables.memory_of(variable) in known:
+                        raise ValueError(
+                            f"{label} is another object over the memory of a known variable, and "
+                            f"would start without its state. {_SAME_OBJECT}"
+                        )
         if len(set(ids)) < len(ids):
             twice = entries[ids.index(Counter(ids).most_common(1)[0][0])]
             raise ValueError(f"{parameter(twice.key)} is listed twice")
@@ -253,10 +269,13 @@ class Store:
         self._pinned = [e for e in self._entries.values() if isinstance(e.reference, _Pin)]
         alive = {entry.key for entry in self._entries.values()}
         self._state = self._with(dict.fromkeys(self._state["slots"].keys() - alive))
-        if any(e.key not in alive and counts.get(e.key) == 1 and e.base() is not None for e in old):
+        views = [e.key for e in old if e.key not in alive and e.base() is not None]
+        lost = any(counts.get(key) == 1 or key in self._unused for key in views)
+        self._unused &= alive
+        if lost:
             warnings.warn(
-                "a view of a live array was updated once and then dropped, and its state with it. "
-                "State follows the variable object: make each view once and pass it every time.",
+                "a view of a live array was given a state and then dropped, and the state with it. "
+                + _SAME_OBJECT,
                 RuntimeWarning,
                 stacklevel=2,
             )

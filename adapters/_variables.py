@@ -4,7 +4,7 @@ A framework is looked at only if it is already imported.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from xpoptim import _tree
 from xpoptim._backends import NUMPY, backend_of
+from xpoptim._checkpoint.saving import may_hold_weights
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array, Tree
@@ -166,11 +167,23 @@ def access_to(variable: Variable, label: str) -> Access:
 
 
 def base_of(variable: Variable) -> Array:
-    """Return the array whose memory `variable` is a view of, or None."""
+    """Return the array or storage whose memory `variable` is a view of, or None."""
     if backend_of(variable) is None:
         return None
-    base = getattr(variable, "_base" if is_a(variable, "torch", "Tensor") else "base", None)
+    if is_a(variable, "torch", "Tensor"):  # after detach or .data, only the storage tells
+        return variable._base if memory_of(variable) is None else variable.untyped_storage()
+    base = getattr(variable, "base", None)
     return None if backend_of(base) is None else base
+
+
+def memory_of(variable: Variable) -> Hashable:
+    """Return what is equal for two objects over the same elements, or None if it is unknown."""
+    backend = backend_of(variable)
+    layout = None if backend is None else backend.layout(variable)
+    if backend is None or layout is None or 0 in layout.shape or backend.any_sharded([variable]):
+        return None
+    address = backend.addresses([variable])[0]
+    return (backend, address, layout) if address else None
 
 
 def _describe(value: Any) -> str:
@@ -222,7 +235,7 @@ def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[str, Variable]]:
     elif (opened := _tree._open(tree)) is not None:
         for key, child in zip(opened[0], opened[1], strict=True):
             yield from _walk(child, (*path, str(key)))
-    elif not path or hasattr(tree, "shape"):
+    elif not path or hasattr(tree, "shape") or may_hold_weights(tree):
         raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(tree)}")
 
 

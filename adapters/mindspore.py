@@ -19,6 +19,7 @@ import xpoptim as xo
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
 from xpoptim._typing import DType, State, Tree
+from xpoptim.adapters._attributes import refuse_idle
 from xpoptim.adapters._settings import (
     Precision,
     as_rate,
@@ -50,6 +51,7 @@ __all__ = [
 ]
 
 _Group = dict[str, Any]
+_RESPELLED = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
 
 
 def _listed(items: Any, label: str) -> list[Any]:
@@ -89,6 +91,10 @@ class Optimizer:
             defaults["betas"] = (defaults.pop("beta1"), defaults.pop("beta2"))
         self._start(opt, params, defaults)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_idle(self, name, vars(self).get("_opt"), (), " Set it in param_groups.")
+        super().__setattr__(name, value)
+
     def _start(self, opt: xo.Optimizer, params: Iterable[Any], defaults: _Group) -> None:
         self.defaults = defaults
         self.param_groups: list[_Group] = []
@@ -127,6 +133,14 @@ class Optimizer:
         given = _settings(self._given)
         changes = {k: options[k] for k, v in _settings(options).items() if v != given.get(k)}
         refuse("a parameter group", max_norm="max_norm" in changes)  # the norm spans all groups
+        for rule in steppers(self._opt):
+            inner = {key for one in rule._walk() if one is not rule for key in one._fields}
+            for key in inner & rule._fields.keys() & {"weight_decay", "grad_scale", "maximize"}:
+                if changes.get(key):
+                    raise ValueError(
+                        f"a group's {key} would act twice, in {type(rule).__name__} and in the "
+                        "rule inside it: give it to the optimizer instead"
+                    )
         if "betas" in changes:
             changes |= like._betas(changes.pop("betas"))
         if "lr" in changes:
@@ -138,7 +152,7 @@ class Optimizer:
         known = self._known() | {"lr", "weight_decay"}
         refuse("a parameter group", grad_centralization=bool(group.get("grad_centralization")))
         for key in group.keys() - known:
-            if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
+            if near := difflib.get_close_matches(_RESPELLED.get(key, str(key)), known, 1, 0.85):
                 raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
         return self._build({key: group[key] for key in group if key in known})
 

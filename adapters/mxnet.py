@@ -27,6 +27,7 @@ from xpoptim._messages import type_name
 from xpoptim._rule import PerArray
 from xpoptim._typing import Array, DType, State
 from xpoptim.adapters import _variables
+from xpoptim.adapters._attributes import refuse_idle
 from xpoptim.adapters._settings import as_rate, bound, current, name_after
 from xpoptim.adapters._variables import Variable, access_to
 from xpoptim.like import mxnet as like
@@ -158,6 +159,12 @@ class AdaGrad(Optimizer):
         self.multi_precision = given["multi_precision"]
         super().__init__(given["param_idx2name"], given["begin_num_update"], given["param_dict"])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        live = ("lr", "lr_scheduler", "wd", "rescale_grad", "clip_gradient", "float_stable_eps")
+        cure = f" Each update reads {', '.join(live)}."
+        refuse_idle(self, name, vars(self).get("_initial"), live, cure)
+        super().__setattr__(name, value)
+
     @property
     def learning_rate(self) -> float:
         """The rate, before multipliers. A scheduler gives that of the latest update."""
@@ -256,6 +263,11 @@ class _Wrapped(Optimizer):
             raise _needs_all(opt)
         self._opt, self._options = opt, options
         super().__init__(*args)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        cure = " Under wrap, give it to the rule: rescale_grad is grad_scale there."
+        refuse_idle(self, name, vars(self).get("_opt"), (), cure)
+        super().__setattr__(name, value)
 
     @property
     def learning_rate(self) -> Any:

@@ -18,6 +18,7 @@ from xpoptim._messages import type_name
 from xpoptim._optimizer import _refuse_unknown
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters import _tf_function
+from xpoptim.adapters._attributes import refuse_idle
 from xpoptim.adapters._settings import Precision, as_rate, bound, current, name_after
 from xpoptim.adapters._variables import Variable, is_a, refuse_traces, untraced
 from xpoptim.adapters._whole import store_for
@@ -63,6 +64,11 @@ class Optimizer:
 
     def _current(self) -> xo.Optimizer:
         return self._opt
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        live = ["learning_rate", *vars(self).get("_arguments", ())]
+        refuse_idle(self, name, vars(self).get("_opt"), live, f" Only {', '.join(live)} can be.")
+        super().__setattr__(name, value)
 
     def _set_rate(self, rate: xo.Scalar) -> None:
         self._opt = self._opt.replace(lr=rate)
@@ -118,12 +124,16 @@ class Optimizer:
         """
         if not is_a(loss, "torch", "Tensor"):
             raise TypeError(f"gradient needs a torch loss, found {type_name(loss)}")
+        if is_a(weights, "torch", "Tensor"):  # whose rows have no gradients
+            raise TypeError("weights must be a list of tensors, found one tensor")
         weights = list(weights)
         if not weights:
             raise ValueError("weights is empty, or an iterator that is already exhausted")
         for weight in weights:
             if not is_a(weight, "torch", "Tensor"):
                 raise TypeError(f"gradient needs torch weights, found {type_name(weight)}")
+            if not (weight.is_leaf or weight.retains_grad):
+                raise ValueError("a weight is computed from another tensor, so it gets no gradient")
         for weight in weights:
             weight.grad = None
         loss.backward()
@@ -213,7 +223,7 @@ class _Named(Optimizer):
             super().__setattr__(name, value)
         else:
             old, self._opt = self._opt, self._build({key: value})
-            self._arguments[key] = value
+            self._arguments = self._arguments | {key: value}  # a shallow copy shares the old dict
             self._store.refit(old, self._opt)
 
 

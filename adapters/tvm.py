@@ -21,6 +21,7 @@ from xpoptim._engine.form import value_at
 from xpoptim._messages import type_name
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
+from xpoptim.adapters._attributes import refuse_idle
 from xpoptim.adapters._settings import Precision, bound, name_after
 from xpoptim.like import tvm as like
 
@@ -151,6 +152,11 @@ class Optimizer:
         self._precision = Precision(state_dtype, compensate)
         self._function: _Function | None = None
         self.state: _Tuple | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        cure = " Make a new optimizer, whose function goes on with the same state."
+        refuse_idle(self, name, vars(self).get("_opt"), (), cure)
+        super().__setattr__(name, value)
 
     def init(self, params: Array | Sequence[Array]) -> Self:
         """Set `state` for one array or a list of them, and return this optimizer."""

@@ -211,3 +211,11 @@ def test_nn_decay_spares_norm_layers_except_in_ftrl():
     assert after(nn.SGD(0.5, weight_decay=0.5), [1], [0], name="fc.bias") == [0.75]
     ftrl = nn.FTRL(9.0, 1.0, weight_decay=4.0)
     assert after(ftrl, [1], [0], name="bn.gamma") == pytest.approx([-(4 - 2) / 5])
+
+
+def test_group_keys_that_would_act_twice_or_not_at_all():
+    nn, w = xo.like.mindspore_nn, np.ones(1)
+    with pytest.raises(ValueError, match="twice"):
+        ms.wrap(nn.LARS(nn.Momentum(0.1, 0.9)), [{"params": [w], "weight_decay": 0.5}])
+    with pytest.raises(TypeError, match="Did you mean 'lr'"):
+        ms.NAdam([{"params": [w], "learning_rate": 0.5}])

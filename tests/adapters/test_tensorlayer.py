@@ -14,7 +14,7 @@ import torch
 from support import SignMomentum, displacement_error, host, on, problem, train
 
 import xpoptim as xo
-from xpoptim.adapters import mindspore
+from xpoptim.adapters import mindspore, mxnet, tvm
 from xpoptim.adapters import tensorlayer as tl
 
 
@@ -651,3 +651,47 @@ def test_a_foreign_state_is_not_loaded(opt, shapes, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(variables, opt.init(problem(shapes)[0]))
     same(optimizer.state_dict(variables), before)
+
+
+def test_state_is_not_lost_through_a_second_object_over_the_same_memory():
+    model, grad = torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    optimizer = tl.Momentum(0.25, 0.5)
+    optimizer.apply_gradients([(grad, model.weight)])
+    state = optimizer.state_dict(dict(model.named_parameters()))
+    with pytest.raises(ValueError, match="named_parameters"):
+        optimizer.state_dict(model.state_dict())
+    with pytest.raises(TypeError, match="Linear"):
+        optimizer.state_dict({"model": model})
+
+    optimizer, detached = tl.Momentum(0.25, 0.5), model.state_dict()
+    optimizer.load_state_dict(detached, state)
+    with pytest.raises(ValueError, match="same one every time"):
+        optimizer.apply_gradients([(grad, model.weight)])
+    del detached
+    with pytest.warns(RuntimeWarning, match="view"):
+        optimizer.apply_gradients([(grad, model.weight.data)])
+    with pytest.warns(RuntimeWarning, match="view"):
+        optimizer.apply_gradients([(grad, model.weight.data)])
+
+
+def test_gradient_refuses_weights_that_would_get_none():
+    w = torch.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match="one tensor"):
+        tl.SGD().gradient(w.sum(), w)
+    with pytest.raises(ValueError, match="computed from"):
+        tl.SGD().gradient(w.sum(), [w[:1]])
+
+
+def test_a_setting_that_no_step_would_read_is_refused():
+    for optimizer, name, message in [
+        (tl.SGD(), "learing_rate", "Did you mean 'learning_rate'"),
+        (tl.wrap(xo.Adam()), "beta1", "no effect"),
+        (tl.LARS(tl.Momentum()), "momentum", "no effect"),
+        (mindspore.NAdam([np.ones(1)]), "lr", "param_groups"),
+        (mxnet.wrap(xo.SGD()), "rescale_grad", "grad_scale"),
+        (mxnet.AdaGrad(), "eps", "float_stable_eps"),
+        (tvm.SGD(0.1), "lr", "new optimizer"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            setattr(optimizer, name, 0.5)
+        optimizer.label = "mine"

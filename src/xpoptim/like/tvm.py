@@ -8,6 +8,7 @@ SGD(lr=0.1, momentum=0.9, dampening=0.5, dampen_first_step=True)
 import xpoptim as xo
 from xpoptim import Scalar
 from xpoptim.like._options import kept_on
+from xpoptim.like.mindspore import _betas
 
 __all__ = ["SGD", "Adam", "MomentumSGD"]
 
@@ -42,5 +43,4 @@ def Adam(
     weight_decay: Scalar = 0,
 ) -> xo.Adam:
     """Adam as in its paper."""
-    beta1, beta2 = betas
-    return xo.Adam(lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+    return xo.Adam(lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
