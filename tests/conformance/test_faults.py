@@ -276,3 +276,14 @@ def test_check_runs_every_installed_backend(monkeypatch):
 def test_check_refuses(opt, backends, error, message):
     with pytest.raises(error, match=message):
         check(opt, backends=backends)
+
+
+def test_equal_slots_on_dask_are_no_fault():
+    class Counting(xo.Rule):
+        def slots(self, xp, param):
+            return {"n": xp.zeros(())}
+
+        def update(self, xp, param, grad, t, n):
+            return -grad / (n + 1), {"n": n + 1}
+
+    check(Counting(), backends=["dask"])
