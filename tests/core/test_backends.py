@@ -1,5 +1,7 @@
 """Transformations, devices and other libraries."""
 
+import re
+
 import autograd
 import jax
 import jax.numpy as jnp
@@ -66,6 +68,22 @@ def test_many_jax_parameters_each_get_their_own_count():
     assert [x[0] for x in host(params).values()] == pytest.approx(
         [-0.1] * 3 + [-0.2] * 5 + [-0.3] * 62
     )
+
+
+def test_jax_parameters_of_one_shape_share_their_kernels():
+    """XLA compiles equal kernels once, so a count per parameter must not make them differ."""
+
+    def kernels(size):
+        opt, params = xo.AdamW(), [jnp.ones(8)] * size
+        text = jax.jit(opt.step).lower(params, params, opt.init(params)).compile().as_text()
+        bodies = re.findall(r"^%fused.*?^}", text, re.DOTALL | re.MULTILINE)
+        return len(bodies), len(
+            {re.sub(r"%[\w.-]+|param_[\d.]+|, metadata.*", "", x) for x in bodies}
+        )
+
+    (few, few_distinct), (many, many_distinct) = kernels(3), kernels(13)
+    assert many - few == 10 * 3  # one for each array that is written
+    assert many_distinct == few_distinct
 
 
 def two_steps(lr, w):

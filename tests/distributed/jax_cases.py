@@ -98,3 +98,13 @@ def test_only_a_norm_needs_a_collective(name, kind):
     for new, state in (compiled(*arguments), opt.step(*arguments)):
         assert_sharded_like(places, new, state)
         assert_same_moves(moves(new), moves(expected), 1e-9)
+
+
+def test_the_counters_are_not_tied_to_a_device():
+    opt, w = xo.SGD(0.5), jnp.ones(2)
+    state = opt.step(w, w, opt.init(w))[1]
+    for device in jax.devices():
+        moved = jax.device_put(w, device)
+        new, state = opt.step(moved, moved, state)
+        assert (new.tolist(), new.devices()) == ([0.5, 0.5], {device})
+    assert state["step"] == 5

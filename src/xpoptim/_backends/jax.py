@@ -60,7 +60,7 @@ class Jax(Backend):
 
     def describe(self, arrays: Sequence[Array]) -> Hashable:
         facts = tuple(
-            (x.shape, x.dtype) if is_traced(x) else (x.shape, x.dtype, x.sharding, x.is_deleted())
+            (x.shape, x.dtype, is_traced(x) or (x.sharding, x.committed, x.is_deleted()))
             for x in arrays
         )
         return facts, jnp.result_type(float)

@@ -17,6 +17,7 @@ from xpoptim._backends.numpy import FACTS
 from xpoptim._typing import Array
 
 Watch = Callable[[Sequence[Array]], bool]
+_JAX_FACTS = tuple(map(attrgetter, ("aval", "sharding", "committed")))
 
 
 def never(arrays: Sequence[Array]) -> bool:
@@ -28,7 +29,7 @@ def watch(arrays: Sequence[Array]) -> Watch:
     types = set(map(type, arrays))
     libraries = {getattr(BACKENDS.get(kind), "name", None) for kind in types}
     if types == {np.ndarray}:
-        return _comparing(FACTS, arrays)
+        return _numpy_facts(arrays)
     if libraries == {"torch"}:
         torch = sys.modules["torch"]
         return (
@@ -40,13 +41,12 @@ def watch(arrays: Sequence[Array]) -> Watch:
     return never
 
 
-def _comparing(facts: Callable[[Array], Any], arrays: Sequence[Array]) -> Watch:
-    """`facts` must include the type."""
-    known = list(map(facts, arrays))
+def _numpy_facts(arrays: Sequence[Array]) -> Watch:
+    known = list(map(FACTS, arrays))
 
     def fits(new: Sequence[Array]) -> bool:
         try:
-            return len(new) == len(known) and all(map(eq, map(facts, new), known))
+            return len(new) == len(known) and all(map(eq, map(FACTS, new), known))
         except AttributeError:  # another kind of thing altogether
             return False
 
@@ -54,11 +54,19 @@ def _comparing(facts: Callable[[Array], Any], arrays: Sequence[Array]) -> Watch:
 
 
 def _jax_avals(jax: Any, arrays: Sequence[Array]) -> Watch:
-    same = _comparing(attrgetter("__class__", "aval", "sharding"), arrays)
-    is_deleted, x64 = type(arrays[0]).is_deleted, jax.config.jax_enable_x64
-    return lambda new: (
-        same(new) and not any(map(is_deleted, new)) and jax.config.jax_enable_x64 == x64
-    )
+    kind, x64 = type(arrays[0]), jax.config.jax_enable_x64
+    known = [list(map(fact, arrays)) for fact in _JAX_FACTS]
+
+    def fits(new: Sequence[Array]) -> bool:
+        if set(map(type, new)) != {kind} or jax.config.jax_enable_x64 != x64:
+            return False
+        found = [list(map(fact, new)) for fact in _JAX_FACTS]
+        if found != known or any(map(kind.is_deleted, new)):
+            return False
+        known[:] = found  # comparing shardings is slow, unless they are the very same objects
+        return True
+
+    return fits
 
 
 def _torch_guards(torch: Any, arrays: Sequence[Array]) -> Watch:

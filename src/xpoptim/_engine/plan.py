@@ -48,6 +48,7 @@ class Plan:
         if not self.densify:
             for route, leaves in batches.items():
                 self._add_runner(route, leaves, call)
+        self._counted = any(getattr(runner, "counts", False) for runner in self._runners)
         size = sum(math.prod(call.arrays[leaf.index].shape) for leaf in self._leaves)
         self._shielded = call.outline.inplace and size >= _LONG_STEP
 
@@ -70,8 +71,8 @@ class Plan:
         ):
             Plan(call, "hollow").run(call)
             return
-        count = self._counters.prepare(call)
-        commits = [runner.prepare(call) for runner in self._runners] + [count]
+        count = [] if self._counted else [self._counters.prepare(call)]
+        commits = [runner.prepare(call) for runner in self._runners] + count
         if self._shielded:
             with _interrupt_deferred():
                 for commit in commits:

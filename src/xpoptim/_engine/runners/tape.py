@@ -8,6 +8,7 @@ a place in one of two inputs:
 - The *table* has those that depend on `t`, in a row per count, computed once for all parameters.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -49,16 +50,16 @@ class Tape:
         if node.op == "constant":
             return node.value
         place = min(self._in_vector.setdefault(index, len(self._in_vector)), len(vector) - 1)
-        item = jax.lax.index_in_dim(vector, place, keepdims=False)
-        return item != 0 if node.dtype == "bool" else item
+        found = jax.lax.index_in_dim(vector, place, keepdims=False)
+        return found != 0 if node.dtype == "bool" else found
 
-    def read(self, index: int, vector: Array, row: Array) -> Any:
+    def read(self, index: int, vector: Array, table: Array, row: Array) -> Any:
         """Return the value of a node inside a trace."""
         if not self._varies()[index]:
             return self._from_vector(index, vector)
-        place = min(self._in_table.setdefault(index, len(self._in_table)), len(row) - 1)
-        item = jax.lax.index_in_dim(row, place, keepdims=False)
-        return item != 0 if self.xp.nodes[index].dtype == "bool" else item
+        place = min(self._in_table.setdefault(index, len(self._in_table)), len(vector) - 1)
+        found = item(table, row, place)
+        return found != 0 if self.xp.nodes[index].dtype == "bool" else found
 
     def table(self, counts: Array, vector: Array) -> Array:
         """Compute the table inside a trace, once every rule has been traced."""
@@ -90,13 +91,19 @@ class Tape:
 class TapeReader:
     """The `Host` of one parameter's trace."""
 
-    def __init__(self, tape: Tape, vector: Array, row: Array) -> None:
+    def __init__(self, tape: Tape, vector: Array, table: Array, row: Array) -> None:
         self.xp = tape.xp
-        self._tape, self._vector, self._row = tape, vector, row
+        self._read = partial(tape.read, vector=vector, table=table, row=row)
 
     def number(self, value: Any) -> Symbol:
         return self.xp.number(value)
 
     def operand(self, value: Symbol, dtype: DType) -> Any:
-        item = self._tape.read(value.index, self._vector, self._row)
-        return item if value.node.op == "constant" or value.dtype == "bool" else item.astype(dtype)
+        x = self._read(value.index)
+        return x if value.node.op == "constant" or value.dtype == "bool" else x.astype(dtype)
+
+
+def item(matrix: Array, row: Array, column: int) -> Array:
+    """Read an item in as few operations as can be. A row beyond either end is the nearest one."""
+    start = (row, np.int32(column))
+    return jax.lax.dynamic_slice(matrix, start, (1, 1), allow_negative_indices=False).reshape(())
