@@ -28,7 +28,7 @@ def twin(optimizer: torch.optim.Optimizer, kind: type[Named]) -> Named:
     flags = ("capturable", "differentiable")
     groups = [{k: v for k, v in g.items() if k not in flags} for g in optimizer.param_groups]
     ours = kind(groups)
-    ours.state = optimizer.state
+    ours.state, ours.defaults = optimizer.state, ours.defaults | optimizer.defaults
     for member in ours._members(ours.param_groups):
         rule, narrow = member.rule, member.param.element_size() == 2
         if isinstance(rule, Adafactor) and rule.eps1 is None and narrow:

@@ -11,9 +11,15 @@ from xpoptim._engine.form import value_at
 from xpoptim._fields import Field
 from xpoptim._optimizer import Optimizer, hashable
 from xpoptim.adapters._torch_optimizer import Group, unboxed
+from xpoptim.like.torch import _split
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 _BETAS = ("beta1", "beta2")
+_OTHER_PAIRS = {
+    "etas": ("eta_minus", "eta_plus"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+    "eps": ("eps1", "eps2"),
+}
 
 
 def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
@@ -53,6 +59,16 @@ def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
     }
     if all(key in group for key in _BETAS):
         group["betas"] = tuple(map(group.pop, _BETAS))
+    return group
+
+
+def unpaired(opt: Optimizer | None, group: Group) -> Group:
+    """Return `group` with the pairs of torch's Rprop and Adafactor under the names of `opt`."""
+    fields = {} if opt is None else _fields(opt)
+    for key, halves in _OTHER_PAIRS.items():
+        if key not in fields and halves[0] in fields and type(group.get(key)) in (tuple, list):
+            group = group | _split(f"{type(opt).__name__}: {key}", group[key], *halves)
+            del group[key]
     return group
 
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xpoptim._messages import suggest
@@ -60,6 +61,9 @@ class Named(ByGroup):
     def _implied(self) -> Group:
         """Return the group keys that torch's class has beside its arguments."""
         return {}
+
+    def _merged(self, saved: list[Group]) -> tuple[list[Group], dict[Any, Tensor]]:
+        return super()._merged([group | self._implied() for group in saved])
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -16,12 +16,13 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
+from xpoptim._backends import backend_of
 from xpoptim._backends.torch import TORCH
 from xpoptim._engine.state import _float_dtype
 from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array
 from xpoptim.adapters._torch_ledger import Ledger, same
-from xpoptim.adapters._torch_state import Entry, Member, Storage, admitted
+from xpoptim.adapters._torch_state import Entry, Member, Storage, admitted, refuse_unused
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -87,7 +88,7 @@ class Base(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> StateDict:
-        for group in self.param_groups:  # `torch.load` refuses NumPy's numbers by default
+        for group in self.param_groups:  # `torch.load` refuses other libraries' numbers by default
             group.update({key: _plain(value) for key, value in group.items() if key != "params"})
         return super().state_dict()
 
@@ -137,11 +138,22 @@ class Base(torch.optim.Optimizer):
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        return value.item()
-    if type(value) in (tuple, list) and any(isinstance(x, np.generic) for x in value):
+    if type(value) in (tuple, list) and any(map(_is_foreign_number, value)):
         return type(value)(map(_plain, value))
-    return value
+    return value.item() if _is_foreign_number(value) else value
+
+
+def _is_foreign_number(value: Any) -> bool:
+    if isinstance(value, np.generic):
+        return True
+    return getattr(value, "ndim", None) == 0 and backend_of(value) not in (None, TORCH)
+
+
+def _at_rest(group: Group) -> Group:
+    """Return `group` fit to be checked. OneCycleLR leaves a negative rate after its last step."""
+    rate = group.get("lr")
+    overshot = "initial_lr" in group and isinstance(rate, float | Tensor) and rate < 0
+    return group | {"lr": 0.0} if overshot else group
 
 
 def unboxed(value: Any) -> Any:
@@ -219,8 +231,11 @@ class ByGroup(Base):
         return list(members.values())
 
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
-        members = [member for member in self._members(groups) if member.param in saved]
+        members = [m for m in self._members(list(map(_at_rest, groups))) if m.param in saved]
         entries = {m.param: admitted(m, saved[m.param], self._storage) for m in members}
+        if type(self).__module__.startswith("xpoptim."):  # a subclass may keep slots of its own
+            for member in members:
+                refuse_unused(member, entries[member.param], only_slots=False)
         return {param: entry for param, entry in entries.items() if entry}
 
     @between_graphs

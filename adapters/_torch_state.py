@@ -25,6 +25,8 @@ RESIDUAL = "rounding_residual"
 _OWN_KEYS = ("step", RESIDUAL)
 EXACT_IN_FLOAT32 = 2**24
 _PLAIN = (Tensor, torch.nn.Parameter)
+# No switch turns these off, so one that a rule does not keep comes from another rule.
+_TELLTALES = {"exp_avg_sq", "exp_inf", "mu_product", "square_avg", "acc_delta", "row_var"}
 
 
 class Storage(NamedTuple):
@@ -111,6 +113,23 @@ def _slots(name: str, param: Tensor, rule: Rule) -> dict[str, Spec]:
     return slots
 
 
+def refuse_unused(member: Member, entry: Mapping[str, Any], only_slots: bool) -> None:
+    """Raise if `entry` has a slot that its rule would lose.
+
+    Args:
+        member: The parameter and its rule.
+        entry: What was saved for it.
+        only_slots: False if it may also hold a user's notes, or a term that is switched off.
+    """
+    name, param, _, rule = member
+    suspects = entry.keys() - set(_OWN_KEYS) if only_slots else entry.keys() & _TELLTALES
+    if rule is not None and (unused := suspects - set(map(key_of, _slots(name, param, rule)))):
+        raise ValueError(
+            f"the state has a slot {min(unused)!r} for {parameter(name)}, which {rule!r} would "
+            "lose. Is this the state of another optimizer?"
+        )
+
+
 def _is_optional(slot: str, name: str, param: Tensor, rule: Rule) -> bool:
     """Tell whether `slot` belongs to a term, such as momentum, that may have been off so far."""
     fields = (pair for member in rule._walk() for pair in member._fields.items())
@@ -179,6 +198,10 @@ def admitted(member: Member, saved: Mapping[str, Any], storage: Storage) -> Entr
     param, wanted = member.param, {}
     entry = {key: value for key, value in saved.items() if value is not None}
     if member.rule is not None:
+        for slot, (_, shape) in _slots(member.name, param, member.rule).items():
+            # Older versions of torch saved NAdam's and ASGD's scalars as Python numbers.
+            if not shape and isinstance(number := entry.get(key_of(slot)), float | int):
+                entry[key_of(slot)] = torch.tensor(number, dtype=_working(param))
         count, slots = checked(member, entry, storage.counted)
         wanted = {key_of(slot): spec for slot, spec in slots.items()}
         if entry.keys() - wanted.keys() - set(_OWN_KEYS) and wanted.keys() - entry.keys():

@@ -21,7 +21,7 @@ from xpoptim._typing import Array, State
 from xpoptim.adapters import _torch_keys as keys
 from xpoptim.adapters._torch_ledger import Ledger
 from xpoptim.adapters._torch_optimizer import Base, ByGroup, Group, between_graphs, names_in
-from xpoptim.adapters._torch_state import Entry, Member, Storage, copied, entry_from
+from xpoptim.adapters._torch_state import Entry, Member, Storage, copied, entry_from, refuse_unused
 
 
 class Wrapped(ByGroup):
@@ -63,7 +63,7 @@ class Wrapped(ByGroup):
         finally:
             self.defaults = defaults
         names = names_in(groups)[-1]
-        parts = self._split(groups.pop(), names)
+        parts = [(r, keys.unpaired(r, part)) for r, part in self._split(groups.pop(), names)]
         for rule, part in parts:
             self._changed(rule, part, calls)
 
@@ -162,9 +162,10 @@ class Wrapped(ByGroup):
     def _merged(self, saved: list[Group]) -> tuple[list[Group], dict[Any, Tensor]]:
         groups, params = super()._merged(saved)
         for group, source in zip(groups, saved, strict=True):
-            if self._scheduled and "step" not in source:
-                del group["step"]
-        return groups, params
+            if not (self._scheduled and "step" in source):  # it would be stale, now or later
+                group.pop("step", None)
+        bases = map(self._base, groups, names_in(groups))
+        return list(map(keys.unpaired, bases, groups)), params
 
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
         if self._scheduled:
@@ -197,7 +198,10 @@ class Wrapped(ByGroup):
                     f"the state has no slots for {parameter(name)}. "
                     "If the model has grown, use state = opt.init(params, state=state)."
                 )
-        self.state.update(super()._admit(self.param_groups, saved))
+        entries = super()._admit(self.param_groups, saved)
+        for member in self._members(self.param_groups):
+            refuse_unused(member, saved.get(member.param, {}), only_slots=True)
+        self.state.update(entries)
 
 
 def _number(group: Group, start: int) -> None:

@@ -91,6 +91,10 @@ class RAdam(Named, dialect=_like.RAdam):
 class Adagrad(Named, dialect=_like.Adagrad):
     """A drop-in for `torch.optim.Adagrad`."""
 
+    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+        key = "initial_accumulator_value"  # torch reads the constructor's, and never a group's
+        return super()._rule_of(group | {key: self.defaults[key]}, names)
+
 
 class Adadelta(Named, dialect=_like.Adadelta):
     """A drop-in for `torch.optim.Adadelta`."""

@@ -198,3 +198,19 @@ def test_a_state_that_does_not_fit_is_refused(opt, params, message):
     state = xo.Adam().init(dict(model.named_parameters()))
     with pytest.raises(ValueError, match=message):
         optim.wrap(opt, params(model), state=state)
+
+
+@pytest.mark.parametrize("opt", [xo.Adam(), xo.Lion(), xo.SGD()])
+def test_a_slot_that_would_be_lost_is_refused(opt):
+    params = dict(network().named_parameters())
+    with pytest.raises(ValueError, match="would lose"):
+        optim.wrap(opt, params, state=xo.Adam(amsgrad=True).init(params))
+
+
+def test_adagrad_starts_a_late_group_as_torch_does():
+    model = network()
+    native = torch.optim.Adagrad(model[0].parameters(), initial_accumulator_value=0.25)
+    native.add_param_group({"params": model[2].parameters(), "initial_accumulator_value": 5.0})
+    state = optim.adopt(model, native)[2]
+    drive(native, model.parameters(), 1, scale=0.0)
+    assert_same(state["slots"]["2.bias"]["sum"], native.state[model[2].bias]["sum"])

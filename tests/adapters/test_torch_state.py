@@ -5,6 +5,7 @@ import io
 import pickle
 import weakref
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -146,6 +147,45 @@ def from_an_old_torch(module, params):
     drive(optimizer, params, 2)
 
 
+def with_scalars_as_numbers(name):
+    def script(module, params):
+        source = getattr(torch.optim, name)(params)
+        drive(source, params, 3)
+        saved = copy.deepcopy(source.state_dict())
+        for entry in saved["state"].values():
+            entry.update({key: x.item() for key, x in entry.items() if not x.ndim})
+        target = getattr(module, name)(params)
+        target.load_state_dict(saved)
+        drive(target, params, 2)
+
+    return script
+
+
+def after_a_whole_cycle(module, params):
+    optimizer = module.Adam(params)
+    cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, anneal_strategy="linear")
+    drive(optimizer, params, 10, cycle)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.param_groups[0]["lr"] < 0
+    optimizer.param_groups[0]["lr"] = 0.01
+    drive(optimizer, params, 2)
+
+
+def through_adamw_and_out(module, params):
+    between, last = module.AdamW(params), torch.optim.Adam(params)
+    between.load_state_dict(torch.optim.Adam(params, weight_decay=0.5).state_dict())
+    last.load_state_dict(between.state_dict())
+    drive(last, params, 2)
+
+
+def with_another_initial_sum(module, params):
+    optimizer = module.Adagrad(params, initial_accumulator_value=0.2)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["initial_accumulator_value"] = 5.0
+    optimizer.load_state_dict(saved)
+    drive(optimizer, params, 2)
+
+
 def from_a_sparse_buffer(module, params):
     source = torch.optim.SGD(params, 0.1, 0.9)
     for param in params:
@@ -179,10 +219,59 @@ def with_hooks(module, params):
         from_an_old_torch,
         from_a_sparse_buffer,
         with_hooks,
+        with_scalars_as_numbers("NAdam"),
+        with_scalars_as_numbers("ASGD"),
+        after_a_whole_cycle,
+        through_adamw_and_out,
+        with_another_initial_sum,
     ],
 )
+@pytest.mark.usefixtures("float64")
 def test_loading_means_what_it_means_in_torch(script):
     assert_as_torch(script)
+
+
+@pytest.mark.parametrize("loader", [optim.Lion, optim.SGD])
+def test_a_state_with_more_slots_from_another_rule_is_refused(loader):
+    params = weights()
+    source = torch.optim.Adam(params)
+    drive(source, params, 1)
+    with pytest.raises(ValueError, match=r"'exp_avg_sq'.*would lose"):
+        loader(params).load_state_dict(source.state_dict())
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize(
+    ("name", "pairs"),
+    [
+        ("Rprop", {"etas": (0.3, 1.5), "step_sizes": (0.005, 0.02)}),
+        ("Adafactor", {"eps": (0.5, 2.0)}),
+    ],
+)
+def test_wrap_reads_torchs_pairs(name, pairs, loaded):
+    params, expected = weights(), weights()
+    native = getattr(torch.optim, name)(expected, **pairs)
+    wrapped = optim.wrap(getattr(xo, name)(), [{"params": params} | ({} if loaded else pairs)])
+    if loaded:
+        wrapped.load_state_dict(native.state_dict())
+    assert error(drive(wrapped, params, 6), drive(native, expected, 6), weights()) < 1e-9
+
+
+def test_a_schedule_goes_on_after_a_stretch_without_one():
+    params, saved = weights(), None
+    for lr in xo.schedules.cosine(0.1, 10), 0.1, xo.schedules.cosine(0.1, 10):
+        optimizer = optim.wrap(xo.Adam(lr), params)
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+        drive(optimizer, params, 2)
+        saved = optimizer.state_dict()
+    assert optimizer.param_groups[0]["step"] == 6
+
+
+def test_a_rate_from_jax_does_not_break_torch_load():
+    optimizer = optim.wrap(xo.Adam(jnp.array(0.5)), weights())
+    assert through_a_file(optimizer.state_dict())["param_groups"][0]["lr"] == 0.5
 
 
 def test_a_checkpoint_of_a_capturable_optimizer_loads():
