@@ -81,6 +81,10 @@ class Part:
         return self.kind in _PARTS
 
     @property
+    def slot_trees(self) -> list[Tree]:
+        return [getattr(self.node, field) for field in _PARTS.get(self.kind, ({},))[0]]
+
+    @property
     def count(self) -> Array:
         """The number of steps that it has seen, or None."""
         return self.node.count if "count" in self.node._fields else None

@@ -101,8 +101,7 @@ class Named:
         return self._dialect(**self._arguments | masks) if masks else self._opt
 
     def init(self, params: Tree) -> Any:
-        # In float16, g² underflows from g = 2e-4 down, and Adam then divides by zero.
-        return self._native_init(jax.tree.map(_widened, params))
+        return self._native_init(jax.tree.map(widened, params))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -116,7 +115,8 @@ class Named:
         return updated(updates, changes), _optax_state.write(state, held)
 
 
-def _widened(x: Any) -> Any:
+def widened(x: Any) -> Any:
+    """In float16, g² underflows from g = 2e-4 down, and Adam then divides by zero."""
     return x.astype("float32") if getattr(x, "dtype", None) == jnp.float16 else x
 
 

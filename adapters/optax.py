@@ -10,7 +10,8 @@
 """
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, ParamSpec
 
 import jax
@@ -20,12 +21,19 @@ import optax
 
 from xpoptim import schedules
 from xpoptim._checkpoint.fit import rules_of
-from xpoptim._messages import suggest, type_name
+from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer
-from xpoptim._typing import DType, State, Tree
+from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters import _optax_state
 from xpoptim.adapters._carry import carried, is_per_array
-from xpoptim.adapters._optax_transform import Named, Wrapped, WrappedState, arrays_of, as_jax
+from xpoptim.adapters._optax_transform import (
+    Named,
+    Wrapped,
+    WrappedState,
+    arrays_of,
+    as_jax,
+    widened,
+)
 from xpoptim.like import optax as _dialect
 
 __all__ = [
@@ -52,6 +60,14 @@ __all__ = [
 ]
 
 _P = ParamSpec("_P")
+_INJECTED = {
+    "learning_rate": "lr",
+    "b1": "beta1",
+    "b2": "beta2",
+    "momentum": "momentum",
+    "weight_decay": "weight_decay",
+}
+"""The arguments of optax that are one field of a rule, whichever the rule."""
 
 
 def wrap(
@@ -89,7 +105,7 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     Raises:
         ValueError: If the state has no exact equivalent for `opt`.
     """
-    params = as_jax(params)
+    params, opt_state = as_jax(params), _unboxed(opt_state)
     if isinstance(ours := getattr(getattr(opt, "update", None), "__self__", None), Named | Wrapped):
         opt = ours.opt_for(params)
     if not isinstance(opt, Optimizer):
@@ -106,38 +122,68 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     if wrapped := [part.node for part in parts if isinstance(part.node, WrappedState)]:
         if len(wrapped) > 1 or any(part.has_slots for part in parts):
             raise ValueError("the optax state holds more than one optimizer: adopt each by itself")
+        _check_nothing_lost(opt, arrays, wrapped[0].slots.values())
         return opt, params, carried(opt, arrays, wrapped[0].unpacked(params))
     steps = sorted(set(map(int, _optax_state.clocks(opt_state))))
     if len(steps) > 1:
         raise ValueError(f"the schedules in the optax state are at different steps: {steps}")
-    if not steps and not any(part.count is not None for part in parts) and _has_schedule(opt):
+    used = _schedules(opt)
+    varies = not all(isinstance(schedule, schedules.constant) for schedule in used)
+    if varies and not any(part.count is not None for part in parts):
         raise ValueError(f"the optax state has no count of steps for the schedule of {opt!r}")
+    if not used and any(part.kind == "ScaleByScheduleState" for part in parts):
+        raise ValueError(f"the optax state follows a schedule, but {opt!r} has none")
+    _check_nothing_lost(opt, arrays, (tree for part in parts for tree in part.slot_trees))
     state = _optax_state.read(as_jax(opt_state), arrays, rules_of(opt, arrays) or {})
+    # optax's own float16 slots would underflow from here on too.
+    state["slots"] = jax.tree.map(widened, state["slots"])
     return opt, params, carried(opt, arrays, state)
+
+
+def _unboxed(opt_state: Any) -> Any:
+    """Return the bare arrays of a state that `nnx.Optimizer` keeps in variables."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return opt_state
+    return (getattr(nnx, "as_pure", None) or nnx.pure)(opt_state)  # Flax has renamed it
+
+
+def _check_nothing_lost(opt: Optimizer, arrays: Mapping[str, Array], slots: Iterable[Tree]) -> None:
+    trained = rules_of(opt, arrays) or {}
+    for tree in slots:
+        for name, x in _optax_state.by_name(tree).items():
+            if x is not None and name not in trained:
+                reason = "opt freezes" if name in arrays else "params does not have"
+                raise ValueError(f"the optax state has slots for {parameter(name)}, which {reason}")
 
 
 def _check_holder(opt: Optimizer, part: _optax_state.Part) -> None:
     """Raise if a wrapper around the optimizer's state knows something that `opt` does not."""
     if isinstance(part.node, optax.MultiStepsState) and part.node.mini_step != 0:
         raise ValueError("MultiSteps holds gradients that it has not applied: adopt after it has")
-    rate = getattr(part.node, "hyperparams", {}).get("learning_rate")
-    if rate is not None:
-        rates = [getattr(member, "lr", None) for member in opt._walk()]
-        if "learning_rate" in part.node.hyperparams_states:
-            fits = any(map(callable, rates))
+    injected = getattr(part.node, "hyperparams", {})
+    for key, field in _INJECTED.items():
+        values = [getattr(member, field) for member in opt._walk() if field in member._fields]
+        if key not in injected or not values:
+            continue
+        found = jnp.asarray(injected[key])
+        if key in part.node.hyperparams_states:
+            fits = any(map(callable, values))
         else:
-            fits = any(jnp.asarray(r, rate.dtype) == rate for r in rates if np.isscalar(r))
+            numbers = (v(np.int32(0)) if isinstance(v, schedules.constant) else v for v in values)
+            known = (0 if v is None else v for v in numbers if not callable(v))
+            fits = any(jnp.asarray(v, found.dtype) == found for v in known)
         if not fits:
-            raise ValueError(f"the injected learning rate, now {rate}, is not that of {opt!r}")
+            label = key.replace("_", " ")
+            raise ValueError(f"the injected {label}, now {found}, is not that of {opt!r}")
 
 
-def _has_schedule(opt: Optimizer) -> bool:
-    return any(
-        callable(value := getattr(member, key)) and not isinstance(value, schedules.constant)
+def _schedules(opt: Optimizer) -> list[Any]:
+    return [
+        value
         for member in opt._walk()
         for key, field in member._fields.items()
-        if field.interval is not None
-    )
+        if field.interval is not None and callable(value := getattr(member, key))
+    ]
 
 
 class _Factory(Generic[_P]):
@@ -177,13 +223,13 @@ class _Factory(Generic[_P]):
         return f"{__name__}.{self.__name__}"
 
 
-def _injectable(parameter: inspect.Parameter) -> inspect.Parameter:
+def _injectable(argument: inspect.Parameter) -> inspect.Parameter:
     """Give a default the type that `inject_hyperparams` leaves alone."""
-    if type(parameter.default) is float:  # beside bfloat16 parameters, 0.999 would become 1
-        return parameter.replace(default=jnp.array(parameter.default, jnp.result_type(float)))
-    if parameter.annotation is int:  # a Python int would be traced, and this one shapes the state
-        return parameter.replace(default=np.int64(parameter.default))
-    return parameter
+    if type(argument.default) is float:  # beside bfloat16 parameters, 0.999 would become 1
+        return argument.replace(default=jnp.array(argument.default, jnp.result_type(float)))
+    if argument.annotation is int:  # a Python int would be traced, and this one shapes the state
+        return argument.replace(default=np.int64(argument.default))
+    return argument
 
 
 def _is_rounded_to_one(value: Any) -> bool:

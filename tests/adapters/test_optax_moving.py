@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from live import falling, mixed_problem, native_optax, optax_options, run_optax
 from support import displacement_error, on, train
 
@@ -68,6 +69,8 @@ def after(tx, steps=1):
         (optax.MultiSteps(optax.adam(0.1), 2), 4, like.adam(0.1)),
         (optax.inject_hyperparams(optax.sgd)(falling, 0.9), 2, like.sgd(falling, 0.9)),
         (optax.inject_hyperparams(optax.adam)(0.1), 2, like.adam(0.1)),
+        (optax.inject_hyperparams(optax.sgd)(0.1, 0.0), 2, like.sgd(0.1, 0.0)),
+        (optax.inject_hyperparams(optax.lamb)(0.1), 2, like.lamb(0.1)),
     ],
 )
 def test_adopt_looks_inside_wrappers(tx, steps, opt):
@@ -88,6 +91,11 @@ def test_adopt_looks_inside_wrappers(tx, steps, opt):
         (optax.adafactor(0.1), like.adafactor(0.1, 2), "has shape"),
         (optax.MultiSteps(optax.adam(0.1), 2), like.adam(0.1), "has not applied"),
         (optax.inject_hyperparams(optax.adam)(0.5), like.adam(0.1), "injected learning rate"),
+        (optax.inject_hyperparams(optax.adam)(0.1, 0.5), like.adam(0.1), "injected b1"),
+        (optax.inject_hyperparams(optax.lamb)(0.1, weight_decay=0.1), like.lamb(0.1), "decay"),
+        (optax.adam(falling), like.adam(0.1), "follows a schedule"),
+        (optax.adam(0.1), xo.Groups({"w": None}), "'w', which opt freezes"),
+        (ours.wrap(xo.Adam()), xo.Groups({"w": None}), "'w', which opt freezes"),
         (optax.chain(optax.adam(0.1), optax.adam(0.1)), like.adam(0.1), "two 'exp_avg'"),
         (optax.chain(optax.adam(0.1), optax.zero_nans()), like.adam(0.1), "ZeroNansState"),
     ],
@@ -95,6 +103,33 @@ def test_adopt_looks_inside_wrappers(tx, steps, opt):
 def test_adopt_refuses_what_is_not_exact(tx, opt, message):
     with pytest.raises(ValueError, match=message):
         ours.adopt(opt, W, after(tx))
+
+
+def test_adopt_refuses_a_part_of_the_model():
+    with pytest.raises(ValueError, match="'v', which params does not have"):
+        ours.adopt(like.adam(0.1), W, optax.adam(0.1).init(W | {"v": W["w"]}))
+
+
+def test_adopt_widens_float16_slots():
+    params, grads = jnp.ones(2, "float16"), jnp.full(2, 1e-3, "float16")
+    opt, params, state = ours.adopt(like.adam(0.01), params, optax.adam(0.01).init(params))
+    for _ in range(20):
+        params, state = opt.step(params, grads, state)
+    np.testing.assert_allclose(params, 0.8, atol=0.01)
+
+
+@pytest.mark.parametrize("tx", [optax.adam(0.1), ours.wrap(like.adam(0.1))])
+def test_adopt_takes_the_state_of_an_nnx_optimizer(tx):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer, gradient = (
+        nnx.Optimizer(model, tx, wrt=nnx.Param),
+        nnx.grad(lambda m: m(W["w"].T).var()),
+    )
+    optimizer.update(model, gradient(model))
+    opt, params, state = ours.adopt(like.adam(0.1), nnx.state(model), optimizer.opt_state)
+    found = opt.step(params, gradient(model), state)[0]["kernel"][...]
+    optimizer.update(model, gradient(model))
+    np.testing.assert_allclose(found, model.kernel[...], atol=1e-5)
 
 
 def test_adopt_cannot_read_optaxs_closures():
