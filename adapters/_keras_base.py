@@ -203,14 +203,20 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().load_own_variables(store)
 
     def _check_fit(self, shapes: Sequence[Sequence[int]]) -> None:
+        advice = (
+            "Is this the state of another model or optimizer, or was a layer frozen since? To go "
+            "on without it, give compile=False to load_model or skip_mismatch=True to load_weights."
+        )
         if len(shapes) != len(self.variables):
             raise ValueError(
                 f"{self.name} has {len(self.variables)} variables, found {len(shapes)} values. "
-                "Is this the state of another model or optimizer?"
+                + advice
             )
         for variable, shape in zip(self.variables, shapes, strict=True):
             if tuple(shape) != tuple(variable.shape):
-                raise ValueError(f"{variable.path} has shape {variable.shape}, found {shape}")
+                raise ValueError(
+                    f"{variable.path} has shape {variable.shape}, found {shape}. {advice}"
+                )
 
 
 def _tensor(grad: Any, variable: Variable) -> Array:

@@ -121,6 +121,11 @@ class Named(Stepped):
     """Goes before a class of Keras, which keeps its arguments, variables and configuration."""
 
     def __init_subclass__(cls) -> None:
+        if cls.update_step is not Stepped.update_step:
+            raise TypeError(
+                f"{cls.__name__} overrides update_step, which a step over all variables never "
+                "calls. Derive it from Keras's own class, or give an xo.Rule to wrap"
+            )
         if cls.__module__ == "xpoptim.adapters.keras":
             native = inspect.signature(getattr(keras.optimizers, cls.__name__).__init__)
             cls.__signature__ = native.replace(parameters=list(native.parameters.values())[1:])

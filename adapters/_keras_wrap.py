@@ -3,7 +3,8 @@
 import json
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -152,7 +153,23 @@ class Wrapped(Stepped):
             rate = self._learning_rate.numpy()
             if rate != rate.dtype.type(self._reference):
                 opt = rescaled(opt, float(rate), self._reference)
-        return opt, self._store.read()
+        return opt, self._state()
+
+    def _state(self) -> State:
+        """Return the state, with schedules at `iterations`, which a user may have assigned."""
+        state = self._store.read()
+        if is_per_array(self.opt):
+            state["step"] = keras.ops.cast(self.iterations, "int32") + 0
+        return state
+
+    @property
+    def weight_decay(self) -> None:
+        return None
+
+    @weight_decay.setter
+    def weight_decay(self, value: Any) -> None:
+        if value is not None:  # Keras would apply it on top of the rule's own
+            raise TypeError("set weight_decay in the wrapped optimizer, not in its wrapper")
 
     def _optimizer(self, learning_rate: Any) -> Optimizer:
         opt, reference = self.opt, self._reference
@@ -169,7 +186,7 @@ class Wrapped(Stepped):
             pairs = zip(self._memo.names, self._trainable_variables, strict=True)
             params = {n: v.value for n, v in pairs if not self._overwrite_variable_with_gradient(v)}
             grads = dict.fromkeys(params) | grads
-        params, state = opt.step(params, grads, self._store.read(), inplace=inplace)
+        params, state = opt.step(params, grads, self._state(), inplace=inplace)
         self._store.write(state)
         return dict(params)
 
@@ -199,9 +216,14 @@ class Wrapped(Stepped):
         super().save_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
+        data, schedules = encode(self.opt, lambda x: repr(float(x))), {}
+        for position, (node, schedule) in enumerate(_keras_schedules(data, self.opt)):
+            node["code"] = key = f"schedule {position}"
+            schedules[key] = keras.optimizers.schedules.serialize(schedule)
         return super().get_config() | {
             # As text, so that Keras does not take its dicts for objects of its own.
-            "opt": json.dumps(encode(self.opt, lambda x: repr(float(x)))),
+            "opt": json.dumps(data),
+            "schedules": schedules,
             "state_dtype": self._settings.state_dtype,
             "compensate": self._settings.compensate,
         }
@@ -209,12 +231,30 @@ class Wrapped(Stepped):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         opt = keras.saving.get_registered_object("xpoptim", custom_objects)
+        config = dict(config)
+        schedules = config.pop("schedules", {})
         if opt is None:
-            opt = decode(json.loads(config["opt"]), float, _built)
+            opt = decode(json.loads(config["opt"]), float, partial(_built, schedules))
         return super().from_config({**config, "opt": opt}, custom_objects)
 
 
-def _built(call: Call) -> Any:
+def _keras_schedules(data: Any, value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yield each of Keras's own schedules in `value`, after the part of `data` that encodes it."""
+    match data:
+        case {"fields": fields}:
+            for key, item in fields.items():
+                yield from _keras_schedules(item, getattr(value, key))
+        case {"dict": pairs}:
+            for (_, item), held in zip(pairs, value.values(), strict=True):
+                yield from _keras_schedules(item, held)
+        case {"code": name} if name.startswith("keras."):
+            if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+                yield data, value
+
+
+def _built(schedules: Mapping[str, Any], call: Call) -> Any:
+    if call.name in schedules:
+        return keras.optimizers.schedules.deserialize(schedules[call.name])
     if (kind := call.built_in()) is None:
         raise ValueError(
             f"the optimizer holds code, {call.name}, which a file does not. "

@@ -89,6 +89,8 @@ def adopt(model: Any) -> tuple[Optimizer, dict[str, Array], State]:
     if not (is_known or kind is Wrapped):
         raise ValueError(f"adopt has no rule for {kind.__module__}.{kind.__name__}")
     if not optimizer.built:
+        if not model.trainable_variables:  # an optimizer is built only once
+            raise ValueError("adopt found no trainable variables: build the model first")
         optimizer.build(model.trainable_variables)
     variables = dict(
         zip(names_of(optimizer._trainable_variables), optimizer._trainable_variables, strict=True)

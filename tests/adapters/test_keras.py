@@ -201,6 +201,41 @@ def test_a_saved_model_resumes_bit_for_bit(kind, tmp_path):
     assert displacement_error(halfway, fit(loaded, 1), expected) == 0
 
 
+def test_kerass_schedules_are_saved_with_a_wrapped_optimizer(tmp_path):
+    slow, fast = (keras.optimizers.schedules.CosineDecay(rate, 8) for rate in (0.01, 0.1))
+    opt = xo.Groups({"*.bias": xo.like.keras.SGD(fast)}, default=xo.like.keras.Adam(slow))
+    model = model_with(ours.wrap(opt))
+    halfway = fit(model, 1)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert displacement_error(halfway, fit(loaded, 1), fit(model, 1)) == 0
+
+
+def test_assigning_iterations_moves_a_wrapped_schedule():
+    def run(make):
+        optimizer = make(keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5))
+        optimizer.iterations.assign(4)
+        return run_keras(optimizer, variables_of(START), GRADS[:2])
+
+    found = run(lambda schedule: ours.wrap(xo.like.keras.SGD(schedule)))
+    assert displacement_error(START, found, run(keras.optimizers.SGD)) < 1e-9
+
+
+def test_what_would_be_ignored_or_applied_twice_raises():
+    with pytest.raises(TypeError, match="update_step"):
+        type("Mine", (ours.Adam,), {"update_step": lambda *_: None})
+    with pytest.raises(TypeError, match="weight_decay"):
+        ours.wrap(xo.AdamW()).weight_decay = 0.1
+
+
+def test_adopt_leaves_a_model_that_is_not_built_alone():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile(keras.optimizers.Adam(), "mse")
+    with pytest.raises(ValueError, match="build the model"):
+        ours.adopt(model)
+    assert not model.optimizer.built
+
+
 def test_saved_counts_follow_their_variables_under_new_names():
     def built(names):
         optimizer, variables = (
