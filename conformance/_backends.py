@@ -16,7 +16,6 @@ import numpy.typing as npt
 
 from xpoptim._backends import NUMPY
 from xpoptim._messages import suggest
-from xpoptim._tree import flatten
 from xpoptim._typing import Array, Tree
 from xpoptim.conformance._opaque import OpaqueArray
 
@@ -198,10 +197,7 @@ class _Dask(Library):
         return context
 
     def settle(self, tree: Tree) -> Tree:
-        # persist makes equal arrays one object, as two parameters' 0-d slots often are.
-        flat = flatten(self._dask.persist(tree, optimize_graph=False)[0])
-        kind = self.module.Array
-        return flat.rebuild([x.copy() if isinstance(x, kind) else x for x in flat.leaves])
+        return self._dask.persist(tree, optimize_graph=False)[0]
 
 
 _KINDS: dict[str, type[Library]] = {

@@ -220,6 +220,8 @@ def _refuse_unknown(owner: str, given: Iterable[str], known: Iterable[str]) -> N
     for key in given:
         if key not in known:
             hint = suggest(spelled_out.get(key, key), known)
+            if key == "betas" and "beta2" in known:
+                hint = " Pass beta1 and beta2."
             raise TypeError(f"{owner} has no argument {key!r}.{hint}")
 
 

@@ -161,3 +161,11 @@ def test_arguments_that_were_mixed_up(make, message):
 def test_a_numpy_value_beside_a_step_of_another_library():
     for schedule in (s.constant(np.array(2.0)), s.table([1.0, np.array(2.0)])):
         assert schedule(torch.tensor(1)) == 2
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def test_a_function_may_count_tokens_past_int32(backend):
+    opt, w = xo.SGD(lambda step: step * 4096 / 1e10), on(backend, [0.0], "float32")
+    state = opt.init(w)
+    state["step"] = state["step"] + 1_100_000
+    assert host(opt.step(w, w + 1, state)[0]) == pytest.approx(-0.45056)

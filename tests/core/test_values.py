@@ -64,6 +64,7 @@ def test_only_lr_is_positional():
         ({"decay_mode": "decouple"}, ValueError, "Did you mean 'decoupled'"),
         ({"weight_decy": 0.1}, TypeError, "Did you mean 'weight_decay'"),
         ({"learning_rate": 0.1}, TypeError, "Did you mean 'lr'"),
+        ({"betas": (0.9, 0.99)}, TypeError, "Pass beta1 and beta2"),
     ],
 )
 def test_bad_arguments(arguments, error, message):

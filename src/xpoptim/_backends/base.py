@@ -77,6 +77,9 @@ class Backend:
     wraps_numpy = False
     """Whether its arrays are NumPy's in disguise, so that the two mix anywhere."""
 
+    donates = False
+    """Whether an in-place step uses up its arrays, though it cannot overwrite them."""
+
     indexes_rows = False
     """Whether `put_rows` works, so that a sparse step can leave the other rows unread."""
 

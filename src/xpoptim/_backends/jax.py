@@ -37,6 +37,7 @@ def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
 class Jax(Backend):
     defers = True
     takes_numpy = True
+    donates = True
     indexes_rows = True
 
     def name_of(self, dtype: DType) -> str:

@@ -103,7 +103,8 @@ def value_at(field: Field, value: Any, step: Array) -> Any:
         return field.read(value(step), " from its schedule")
     try:
         # NumPy computes in float64, so that one schedule gives the same numbers on every backend.
-        result = value(np.array(host))
+        # In int32, a product such as step * batch_size would wrap.
+        result = value(np.array(host, np.int64))
     except (TypeError, AttributeError):
         if isinstance(step, np.ndarray):
             raise

@@ -24,13 +24,14 @@ class Memory:
         self._written = {position for leaf in leaves for position in leaf.written}
         self._layouts: dict[int, Layout] = {}
         self._readers: dict[Backend, list[int]] = defaultdict(list)
-        self._opaque: list[int] = []
+        self._opaque: list[int] = []  # only identity tells whether these overlap
         for position in sorted(self._leaves):
             x = call.arrays[position]
             backend = backend_of(x)
             assert backend is not None
             if (layout := backend.layout(x)) is None:
-                self._opaque.append(position)
+                if self._inplace and (backend.donates or backend.is_mutable(x)):
+                    self._opaque.append(position)
             elif 0 not in layout.shape:
                 self._layouts[position] = layout
                 self._readers[backend].append(position)
@@ -45,7 +46,7 @@ class Memory:
     def locate(self, call: Call) -> bool:
         """Set `call.addresses`. Return False if an array turns out to have no memory."""
         arrays, found = call.arrays, []
-        if self._inplace and self._opaque:
+        if self._opaque:
             self._refuse_repeats(arrays)
         for backend, positions in self._readers.items():
             everything = len(positions) == len(arrays)
