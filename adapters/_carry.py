@@ -8,14 +8,9 @@ from xpoptim._engine.checks import owner
 from xpoptim._engine.state import assemble, check_layout, counts_by_name
 from xpoptim._messages import parameter
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray
+from xpoptim._rule import is_per_array
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
-
-
-def is_per_array(opt: Optimizer) -> bool:
-    """Tell whether the state has the core's layout. A whole-model method's is its own affair."""
-    return all(isinstance(member, PerArray) for member in opt._walk())
 
 
 def initial(
@@ -37,7 +32,7 @@ def initial(
                     f"the state carries rounding error for {parameter(name)}, which this "
                     "optimizer cannot add back. To go on without it, delete state['residuals']."
                 )
-    if isinstance(opt, PerArray) and is_per_array(opt):
+    if is_per_array(opt):
         return _engine.init(
             opt, params, state=state, state_dtype=state_dtype, compensate=compensate
         )

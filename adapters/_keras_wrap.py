@@ -16,10 +16,10 @@ from xpoptim._engine.form import value_at
 from xpoptim._groups import Groups
 from xpoptim._messages import type_name
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray
+from xpoptim._rule import is_per_array
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
-from xpoptim.adapters._carry import initial, is_per_array
+from xpoptim.adapters._carry import initial
 from xpoptim.adapters._keras_base import Adjusted, Stepped, Variable, names_of, rescaled, store
 
 
@@ -174,7 +174,7 @@ class Wrapped(Stepped):
     def _optimizer(self, learning_rate: Any) -> Optimizer:
         opt, reference = self.opt, self._reference
         rate = None if reference is None else learning_rate
-        if isinstance(opt, PerArray) and is_per_array(opt):
+        if is_per_array(opt):
             undecayed = self._memo.undecayed
             return Adjusted(inner=opt, undecayed=undecayed, rate=rate, reference=reference or 0.0)
         return opt if reference is None else rescaled(opt, rate, reference)

@@ -19,11 +19,11 @@ from xpoptim._engine.model import MISSING, Model
 from xpoptim._engine.state import counts_by_name
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule
+from xpoptim._rule import PerArray, Rule, is_per_array
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, Shape, State, Tree
 from xpoptim.adapters import _optax_state
-from xpoptim.adapters._carry import initial, is_per_array
+from xpoptim.adapters._carry import initial
 from xpoptim.adapters._optax_state import by_name, updated
 from xpoptim.like._masks import is_function
 
@@ -187,7 +187,7 @@ class Wrapped:
         every = {} if params is None else arrays_of(params)
         # `optax.apply_updates` cannot add None.
         idle = {name: jnp.zeros_like(x) for name, x in every.items() if name not in weights}
-        if not (isinstance(opt, PerArray) and is_per_array(opt)):
+        if not is_per_array(opt):
             new, state = opt.step(every, dict.fromkeys(idle) | grads, state)
             return updated(updates, {name: new[name] - x for name, x in every.items()}), state
         if not isinstance(state, WrappedState):

@@ -97,11 +97,6 @@ class _Routed(PerArray):
         return conditioned
 
 
-def is_per_array(opt: Optimizer) -> bool:
-    """Tell whether the state of `opt` can be kept variable by variable."""
-    return all(isinstance(member, PerArray) for member in opt._walk())
-
-
 class Store:
     """One core state for all the variables seen so far. It does not keep them alive.
 

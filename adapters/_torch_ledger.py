@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xpoptim._engine.counters import LARGEST
+from xpoptim._engine.model import Model
 from xpoptim._engine.state import assemble
 from xpoptim.adapters._torch_state import (
     EXACT_IN_FLOAT32,
@@ -108,14 +109,17 @@ class Ledger:
             and self._shown.tobytes() == self._shown_bytes
         )
 
-    def real(self, params: dict[str, Tensor], grads: dict[str, Any]) -> dict[str, Tensor]:
-        """Put real views in place of complex slots and gradients, and return such parameters."""
-        views = {}
+    def real(self, model: Model, grads: list[Tensor]) -> tuple[Model, list[Tensor]]:
+        """Put real views in place of complex slots, and return such parameters and gradients."""
+        if not self._complex:
+            return model, grads
+        params = dict(zip(model.names, model.params, strict=True))
+        by_name = dict(zip(model.names, grads, strict=True))
         for name in filter(params.__contains__, self._complex):
-            views[name], grads[name] = as_real(params[name]), as_real(grads[name])
+            params[name], by_name[name] = as_real(params[name]), as_real(by_name[name])
             slots = self.state["slots"][name]
             slots.update({slot: as_real(x) for slot, x in slots.items()})
-        return params | views if views else params
+        return Model.of(params), list(by_name.values())
 
     def has_advanced(self) -> bool:
         """Tell whether the core has taken a step that `publish` has not seen."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import wraps
 from itertools import compress
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any, TypeVar, cast, overload
 
 import numpy as np
@@ -16,8 +16,11 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
+from xpoptim import _engine
 from xpoptim._backends import backend_of
+from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
+from xpoptim._engine.model import Model
 from xpoptim._engine.state import _float_dtype
 from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array
@@ -28,10 +31,7 @@ Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-# Dynamo can follow neither the planner nor a raw kernel. Unlike `torch.compiler.disable`, this
-# does not import the compiler until the first call.
-between_graphs: Callable[[_Method], _Method] = torch._disable_dynamo  # type: ignore[assignment, attr-defined]
-
+_GRAD = attrgetter("grad")
 _NOT_LOADED = ("params", "param_names", "capturable", "differentiable")
 
 
@@ -84,7 +84,7 @@ class Base(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        untraced(self._update)
         return loss
 
     def state_dict(self) -> StateDict:
@@ -238,16 +238,15 @@ class ByGroup(Base):
                 refuse_unused(member, entries[member.param], only_slots=False)
         return {param: entry for param, entry in entries.items() if entry}
 
-    @between_graphs
     def _update(self) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             raise ValueError("a CUDA graph cannot capture this step: it counts steps on the host")
         ledger, grads = self._prepare()
-        params = ledger.real(self._moving, grads)
+        model, grads = ledger.real(self._moving, grads)
         if (calls := self._calls()) is not None:
             ledger.state["step"].fill_(calls)
         try:
-            self._opt.step(params, grads, ledger.state, inplace=True)
+            _engine.overwrite(self._opt, model, grads, ledger.state)
         except KeyboardInterrupt:
             # The core holds Ctrl-C back until the step is whole, and then that step must count.
             if ledger.has_advanced():
@@ -258,7 +257,7 @@ class ByGroup(Base):
     def _finish(self, ledger: Ledger) -> None:
         ledger.publish(self.state)
 
-    def _prepare(self) -> tuple[Ledger, dict[str, Any]]:
+    def _prepare(self) -> tuple[Ledger, list[Tensor]]:
         """Catch up with whatever has changed, and return the state and the gradients."""
         groups, ledger = self.param_groups, self._ledger
         lineup = [x for group in groups for x in (group, *group["params"])]
@@ -273,7 +272,7 @@ class ByGroup(Base):
                 self._ledger = ledger = None
             self._rules, self._values = rules, (None,)
 
-        grads = [param.grad for param in self._params]
+        grads = list(map(_GRAD, self._params))
         present = [grad is not None for grad in grads]
         if ledger is None or not ledger.reopen(self.state):
             ledger = None
@@ -284,7 +283,7 @@ class ByGroup(Base):
                 ledger = Ledger(self._members(groups), self.state, needed, self._storage)
                 self._ledger = ledger
             self._present, self._active = present, list(compress(ledger.members, present))
-            self._moving = {member.name: member.param for member in self._active}
+            self._moving = Model.of({member.name: member.param for member in self._active})
             self._groups = [member.group for member in self._active]
             self._condition = self._conditioner(self._active)
         assert ledger is not None
@@ -298,7 +297,7 @@ class ByGroup(Base):
                 type(group.get(key)) is list for group in groups for key in self.defaults
             )
             self._values = (None,) if volatile else values
-        return ledger, dict(zip(self._moving, compress(grads, present), strict=True))
+        return ledger, list(compress(grads, present))
 
 
 def _forms(rules: Sequence[Rule | None]) -> list[Any]:

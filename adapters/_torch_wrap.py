@@ -20,7 +20,7 @@ from xpoptim._rule import PerArray, Rule
 from xpoptim._typing import Array, State
 from xpoptim.adapters import _torch_keys as keys
 from xpoptim.adapters._torch_ledger import Ledger
-from xpoptim.adapters._torch_optimizer import Base, ByGroup, Group, between_graphs, names_in
+from xpoptim.adapters._torch_optimizer import Base, ByGroup, Group, names_in
 from xpoptim.adapters._torch_state import Entry, Member, Storage, copied, entry_from, refuse_unused
 
 
@@ -128,7 +128,6 @@ class Wrapped(ByGroup):
             rule = self._base(group, names)
             group.update({} if rule is None else keys.scheduled(rule, group, calls), step=calls)
 
-    @between_graphs
     def _update(self) -> None:
         if not self.state and self._is_priming():
             self._prime()
@@ -243,7 +242,6 @@ class Whole(Base):
         if not param_group["params"]:
             raise ValueError("optimizer got an empty parameter list")
 
-    @between_graphs
     def _update(self) -> None:
         (group,), (names,) = self.param_groups, names_in(self.param_groups)
         opt = keys.applied(self._source, group, group["step"], self.defaults)

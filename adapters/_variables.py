@@ -4,7 +4,7 @@ A framework is looked at only if it is already imported.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -267,20 +267,3 @@ def refuse_traces() -> None:
             "step count. Call it outside the traced function, or trace the pure "
             "opt.step(params, grads, state)."
         )
-
-
-def _call(function: Callable[..., None], *args: Any) -> None:
-    function(*args)
-
-
-_between_graphs: list[Callable[..., None]] = []
-
-
-def untraced(function: Callable[..., None], *args: Any) -> None:
-    """Call `function`. Under torch.compile, it runs between two graphs."""
-    if "torch._dynamo" not in sys.modules:
-        return function(*args)
-    # Asking whether Dynamo is compiling is not enough: it may skip this frame and enter the next.
-    if not _between_graphs:
-        _between_graphs.append(sys.modules["torch"].compiler.disable(_call))
-    return _between_graphs[0](function, *args)

@@ -9,12 +9,13 @@ from xpoptim import Optimizer
 from xpoptim._backends import backend_of
 from xpoptim._engine.checks import owner
 from xpoptim._messages import parameter
+from xpoptim._rule import is_per_array
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, State, Tree
 from xpoptim.adapters import _variables
 from xpoptim.adapters._settings import Precision
 from xpoptim.adapters._snapshots import copied
-from xpoptim.adapters._store import Overrides, Store, is_per_array
+from xpoptim.adapters._store import Overrides, Store
 from xpoptim.adapters._variables import Access, Variable, access_to
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import xpoptim as xo
+from xpoptim._backends.dynamo import untraced
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
 from xpoptim._typing import DType, State, Tree
@@ -29,7 +30,7 @@ from xpoptim.adapters._settings import (
     steppers,
 )
 from xpoptim.adapters._store import Overrides
-from xpoptim.adapters._variables import Variable, access_to, refuse_traces, untraced
+from xpoptim.adapters._variables import Variable, access_to, refuse_traces
 from xpoptim.adapters._whole import store_for
 from xpoptim.like import mindspore as like
 from xpoptim.like._options import refuse

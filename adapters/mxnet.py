@@ -19,6 +19,7 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim import _sparse
+from xpoptim._backends.dynamo import untraced
 from xpoptim._engine.checks import owner
 from xpoptim._engine.counters import LARGEST
 from xpoptim._engine.form import value_at
@@ -77,7 +78,7 @@ class Optimizer:
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        _variables.untraced(self._update, index, weight, grad, state)
+        untraced(self._update, index, weight, grad, state)
 
     def create_state_multi_precision(self, index: Hashable, weight: Variable) -> Any:
         """Return the state that `update_multi_precision` needs for this weight."""

@@ -23,9 +23,10 @@ from xpoptim import schedules
 from xpoptim._checkpoint.fit import rules_of
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer
+from xpoptim._rule import is_per_array
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters import _optax_state
-from xpoptim.adapters._carry import carried, is_per_array
+from xpoptim.adapters._carry import carried
 from xpoptim.adapters._optax_transform import (
     Named,
     Wrapped,

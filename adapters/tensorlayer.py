@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import xpoptim as xo
+from xpoptim._backends.dynamo import untraced
 from xpoptim._messages import type_name
 from xpoptim._optimizer import _refuse_unknown
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters import _tf_function
 from xpoptim.adapters._attributes import refuse_idle
 from xpoptim.adapters._settings import Precision, as_rate, bound, current, name_after
-from xpoptim.adapters._variables import Variable, is_a, refuse_traces, untraced
+from xpoptim.adapters._variables import Variable, is_a, refuse_traces
 from xpoptim.adapters._whole import store_for
 from xpoptim.like import tensorlayer as like
 

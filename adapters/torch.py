@@ -22,7 +22,7 @@ from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
 from xpoptim._messages import parameter, type_name
-from xpoptim._rule import PerArray
+from xpoptim._rule import is_per_array
 from xpoptim._typing import State
 from xpoptim.adapters import _torch_adopt, _torch_extra
 from xpoptim.adapters._torch_named import Named
@@ -176,7 +176,7 @@ def wrap(
         raise TypeError(f"wrap takes an xpoptim optimizer first, found {type_name(opt)}")
     listed = params.items() if isinstance(params, Mapping) else params
     optimizer: Wrapped | Whole
-    if isinstance(opt, PerArray) and all(isinstance(member, PerArray) for member in opt._walk()):
+    if is_per_array(opt):
         optimizer = Wrapped(opt, listed, Storage(state_dtype, compensate))
     else:
         options = {} if state_dtype is None else {"state_dtype": state_dtype}

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xpoptim import Clipped, Optimizer
+from xpoptim._rule import is_per_array
 from xpoptim._typing import Array
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._compare import compare
 from xpoptim.conformance._results import Finding
-from xpoptim.conformance._trials import Problem, Trial, blaming, follow, is_per_array, not_run
+from xpoptim.conformance._trials import Problem, Trial, blaming, follow, not_run
 
 _Arrays: TypeAlias = dict[str, Array]
 _Step: TypeAlias = Callable[[_Arrays], Iterable[Array]]

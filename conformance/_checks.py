@@ -29,7 +29,7 @@ from xpoptim.conformance._trials import (
     arrays,
     blaming,
     failure,
-    is_per_array,
+    is_made_of_rules,
     not_run,
 )
 
@@ -52,7 +52,7 @@ def progress(trial: Trial) -> Finding:
     run, start = trial.start(), trial.problem.start
     end = run.through(trial.problem.grads[:_FEW])[_FEW]
     resting = [name for name in start if np.array_equal(end[name], start[name])]
-    if not (isinstance(run.opt, PerArray) and is_per_array(run.opt)):
+    if not (isinstance(run.opt, PerArray) and is_made_of_rules(run.opt)):
         if len(resting) == len(start):
             raise failure(f"no parameter moved in {_FEW} steps", 1)
         return Finding()
@@ -167,7 +167,7 @@ def resume(trial: Trial) -> Finding:
 
 
 def _saved_and_loaded(run: Run) -> tuple[Any, Any]:
-    if is_per_array(run.opt):
+    if is_made_of_rules(run.opt):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "run.safetensors")
             xo.save(path, run.opt, run.params, run.state)
@@ -186,7 +186,7 @@ def none(trial: Trial) -> Finding:
     problem = Problem(
         start, [{**grads[0], like: None}, grads[1], {**grads[2], like: None}, grads[3]]
     )
-    run, per_array = trial.start(problem), is_per_array(trial.opt)
+    run, per_array = trial.start(problem), is_made_of_rules(trial.opt)
 
     def held() -> dict[str, Values]:
         slots = run.state["slots"].get(like, {}) if per_array else {}

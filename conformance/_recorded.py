@@ -12,7 +12,14 @@ from xpoptim.conformance._cases import Case, load_cases
 from xpoptim.conformance._replay import replay
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._subjects import RULES, Subject
-from xpoptim.conformance._trials import Problem, Trial, blaming, is_per_array, not_run, why_eager
+from xpoptim.conformance._trials import (
+    Problem,
+    Trial,
+    blaming,
+    is_made_of_rules,
+    not_run,
+    why_eager,
+)
 
 _SAMPLE = 3
 
@@ -37,7 +44,7 @@ class Recording(NamedTuple):
         """Every step equals what the real framework did with the same arguments and gradients."""
         case, cell, library = self.case, trial.cell, trial.cell.library
         opt = _swapped(case.optimizer(), self.stand_ins)
-        if cell.path != "eager" and not is_per_array(opt):
+        if cell.path != "eager" and not is_made_of_rules(opt):
             raise not_run(f"{case.framework}'s operator runs only eagerly")
         first = Problem(case.start, [{name: grads[0] for name, grads in case.grads.items()}])
         if (reason := why_eager(opt, cell, first)) is not None:

@@ -128,18 +128,20 @@ def arrays(tree: Tree) -> dict[str, Array]:
     return {name: leaf for name, leaf in pairs if backend_of(leaf) is not None}
 
 
-def is_per_array(opt: Optimizer) -> bool:
-    """Tell whether the engine runs all of `opt`, so that its state has the usual layout."""
+def is_made_of_rules(opt: Optimizer) -> bool:
+    """Tell whether the state of `opt` has the usual layout, whatever its `step` does."""
     return all(isinstance(member, PerArray) for member in opt._walk())
 
 
 def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
     """Say why no parameter takes the cell's compiled path, if none does."""
-    if cell.path == "eager" or not isinstance(opt, PerArray) or not is_per_array(opt):
+    if cell.path == "eager" or not isinstance(opt, PerArray) or not is_made_of_rules(opt):
         return None
     params, grads = cell.put(problem.start), cell.put(problem.grads[0])
     try:
-        routes = planned(opt, Model.of(params), grads, opt.init(params), True)[0].routes.values()
+        model = Model.of(params)
+        plan, _ = planned(opt, model, model.gradients(grads), opt.init(params), inplace=True)
+        routes = plan.routes.values()
     except Exception:  # the checks will meet it again, and report it
         return None
     reasons = [route.reason for route in routes if route.path == "eager"]

@@ -18,7 +18,7 @@ from xpoptim._engine.norms import Norms, norms_for
 from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule
+from xpoptim._rule import PerArray, Rule, is_per_array
 from xpoptim._sparse import RowSparse
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
@@ -105,6 +105,9 @@ class Clipped(PerArray):
         clipped = _clipped(names, grads, limit, widen=True)[0]
         return self._per_array._condition(names, params, clipped, step)
 
+    def _steps_itself(self) -> bool:
+        return type(self).step is not Clipped.step
+
     def _limit(self, step: Array) -> Any:
         return value_at(self._fields["max_norm"], self.max_norm, step)
 
@@ -121,7 +124,7 @@ class Clipped(PerArray):
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
-        if all(isinstance(member, PerArray) for member in self._walk()):
+        if is_per_array(self.inner):
             return super().step(params, grads, state, inplace=inplace)
         clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
         return self.inner.step(params, clipped, state, inplace=inplace)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from xpoptim._gradients import Clipped
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer, refuse_unknown_fields
-from xpoptim._rule import PerArray, Rule
+from xpoptim._rule import PerArray, Rule, is_per_array
 from xpoptim._typing import Array
 
 
@@ -77,7 +77,7 @@ class Groups(PerArray):
         if not isinstance(self.members, Mapping):
             chosen = list(map(self.members, names, params))
             for name, member in zip(names, chosen, strict=True):
-                if not isinstance(member, Rule):
+                if not isinstance(member, Rule) or member._steps_itself():
                     _check_member(member, f"the optimizer chosen for {parameter(name)}")
             if isinstance(self.members, _Changed) and any(chosen):
                 refuse_unknown_fields("Groups", self.members.unclaimed, filter(None, chosen))
@@ -206,6 +206,8 @@ def _check_member(member: Any, label: str) -> None:
         raise TypeError(
             f"Groups: {label} must be a rule, Groups, Clipped or None, found {member!r}"
         )
+    if member is not None and not is_per_array(member):
+        raise TypeError(f"Groups: {label} defines its own step, which a group would skip")
 
 
 def _pick(items: Sequence[Any], positions: list[int]) -> list[Any]:

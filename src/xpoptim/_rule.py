@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from xpoptim import _engine
 from xpoptim._engine.form import Form, Setting
@@ -28,6 +28,10 @@ class PerArray(Optimizer):
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         """Raise if this optimizer was evidently written for another whole model."""
 
+    def _steps_itself(self) -> bool:
+        """Tell whether a subclass has a `step` of its own, which running its rules would skip."""
+        return type(self).step is not PerArray.step
+
     def init(
         self,
         params: Tree,
@@ -44,6 +48,11 @@ class PerArray(Optimizer):
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
         return _engine.step(self, params, grads, state, inplace=inplace)
+
+
+def is_per_array(opt: Optimizer) -> TypeGuard[PerArray]:
+    """Tell whether the engine can run all of `opt`. If not, only its `init` and `step` can."""
+    return all(isinstance(x, PerArray) and not x._steps_itself() for x in opt._walk())
 
 
 class Rule(PerArray):

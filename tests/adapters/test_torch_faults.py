@@ -243,14 +243,14 @@ def test_bad_arguments(name, arguments, message):
 def test_the_state_agrees_with_the_weights_after_ctrl_c(steps, completes, monkeypatch):
     make = wrapped(xo.Adam(xo.schedules.linear(0.1, 0.0, steps=5)))
     (optimizer, _), (reference, _) = two_groups(make, steps), two_groups(make, steps + completes)
-    step = _engine.step
+    step = _engine.overwrite
 
     def interrupted(*args, **kwargs):
         if completes:
             step(*args, **kwargs)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_engine, "step", interrupted)
+    monkeypatch.setattr(_engine, "overwrite", interrupted)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     assert_same(snapshot(optimizer), snapshot(reference))

@@ -8,9 +8,12 @@ from typing import Annotated
 import jax
 import numpy as np
 import pytest
+import torch
 from support import SignMomentum, host, on
 
 import xpoptim as xo
+from xpoptim.adapters import tensorlayer
+from xpoptim.adapters import torch as adapters_torch
 
 BACKENDS = ["numpy", "torch", "jax", "strict", "strict:no_float64", "dask"]
 X = np.linspace(-2.25, 2.25, 19)
@@ -166,3 +169,32 @@ def test_a_broken_rule_is_named_and_nothing_is_written(update, message, backend,
         opt.step(params, grads, state, inplace=True)
     np.testing.assert_equal(host(params), np.ones((2, 2)))
     assert int(state["step"]) == 0
+
+
+class Projected(xo.SGD):
+    """Keeps its weights at or above zero, by a step of its own."""
+
+    def step(self, params, grads, state, *, inplace=False):
+        params, state = super().step(params, grads, state)
+        return {name: x * (x > 0) for name, x in params.items()}, state
+
+
+def test_a_rule_s_own_step_is_never_skipped():
+    opt, w, grad = Projected(1.0), np.ones(2), np.array([0.25, 3.0])
+    clipped = xo.Clipped(opt, 10.0)
+    new = clipped.step({"w": w}, {"w": grad}, clipped.init({"w": w}))[0]
+    assert new["w"].tolist() == [0.75, 0.0]
+
+    param = torch.nn.Parameter(torch.tensor(w))
+    param.grad = torch.tensor(grad)
+    adapters_torch.wrap(opt, [param]).step()
+    assert param.tolist() == [0.75, 0.0]
+
+    tensorlayer.wrap(opt).apply_gradients([(grad, w)])
+    assert w.tolist() == [0.75, 0.0]
+
+    for holder in (lambda: xo.Groups(default=opt), lambda: xo.Groups(lambda *_: opt)):
+        with pytest.raises(TypeError, match="its own step"):
+            holder().init(w)
+    with pytest.raises(TypeError, match="skip the step of Projected"):
+        xo.LARS(inner=opt).init(w)

@@ -96,6 +96,11 @@ def test_masks(mask, expected):
     assert decayed(mask, params) == expected
 
 
+def test_the_deepest_branch_of_a_mask_decides():
+    params = {"a": {"x": np.ones(1)}, "a.b": {"x": np.ones(1)}}
+    assert decayed({"a": True, "a.b": False}, params) == ["a.x"]
+
+
 def test_a_callable_tree_is_a_tree():
     model = eqx.nn.Linear(2, 2, key=jax.random.key(0))
     assert decayed(jax.tree.map(lambda x: x.ndim == 2, model), model) == ["weight"]

@@ -19,7 +19,7 @@ from xpoptim._backends.base import Backend, Layout, Target, Threads
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
 _HUGE = 1 << 22  # bytes
 _LAYOUT = attrgetter("layout")
@@ -37,6 +37,8 @@ def _transforming() -> bool:
 
 
 def _has_dtensor(arrays: Sequence[Array]) -> bool:
+    if _PLAIN.issuperset(map(type, arrays)):
+        return False
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and any(issubclass(t, kind) for t in set(map(type, arrays)))
 

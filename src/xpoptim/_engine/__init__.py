@@ -1,6 +1,6 @@
 """The driver: flatten, validate, plan (cached), run, rebuild."""
 
 from xpoptim._engine.state import init
-from xpoptim._engine.stepping import changes, step
+from xpoptim._engine.stepping import changes, overwrite, step
 
-__all__ = ["changes", "init", "step"]
+__all__ = ["changes", "init", "overwrite", "step"]

@@ -65,6 +65,8 @@ def _hollow(value: Any, scalars: list[tuple[Field, Any]], owner: "Rule") -> Any:
         raise TypeError(
             f"{type(owner).__name__} can wrap only a Rule, found {type(value).__name__}"
         )
+    if value._steps_itself():  # type: ignore[attr-defined]
+        raise TypeError(f"{type(owner).__name__} would skip the step of {type(value).__name__}")
     form, setting = value._split
     scalars.extend(setting.scalars)
     return form

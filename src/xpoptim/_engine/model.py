@@ -54,14 +54,20 @@ class Model(NamedTuple):
     def gradients(self, grads: Tree) -> list[Any]:
         """Return each parameter's gradient: an array, a checked `RowSparse`, None or MISSING."""
         given = flatten(grads)
-        if given.names == self.names and _sparse.all_dense(given.leaves):
-            return given.leaves
+        if given.names == self.names:
+            return self.lined_up(given.leaves)
         by_name = dict(zip(given.names, given.leaves, strict=True))
         self._refuse_strays(by_name)
         return [
             _gradient(name, param, by_name[name]) if name in by_name else _inherited(name, by_name)
             for name, param in zip(self.names, self.params, strict=True)
         ]
+
+    def lined_up(self, grads: list[Any]) -> list[Any]:
+        """Do the same for a list in the order of the parameters."""
+        if _sparse.all_dense(grads):
+            return grads
+        return list(map(_gradient, self.names, self.params, grads))
 
     def _refuse_strays(self, grads: dict[str, Any]) -> None:
         leaves = dict(zip(self.tree.names, self.tree.leaves, strict=True))

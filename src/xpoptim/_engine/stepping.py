@@ -1,6 +1,5 @@
 """One step, from trees to trees."""
 
-import sys
 from dataclasses import replace
 from functools import cache
 from itertools import chain, compress, repeat
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from xpoptim import _sparse
 from xpoptim._backends import all_arrays
+from xpoptim._backends.dynamo import untraced
 from xpoptim._engine.call import Call, Outline
 from xpoptim._engine.checks import GROW_STATE, owner
 from xpoptim._engine.model import MISSING, Model, Scaled
@@ -26,28 +26,25 @@ def step(
     opt: "PerArray", params: Tree, grads: Tree, state: State, *, inplace: bool = False
 ) -> tuple[Tree, State]:
     """Implement `Optimizer.step`."""
-    if (
-        "torch._dynamo" in sys.modules
-        and (torch := sys.modules["torch"]).compiler.is_dynamo_compiling()
-    ):
-        # Dynamo can follow neither the planner nor a raw kernel, so the step runs between graphs.
-        result: tuple[Tree, State] = torch.compiler.disable(_step)(
-            opt, params, grads, state, inplace
-        )
-        return result
-    return _step(opt, params, grads, state, inplace)
+    return untraced(_step, opt, params, grads, state, inplace)
 
 
 def _step(
     opt: "PerArray", params: Tree, grads: Tree, state: State, inplace: bool
 ) -> tuple[Tree, State]:
     model = Model.of(params)
-    plan, call = planned(opt, model, grads, state, inplace)
+    plan, call = planned(opt, model, model.gradients(grads), state, inplace)
     plan.run(call)
     if inplace and not call.results and call.counters[0] is state["step"]:
         return params, state
     new_params, new_state = _results(call, state)
     return model.rebuild(new_params), new_state
+
+
+def overwrite(opt: "PerArray", model: Model, grads: list[Any], state: State) -> None:
+    """Step mutable arrays in place, for a caller that has a gradient for each, in their order."""
+    plan, call = planned(opt, model, model.lined_up(grads), state, inplace=True)
+    plan.run(call)
 
 
 def changes(opt: "PerArray", params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
@@ -56,7 +53,7 @@ def changes(opt: "PerArray", params: Tree, grads: Tree, state: State) -> tuple[T
     The change of a frozen or skipped parameter is zero.
     """
     model = Model.of(params)
-    plan, call = planned(opt, model, grads, state, inplace=False, additive=True)
+    plan, call = planned(opt, model, model.gradients(grads), state, inplace=False, additive=True)
     plan.run(call)
     found, new_state = _results(call, state)
     for name, param in zip(model.names, model.params, strict=True):
@@ -83,11 +80,16 @@ def _results(call: Call, state: State) -> tuple[dict[str, Array], State]:
 
 
 def planned(
-    opt: "PerArray", model: Model, grads: Tree, state: State, inplace: bool, additive: bool = False
+    opt: "PerArray",
+    model: Model,
+    grads: list[Any],
+    state: State,
+    inplace: bool,
+    additive: bool = False,
 ) -> tuple[Plan, Call]:
-    """Validate a step and return it ready to run."""
+    """Validate a step and return it ready to run. `grads` come from a method of `model`."""
     check_layout(state)
-    call = _gather(opt, model, model.gradients(grads), state, bool(inplace), additive)
+    call = _gather(opt, model, grads, state, bool(inplace), additive)
     plan = plan_for(call)
     if plan.densify:
         for index in plan.densify:

@@ -25,11 +25,12 @@ def masked(mask: Any, on: PerArray, off: PerArray) -> PerArray:
     flags = _flags(mask)
     if "" in flags:
         return on if flags[""] else off
-    # A flag may stand for a whole branch. With no default, a parameter left out is an error.
+    # A flag may stand for a whole branch, and the deepest comes first. With no default, a parameter
+    # left out is an error.
     members = {
         glob.escape(name) + below: on if flag else off
         for below in ("", ".*")
-        for name, flag in flags.items()
+        for name, flag in sorted(flags.items(), key=lambda item: -item[0].count("."))
     }
     return Groups(members, require_match=False)
 

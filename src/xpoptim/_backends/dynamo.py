@@ -1,0 +1,27 @@
+"""Keeping a step out of torch.compile, which can follow neither the planner nor a raw kernel."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_disabled: list[Callable[..., Any]] = []  # Dynamo would trace through a cache decorator
+
+
+def _call(function: Callable[..., T], *args: Any) -> T:
+    return function(*args)
+
+
+def untraced(function: Callable[..., T], *args: Any) -> T:
+    """Call `function`. Under torch.compile, it runs between two graphs."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*args)
+    torch = sys.modules["torch"]
+    # Asking whether Dynamo is compiling is not enough: it may skip this frame and enter the next.
+    frames = torch._C._dynamo.eval_frame
+    if not torch.compiler.is_dynamo_compiling() and frames.get_eval_frame_callback() is None:
+        return function(*args)
+    if not _disabled:
+        _disabled.append(torch.compiler.disable(_call))
+    result: T = _disabled[0](function, *args)
+    return result
