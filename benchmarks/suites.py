@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import torch
 import xpoptim as xo
 from benchmarks.contenders import arrays, by_apply_gradients, in_optax, in_torch, ours
 from benchmarks.floor import floor
-from benchmarks.timing import Contender, Timing, once, race
+from benchmarks.timing import Contender, Timing, once, race, sample, summary
 from benchmarks.workloads import ROUNDS, WORKLOADS
 from xpoptim._engine.plan import forget
 from xpoptim.adapters import torch as optim
@@ -130,19 +131,28 @@ def on_jax():
             "JAX under jit": partial(ours, xo.AdamW(), "jax", shapes, jit=True),
             "optax": partial(in_optax, optax.adamw(1e-3), shapes),
         }
-        contenders, first = {}, {name: [] for name in makers}
-        for _ in range(3):
-            for name, make in makers.items():
+        # Where a program lands in the heap moves its time by up to a third, and the first to be
+        # built does best. So each is built first once, and the three races are pooled.
+        names, first, later = deque(makers), defaultdict(list), defaultdict(list)
+        for _ in makers:
+            contenders = {}
+            for name in names:
                 jax.clear_caches()
                 forget()
-                contenders[name] = make()
+                contenders[name] = makers[name]()
                 first[name].append(once(contenders[name]))
-        timings = {name: Timing.of(times) for name, times in first.items()}
+            for contender in map(contenders.get, names):  # the caches were cleared under them
+                once(contender)
+            for name, times in sample(contenders, ROUNDS[workload]).items():
+                later[name] += times
+            names.rotate()
         subjects = ("JAX", "JAX under jit")
-        yield Result(f"{workload}, AdamW, compiling", subjects, "optax", 1.1, timings)
-        yield Result(
-            f"{workload}, AdamW", subjects, "optax", 1.1, race(contenders, ROUNDS[workload])
-        )
+        yield Result(f"{workload}, AdamW, compiling", subjects, "optax", 1.1, summary(first))
+        yield Result(f"{workload}, AdamW", subjects, "optax", 1.1, summary(later))
+
+
+def _clip(params):
+    torch.nn.utils.clip_grad_norm_(params, max_norm=1.0)
 
 
 def clipping():
@@ -155,13 +165,23 @@ def clipping():
                 holder.grad = grad
             return holders
 
-        peer = Contender(partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0), with_gradients)
+        peer = Contender(_clip, with_gradients)
         clip = partial(xo.clip_by_global_norm, max_norm=1.0)
         contenders = {
             way: Contender(clip, partial(arrays, way.lower(), shapes)) for way in WAYS[:2]
         }
         timings = race(contenders | {"clip_grad_norm_": peer}, ROUNDS[workload])
         yield Result(f"{workload}, clipping", tuple(contenders), "clip_grad_norm_", 1.0, timings)
+
+    def clipped_natively(params):
+        opt = torch.optim.AdamW(params, fused=True)
+        opt.register_step_pre_hook(lambda *_: _clip(params))
+        return opt
+
+    contenders = each_way(xo.Clipped(xo.AdamW(), 1.0), LARGE)
+    contenders["clip_grad_norm_ and torch fused"] = in_torch(clipped_natively, LARGE)
+    timings = race(contenders, ROUNDS["large"])
+    yield Result("large, Clipped AdamW", WAYS, "clip_grad_norm_ and torch fused", None, timings)
 
 
 def sparse():

@@ -41,7 +41,7 @@ def once(contender):
     return elapsed
 
 
-def race(contenders, rounds, warmup=2):
+def sample(contenders, rounds, warmup=2):
     """Time each contender once per round, in a shuffled order, so that drift hits all alike."""
     gc.collect()
     order, shuffle = list(contenders), random.Random(0).shuffle
@@ -50,4 +50,12 @@ def race(contenders, rounds, warmup=2):
         shuffle(order)
         for name in order:
             samples[name].append(once(contenders[name]))
-    return {name: Timing.of(times[warmup:]) for name, times in samples.items()}
+    return {name: times[warmup:] for name, times in samples.items()}
+
+
+def summary(samples):
+    return {name: Timing.of(times) for name, times in samples.items()}
+
+
+def race(contenders, rounds):
+    return summary(sample(contenders, rounds))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -86,6 +86,14 @@ class Clipped(PerArray):
         assert isinstance(self.inner, PerArray)
         return self.inner
 
+    @cached_property
+    def _innermost(self) -> bool:
+        return not any(isinstance(x, Clipped) or x._takes_any_change() for x in self.inner._walk())
+
+    @cached_property
+    def _in_engine(self) -> bool:
+        return is_per_array(self.inner)
+
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
         return self._per_array._assign(names, params)
 
@@ -96,10 +104,7 @@ class Clipped(PerArray):
         self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
     ) -> list[Array]:
         limit = self._limit(step)
-        innermost = not any(
-            isinstance(x, Clipped) or x._takes_any_change() for x in self.inner._walk()
-        )
-        if innermost and (found := _measured(grads, limit)) is not None:
+        if self._innermost and (found := _measured(grads, limit)) is not None:
             scale = partial(_ClippedRule, factor=found.factor)
             return [grad if grad is None else Scaled(grad, scale) for grad in grads]
         clipped = _clipped(names, grads, limit, widen=True)[0]
@@ -124,7 +129,7 @@ class Clipped(PerArray):
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
-        if is_per_array(self.inner):
+        if self._in_engine:
             return super().step(params, grads, state, inplace=inplace)
         clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
         return self.inner.step(params, clipped, state, inplace=inplace)

@@ -14,6 +14,7 @@ import numbers
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, dataclass_transform
 
@@ -39,6 +40,19 @@ __all__ = [
 ]
 
 _Piece = float | Callable[[Array], Array]
+
+
+class _Floats:
+    """The namespace for a schedule of plain numbers on the host: ten times as quick as arrays'."""
+
+    backend = NUMPY
+    number = np.float64
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def where(self, condition: bool, this: float, that: float) -> np.float64:
+        return np.float64(this if condition else that)
 
 
 @dataclass_transform(frozen_default=True)
@@ -74,6 +88,13 @@ class _Schedule:
     def _check(self) -> None:
         """Check the fields that only this schedule has."""
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether there is no array or function anywhere inside."""
+        values = (getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+        items = (x for value in values for x in (value if type(value) is tuple else [value]))
+        return all(isinstance(x, int | float) or getattr(x, "_is_plain", False) for x in items)
+
     def _refuse(self, problem: str) -> None:
         raise ValueError(f"{type(self).__name__}: {problem}")
 
@@ -85,6 +106,9 @@ class _Schedule:
         if not isinstance(step, numbers.Real) and getattr(step, "shape", None) != ():
             raise TypeError(f"{type(self).__name__}: step must be one number, found {step!r}")
         backend = backend_of(step) or NUMPY
+        if backend is NUMPY and self._is_plain:
+            with np.errstate(all="ignore"):
+                return float(self._at(_Floats(), np.float64(step)))
         xp = EagerNamespace(backend, step, backend.name_of(backend.widest_float(step)))
         with np.errstate(all="ignore"):
             value = self._at(xp, xp.number(float(step) if backend is NUMPY else step))

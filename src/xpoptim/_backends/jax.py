@@ -91,6 +91,20 @@ class Jax(Backend):
     def copy(self, x: Array) -> Array:
         return jnp.array(x, copy=True)
 
+    # One dispatch for all the gradients, where the defaults would take several for each.
+
+    @partial(jax.jit, static_argnums=0)
+    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
+        return super().sum_of_squares(arrays)
+
+    @partial(jax.jit, static_argnums=0)
+    def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
+        return super().scaled(arrays, factor)
+
+    @partial(jax.jit, static_argnums=0)
+    def all_finite(self, arrays: Sequence[Array]) -> Array:
+        return super().all_finite(arrays)
+
     def argument(self, x: Array) -> Array:
         return jnp.asarray(x)
 
