@@ -132,9 +132,9 @@ def on_jax():
             "optax": partial(in_optax, optax.adamw(1e-3), shapes),
         }
         # Where a program lands in the heap moves its time by up to a third, and the first to be
-        # built does best. So each is built first once, and the three races are pooled.
+        # built does best. So each takes its turn at being first, and the races are pooled.
         names, first, later = deque(makers), defaultdict(list), defaultdict(list)
-        for _ in makers:
+        for _ in range(len(makers) * (3 if workload == "tiny" else 1)):
             contenders = {}
             for name in names:
                 jax.clear_caches()

@@ -127,3 +127,8 @@ def test_static_fields_are_stored_plainly_and_checked():
     ]:
         with pytest.raises((TypeError, ValueError), match=key):
             rule(**{key: value})
+
+
+def test_rmsprop_refuses_to_debias_an_average_that_never_moves():
+    with pytest.raises(ValueError, match="alpha must be below 1"):
+        xo.RMSprop(alpha=1, debias=True)

@@ -51,6 +51,10 @@ class RMSprop(Descent):
     nesterov: bool = False
     lr_in_momentum: bool = False
 
+    def __post_init__(self) -> None:
+        if self.debias and isinstance(self.alpha, int | float) and self.alpha == 1:
+            raise ValueError("RMSprop: debias divides by 1 − αᵗ, so alpha must be below 1, found 1")
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         extra = ["momentum_buffer"] * (self.momentum is not None) + ["grad_avg"] * self.centered
         return {"square_avg": xp.full_like(param, self.initial_square_avg)} | zeros(
