@@ -32,9 +32,9 @@ def core(params, grads):
 def show(timings):
     """Print each timing, and its ratio to the first."""
     peer = next(iter(timings.values()))
-    for name, (median, low, high) in timings.items():
-        spread = f"{1e3 * low:.2f} to {1e3 * high:.2f}"
-        print(f"{name:28}{1e3 * median:9.2f} ms  ({spread})  {median / peer.median:.2f}×")
+    for name, timing in timings.items():
+        spread = f"{1e3 * timing.low:.2f} to {1e3 * timing.high:.2f}"
+        print(f"{name:28}{1e3 * timing.median:9.2f} ms  ({spread})  {timing.over(peer):.2f}×")
 
 
 def main():

@@ -36,7 +36,7 @@ class Result(NamedTuple):
     timings: dict[str, Timing]
 
     def ratio(self, subject):
-        return self.timings[subject].median / self.timings[self.peer].median
+        return self.timings[subject].over(self.timings[self.peer])
 
 
 class SignMomentum(xo.Rule):

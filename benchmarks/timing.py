@@ -16,20 +16,27 @@ class Contender(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """A median and the quartiles around it."""
+    """A median, the quartiles around it, and the time of each round."""
 
     median: float
     low: float
     high: float
+    samples: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, samples):
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        return cls(median, low, high)
+        return cls(median, low, high, tuple(samples))
 
     @classmethod
     def exactly(cls, value):
         return cls(value, value, value)
+
+    def over(self, peer):
+        """Return the median ratio within a round, on which a machine's drift has least effect."""
+        if self.samples and peer.samples:
+            return statistics.median(a / b for a, b in zip(self.samples, peer.samples, strict=True))
+        return self.median / peer.median
 
 
 def once(contender):

@@ -14,4 +14,4 @@ WORKLOADS = {
     "many": [(1024,)] * 1000,
     "tiny": [(32, 16), (32,), (10, 32), (10,)],
 }
-ROUNDS = {"large": 15, "many": 61, "tiny": 2001}
+ROUNDS = {"large": 21, "many": 61, "tiny": 2001}

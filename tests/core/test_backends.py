@@ -53,7 +53,8 @@ def test_jit_and_scan(x64):
             lambda c, g: (opt.step(c[0], g, c[1]), None), (params, opt.init(params)), stacked
         )[0]
 
-    found, state = run(params)
+    with jax.checking_leaks():
+        found, state = run(params)
     assert displacement_error(start, found, train(opt, "numpy", start, grads)[0]) < 1e-13
     assert state["step"] == 8
 

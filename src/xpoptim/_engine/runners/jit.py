@@ -1,6 +1,7 @@
 """The eager path under `jax.jit`, with scalars as inputs so that new values never recompile."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -42,7 +43,6 @@ class Jitted:
             and all(backend_of(x) is JAX for x in call.counters)
             and not JAX.place(call.arrays + call.counters)
         )
-        self._one = jax.jit(self._update_one, static_argnums=(0, 1))  # one trace per shape
         concrete = not any(is_traced(call.arrays[p]) for leaf in leaves for p in leaf.arrays)
         donated = (0,) if call.outline.inplace and concrete else ()
         self._all = jax.jit(self._update_all, donate_argnums=donated)
@@ -93,23 +93,27 @@ class Jitted:
         for leaf, grad in zip(self._leaves, grads, strict=True):
             param, *slots = islice(remaining, len(leaf.written))
             arrays, row = [param, grad, *slots], _HiddenRow.of(rows[leaf.count], unknown)
-            calls.append((leaf.rule, leaf.slot_names, arrays, traced[leaf.rule], vector, row))
+            calls.append((leaf.rule, leaf.slot_names, arrays, traced[leaf.rule], row))
             kinds[leaf.rule, *((x.shape, x.dtype) for x in arrays)] = calls[-1]
 
-        blank = np.zeros((len(rows), len(vector)), vector.dtype)
+        # One trace for each shape. Taking the vector apart in there would give XLA that work to
+        # do again for every parameter.
+        items = jnp.unstack(vector)
+        one = jax.jit(partial(self._update_one, items), static_argnums=(0, 1))
+        blank = np.zeros((len(rows), len(items)), vector.dtype)
         for arguments in kinds.values():  # finds out what the table has to hold
-            self._one.trace(*arguments, blank)
-        table = self._tape.table(counts, vector)
-        new = [x for arguments in calls for x in self._one(*arguments, table)]
+            one.trace(*arguments, blank)
+        table = self._tape.table(counts, items)
+        new = [x for arguments in calls for x in one(*arguments, table)]
         return new, counters if self.counts else []
 
     def _update_one(
         self,
+        vector: Sequence[Array],
         rule: int,
         slot_names: tuple[str, ...],
         arrays: list[Array],
         traced: dict[int, Array],
-        vector: Array,
         row: "_HiddenRow",
         table: Array,
     ) -> list[Array]:

@@ -8,6 +8,7 @@ a place in one of two inputs:
 - The *table* has those that depend on `t`, in a row per count, computed once for all parameters.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -45,15 +46,15 @@ class Tape:
             varies.append(index == self.xp.t.index or any(varies[arg] for arg in node.args))
         return varies
 
-    def _from_vector(self, index: int, vector: Array) -> Any:
+    def _from_vector(self, index: int, vector: Sequence[Array]) -> Any:
         node = self.xp.nodes[index]
         if node.op == "constant":
             return node.value
         place = min(self._in_vector.setdefault(index, len(self._in_vector)), len(vector) - 1)
-        found = jax.lax.index_in_dim(vector, place, keepdims=False)
+        found = vector[place]
         return found != 0 if node.dtype == "bool" else found
 
-    def read(self, index: int, vector: Array, table: Array, row: Array) -> Any:
+    def read(self, index: int, vector: Sequence[Array], table: Array, row: Array) -> Any:
         """Return the value of a node inside a trace."""
         if not self._varies()[index]:
             return self._from_vector(index, vector)
@@ -61,17 +62,17 @@ class Tape:
         found = item(table, row, place)
         return found != 0 if self.xp.nodes[index].dtype == "bool" else found
 
-    def table(self, counts: Array, vector: Array) -> Array:
+    def table(self, counts: Array, vector: Sequence[Array]) -> Array:
         """Compute the table inside a trace, once every rule has been traced."""
-        nodes, varies = self.xp.nodes, self._varies()
-        values = {self.xp.t.index: counts.astype(vector.dtype)}
+        nodes, varies, dtype = self.xp.nodes, self._varies(), vector[0].dtype
+        values = {self.xp.t.index: counts.astype(dtype)}
         for index in Graph(tuple(nodes), ()).needed_for(self._in_table, lambda _: False):
             if varies[index] and nodes[index].args:
                 node = nodes[index]
                 args = [values[a] if varies[a] else self._from_vector(a, vector) for a in node.args]
                 values[index] = getattr(jnp, node.op)(*args)
-        columns = [values[index].astype(vector.dtype) for index in self._in_table][: len(vector)]
-        unused = jnp.zeros((len(counts), len(vector) - len(columns)), vector.dtype)
+        columns = [values[index].astype(dtype) for index in self._in_table][: len(vector)]
+        unused = jnp.zeros((len(counts), len(vector) - len(columns)), dtype)
         return jnp.concatenate([*(column[:, None] for column in columns), unused], axis=1)
 
     def vector(self, scalars: tuple[float, ...]) -> Array:
@@ -91,7 +92,7 @@ class Tape:
 class TapeReader:
     """The `Host` of one parameter's trace."""
 
-    def __init__(self, tape: Tape, vector: Array, table: Array, row: Array) -> None:
+    def __init__(self, tape: Tape, vector: Sequence[Array], table: Array, row: Array) -> None:
         self.xp = tape.xp
         self._read = partial(tape.read, vector=vector, table=table, row=row)
 
