@@ -1,7 +1,7 @@
 """torch's state seen as the core's, at a cost per step that involves no tensor operation."""
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from itertools import repeat
+from itertools import chain, count
 from operator import is_
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xpoptim._engine.call import Held
 from xpoptim._engine.counters import LARGEST
 from xpoptim._engine.model import Model
 from xpoptim._engine.state import assemble
@@ -34,7 +35,7 @@ class Ledger:
     Attributes:
         members: Every parameter of the optimizer.
         covered: For each member, whether it can be stepped without another ledger.
-        state: What the core steps. It is complete at first, and again after `reopen`.
+        state: The core's state. After the first `publish` it has only the counters.
     """
 
     def __init__(
@@ -69,57 +70,73 @@ class Ledger:
 
         like = [member.param for member in members[:1]]
         self.state = assemble(max(counts.values(), default=0), counts, slots, residuals, like)
-        self._names, self._compensated = list(slots), list(residuals)
-        self._slot_names = list(map(tuple, slots.values()))
-        self._complex = [m.name for m, _ in self._unpublished if m.param.is_complex()]
+        self._slot_names = {name: tuple(held) for name, held in slots.items()}
+        self._compensated = set(residuals)
+        self._complex = {m.name for m, _ in self._unpublished if m.param.is_complex()}
+        self._survey([held for _, held in self._unpublished])
+        self._values = _values_of(held for _, held in self._unpublished)
         self._counts = np.asarray(self.state["counts"])
         # With room for one more step. Past float32's range, `reopen` asks for a wider ledger.
         largest = int(self._counts.max(initial=0))
         self._shown = self._counts.astype(count_dtype(largest + 1))
         self._headroom = EXACT_IN_FLOAT32 - largest if self._shown.itemsize == 4 else LARGEST
 
+    def _survey(self, found: list[Entry]) -> None:
+        """Note where each thing is, among the values of all these entries one after another."""
+        self._keys, self._sizes = _keys_of(found), list(map(len, found))
+        numbers = count()
+        self._places = {
+            name: dict(zip(dict.keys(entry), numbers, strict=False))
+            for name, entry in zip(self._slot_names, found, strict=True)
+        }
+        self._last: tuple[tuple[str, ...], Held] | None = None
+
     def reopen(self, entries: Mapping[Tensor, Entry]) -> bool:
-        """Make `state` complete, or return False if `entries` are not as `publish` left them."""
+        """Borrow the tensors again, or return False if `entries` are not as `publish` left them."""
         if self._unpublished is not None or self._headroom <= 0:
             return False
         if not same(list(entries), self._owners):
             return False
-        values = [*entries.values(), {}]
+        found = list(map([*entries.values(), {}].__getitem__, self._positions))
         try:
-            copies = list(map(dict.copy, map(values.__getitem__, self._positions)))
+            if _keys_of(found) != self._keys or list(map(len, found)) != self._sizes:
+                return False
         except TypeError:  # an entry is no longer a dict
             return False
-        if list(map(len, copies)) != self._sizes or not self._take_counts(copies):
-            return False
-        slots = dict(zip(self._names, copies, strict=True))
-        self.state["slots"] = slots
-        if self._compensated:
-            self.state["residuals"] = {n: slots[n].pop(RESIDUAL, None) for n in self._compensated}
-        for name, slot_names in self._irregular.items():
-            slots[name] = {slot: slots[name].get(key_of(slot)) for slot in slot_names}
-        return True
-
-    def _take_counts(self, copies: list[Entry]) -> bool:
-        """Remove each "step", and tell whether all counts are still what the core has."""
+        self._values = _values_of(found)
         if not self._counted:  # torch's SGD starts again from a buffer that is set to None
-            return not any(x is None for entry in copies for x in entry.values())
+            return not any(x is None for x in self._values)
         return (
-            same(list(map(dict.pop, copies, repeat("step"), repeat(None))), self._steps)
+            same(list(map(self._values.__getitem__, self._step_places)), self._steps)
             and list(map(Tensor.data_ptr, self._steps)) == self._addresses
             and self._shown.tobytes() == self._shown_bytes
         )
 
+    def held(self, names: tuple[str, ...]) -> Held:
+        """Look up these members for the core."""
+        if self._last is None or self._last[0] != names:
+            self._last = names, self._locate(names)
+        slot_names, compensated, counted, places = self._last[1]
+        arrays = map(self._values.__getitem__, places)
+        return Held(
+            slot_names, compensated, counted, map(as_real, arrays) if self._complex else arrays
+        )
+
+    def _locate(self, names: tuple[str, ...]) -> Held:
+        """Return what `held` does, with positions in place of the arrays."""
+        slot_names = tuple(self._slot_names[name] for name in names)
+        places = [self._places[n][key_of(slot)] for n in names for slot in self._slot_names[n]]
+        places += [self._places[name][RESIDUAL] for name in names if name in self._compensated]
+        compensated = tuple(name in self._compensated for name in names)
+        return Held(slot_names, compensated, tuple(self._slot_names), places)
+
     def real(self, model: Model, grads: list[Tensor]) -> tuple[Model, list[Tensor]]:
-        """Put real views in place of complex slots, and return such parameters and gradients."""
+        """Put real views in place of complex parameters and their gradients."""
         if not self._complex:
             return model, grads
-        params = dict(zip(model.names, model.params, strict=True))
-        by_name = dict(zip(model.names, grads, strict=True))
-        for name in filter(params.__contains__, self._complex):
-            params[name], by_name[name] = as_real(params[name]), as_real(by_name[name])
-            slots = self.state["slots"][name]
-            slots.update({slot: as_real(x) for slot, x in slots.items()})
-        return Model.of(params), list(by_name.values())
+        params = dict(zip(model.names, map(as_real, model.params), strict=True))
+        pairs = zip(model.names, grads, strict=True)
+        return Model.of(params), [as_real(x) if name in self._complex else x for name, x in pairs]
 
     def has_advanced(self) -> bool:
         """Tell whether the core has taken a step that `publish` has not seen."""
@@ -133,31 +150,34 @@ class Ledger:
         self._shown[:] = self._counts
         self._shown_bytes = self._shown.tobytes()
         self._headroom -= 1
+        self._values = []
         self.state = {"step": self.state["step"], "counts": self.state["counts"]}
 
     def _install(
         self, new: list[tuple[Member, Entry]], entries: MutableMapping[Tensor, Entry]
     ) -> None:
         # Each "step" is a window on one vector, so that one assignment updates them all.
-        names = sorted(self._names) if self._counted else []
+        names = sorted(self._slot_names) if self._counted else []
         steps = {name: torch.from_numpy(self._shown[i, ...]) for i, name in enumerate(names)}
         for member, held in new:
             if entry := ({"step": steps[member.name]} if steps else {}) | held:
                 entries.setdefault(member.param, {}).update(entry)
-        self._steps = [steps[name] for name in self._names if steps]
+        self._steps = [steps[name] for name in self._slot_names if steps]
         self._addresses = list(map(Tensor.data_ptr, self._steps))
 
         self._owners = list(entries)
         position = {id(owner): i for i, owner in enumerate(self._owners)}
         self._positions = [position.get(id(member.param), -1) for member, _ in new]
-        found = [entries.get(member.param, {}) for member, _ in new]
-        self._sizes = list(map(len, found))
-        # Most entries are the core's slots and a count. These have other keys too.
-        self._irregular = {
-            member.name: slots
-            for (member, held), slots, entry in zip(new, self._slot_names, found, strict=True)
-            if len(entry) > len(held) + self._counted or tuple(map(key_of, slots)) != slots
-        }
+        self._survey([entries.get(member.param, {}) for member, _ in new])
+        self._step_places = [places["step"] for places in self._places.values() if steps]
+
+
+def _keys_of(entries: Iterable[Entry]) -> list[str]:
+    return list(chain.from_iterable(map(dict.keys, entries)))
+
+
+def _values_of(entries: Iterable[Entry]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, entries)))
 
 
 def same(these: Sequence[Any], those: Sequence[Any]) -> bool:

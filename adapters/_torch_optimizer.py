@@ -243,10 +243,11 @@ class ByGroup(Base):
             raise ValueError("a CUDA graph cannot capture this step: it counts steps on the host")
         ledger, grads = self._prepare()
         model, grads = ledger.real(self._moving, grads)
+        counters = [ledger.state["step"], ledger.state["counts"]]
         if (calls := self._calls()) is not None:
-            ledger.state["step"].fill_(calls)
+            counters[0].fill_(calls)
         try:
-            _engine.overwrite(self._opt, model, grads, ledger.state)
+            _engine.overwrite(self._opt, model, grads, counters, ledger.held)
         except KeyboardInterrupt:
             # The core holds Ctrl-C back until the step is whole, and then that step must count.
             if ledger.has_advanced():
@@ -260,7 +261,9 @@ class ByGroup(Base):
     def _prepare(self) -> tuple[Ledger, list[Tensor]]:
         """Catch up with whatever has changed, and return the state and the gradients."""
         groups, ledger = self.param_groups, self._ledger
-        lineup = [x for group in groups for x in (group, *group["params"])]
+        lineup: list[Any] = []
+        for group in groups:
+            lineup += (group, *group["params"])
         if not same(lineup, self._lineup):
             self._lineup, self._names, self._values = lineup, names_in(groups), (None,)
             self._params = [param for group in groups for param in group["params"]]

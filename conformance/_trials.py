@@ -139,9 +139,7 @@ def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
         return None
     params, grads = cell.put(problem.start), cell.put(problem.grads[0])
     try:
-        model = Model.of(params)
-        plan, _ = planned(opt, model, model.gradients(grads), opt.init(params), inplace=True)
-        routes = plan.routes.values()
+        routes = planned(opt, Model.of(params), grads, opt.init(params), True)[0].routes.values()
     except Exception:  # the checks will meet it again, and report it
         return None
     reasons = [route.reason for route in routes if route.path == "eager"]

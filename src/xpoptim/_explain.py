@@ -35,7 +35,7 @@ def explain(
     model = Model.of(params)
     grads = dict(zip(model.names, model.params, strict=True)) if grads is None else grads
     state = opt.init(params) if state is None else state
-    routes = planned(opt, model, model.gradients(grads), state, inplace)[0].routes
+    routes = planned(opt, model, grads, state, inplace)[0].routes
     rows = []
     for name, rule in zip(model.names, opt._assign(model.names, model.params), strict=True):
         route = routes.get(name)

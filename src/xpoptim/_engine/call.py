@@ -1,6 +1,6 @@
 """What a plan is given, and what its runners are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +29,23 @@ class Outline(NamedTuple):
     counted: tuple[str, ...]  # every name in the state
     inplace: bool
     additive: bool  # whether the result for a parameter is its change, in a pure step
+
+
+class Held(NamedTuple):
+    """What a state holds for the parameters that a step updates. See `Outline` for the fields.
+
+    Attributes:
+        arrays: All their slots, then their residuals.
+    """
+
+    slot_names: tuple[tuple[str, ...], ...]
+    compensated: tuple[bool, ...]
+    counted: tuple[str, ...]
+    arrays: Iterable[Array]
+
+
+Holder = Callable[[tuple[str, ...]], Held]
+"""Looks up parameters in a state by their names."""
 
 
 @dataclass(slots=True)

@@ -8,13 +8,16 @@
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import chain, compress
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from xpoptim._backends import FLOATS, NUMPY, Backend, backend_of
 from xpoptim._engine.advance import new_slots, traced_slots
-from xpoptim._engine.checks import check_parameter, owner, spec_of
+from xpoptim._engine.call import Held
+from xpoptim._engine.checks import GROW_STATE, check_parameter, owner, spec_of
 from xpoptim._engine.form import Form
 from xpoptim._engine.model import Model
 from xpoptim._messages import parameter, type_name
@@ -30,6 +33,22 @@ def check_layout(state: Any) -> None:
     for key in ("step", "slots", "counts"):
         if key not in state:
             raise ValueError(f"state has no {key!r}: expected the dict that init returned")
+
+
+def held_in(state: State, with_residuals: bool, names: tuple[str, ...]) -> Held:
+    try:
+        slots = list(map(state["slots"].__getitem__, names))
+        arrays = list(chain.from_iterable(map(methodcaller("values"), slots)))
+    except KeyError as error:
+        what = parameter(error.args[0])
+        raise ValueError(f"the state has no slots for {what}. {GROW_STATE}") from None
+    except (AttributeError, TypeError):
+        raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
+    compensated = (False,) * len(names)
+    if with_residuals and (residuals := state.get("residuals")):
+        compensated = tuple(map(residuals.__contains__, names))
+        arrays += map(residuals.get, compress(names, compensated))
+    return Held(tuple(map(tuple, slots)), compensated, tuple(state["slots"]), arrays)
 
 
 def assemble(

@@ -1,19 +1,19 @@
 """One step, from trees to trees."""
 
 from dataclasses import replace
-from functools import cache
-from itertools import chain, compress, repeat
+from functools import cache, partial
+from itertools import compress, repeat
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from xpoptim import _sparse
 from xpoptim._backends import all_arrays
 from xpoptim._backends.dynamo import untraced
-from xpoptim._engine.call import Call, Outline
-from xpoptim._engine.checks import GROW_STATE, owner
+from xpoptim._engine.call import Call, Holder, Outline
+from xpoptim._engine.checks import owner
 from xpoptim._engine.model import MISSING, Model, Scaled
 from xpoptim._engine.plan import Plan, plan_for
-from xpoptim._engine.state import check_layout
+from xpoptim._engine.state import check_layout, held_in
 from xpoptim._messages import parameter
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array, State, Tree
@@ -33,7 +33,7 @@ def _step(
     opt: "PerArray", params: Tree, grads: Tree, state: State, inplace: bool
 ) -> tuple[Tree, State]:
     model = Model.of(params)
-    plan, call = planned(opt, model, model.gradients(grads), state, inplace)
+    plan, call = planned(opt, model, grads, state, inplace)
     plan.run(call)
     if inplace and not call.results and call.counters[0] is state["step"]:
         return params, state
@@ -41,9 +41,16 @@ def _step(
     return model.rebuild(new_params), new_state
 
 
-def overwrite(opt: "PerArray", model: Model, grads: list[Any], state: State) -> None:
-    """Step mutable arrays in place, for a caller that has a gradient for each, in their order."""
-    plan, call = planned(opt, model, model.lined_up(grads), state, inplace=True)
+def overwrite(
+    opt: "PerArray", model: Model, grads: list[Any], counters: list[Array], holder: Holder
+) -> None:
+    """Step mutable arrays in place, for a caller that keeps its own state and needs no trees.
+
+    Args:
+        grads: One for each parameter, in their order.
+        counters: What a state has under "step" and "counts".
+    """
+    plan, call = _fitted(_gather(opt, model, model.lined_up(grads), counters, holder, True, False))
     plan.run(call)
 
 
@@ -53,7 +60,7 @@ def changes(opt: "PerArray", params: Tree, grads: Tree, state: State) -> tuple[T
     The change of a frozen or skipped parameter is zero.
     """
     model = Model.of(params)
-    plan, call = planned(opt, model, model.gradients(grads), state, inplace=False, additive=True)
+    plan, call = planned(opt, model, grads, state, inplace=False, additive=True)
     plan.run(call)
     found, new_state = _results(call, state)
     for name, param in zip(model.names, model.params, strict=True):
@@ -80,16 +87,17 @@ def _results(call: Call, state: State) -> tuple[dict[str, Array], State]:
 
 
 def planned(
-    opt: "PerArray",
-    model: Model,
-    grads: list[Any],
-    state: State,
-    inplace: bool,
-    additive: bool = False,
+    opt: "PerArray", model: Model, grads: Tree, state: State, inplace: bool, additive: bool = False
 ) -> tuple[Plan, Call]:
-    """Validate a step and return it ready to run. `grads` come from a method of `model`."""
+    """Validate a step and return it ready to run."""
     check_layout(state)
-    call = _gather(opt, model, grads, state, bool(inplace), additive)
+    counters, holder = [state["step"], state["counts"]], partial(held_in, state, not additive)
+    grads = model.gradients(grads)
+    return _fitted(_gather(opt, model, grads, counters, holder, bool(inplace), additive))
+
+
+def _fitted(call: Call) -> tuple[Plan, Call]:
+    """Find the plan, and make dense whichever sparse gradients it cannot take."""
     plan = plan_for(call)
     if plan.densify:
         for index in plan.densify:
@@ -105,7 +113,13 @@ def planned(
 
 
 def _gather(
-    opt: "PerArray", model: Model, grads: list[Any], state: State, inplace: bool, additive: bool
+    opt: "PerArray",
+    model: Model,
+    grads: list[Any],
+    counters: list[Array],
+    holder: Holder,
+    inplace: bool,
+    additive: bool,
 ) -> Call:
     names, params = model.names, model.params
     rules: list[Any] = opt._assign(names, params)
@@ -115,7 +129,7 @@ def _gather(
             if grad is MISSING and rule is not None:
                 raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
         grads = [None if grad is MISSING else grad for grad in grads]
-    conditioned = opt._condition(names, params, grads, state["step"])
+    conditioned = opt._condition(names, params, grads, counters[0])
     if conditioned is not grads:
         rules, grads = _absorb_factors(rules, conditioned)
     uniform = bool(rules) and rules[0] is not None and all(map(is_, rules, repeat(rules[0])))
@@ -130,38 +144,26 @@ def _gather(
             if isinstance(grad, RowSparse):
                 sparse[index] = replace(grad, lazy=grad.lazy or _is_lazy(rules[index]))
                 grads[index] = grad.values[:0, ...]
-    try:
-        slots = list(map(state["slots"].__getitem__, names))
-        slot_arrays = list(chain.from_iterable([held.values() for held in slots]))
-    except KeyError as error:
-        what = parameter(error.args[0])
-        raise ValueError(f"the state has no slots for {what}. {GROW_STATE}") from None
-    except (AttributeError, TypeError):
-        raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
-    residuals = {} if additive else state.get("residuals", {})
-    compensated = tuple(map(residuals.__contains__, names)) if residuals else (False,) * len(names)
+    held = holder(names)
 
     distinct, positions = (rules[:1], (0,) * len(rules)) if uniform else _distinct(rules)
     forms, scalars = [], []
     for rule in distinct:
         form, setting = rule._split
         forms.append(form)
-        scalars.append(setting.at(state["step"]))
+        scalars.append(setting.at(counters[0]))
     outline = Outline(
         names,
         positions,
-        tuple(map(tuple, slots)),
-        compensated,
+        held.slot_names,
+        held.compensated,
         tuple([(index, grad.lazy) for index, grad in sparse.items()]) if sparse else (),
         tuple(forms),
-        tuple(state["slots"]),
+        held.counted,
         inplace,
         additive,
     )
-    arrays = params + grads + slot_arrays
-    if residuals:
-        arrays += map(residuals.get, compress(names, compensated))
-    return Call(outline, arrays, scalars, [state["step"], state["counts"]], sparse)
+    return Call(outline, [*params, *grads, *held.arrays], scalars, counters, sparse)
 
 
 def _absorb_factors(rules: list[Any], grads: list[Any]) -> tuple[list[Any], list[Any]]:
