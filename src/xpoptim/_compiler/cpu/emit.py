@@ -16,7 +16,9 @@ from xpoptim._compiler.graph import REDUCTIONS, Graph, Node
 from xpoptim._compiler.passes import Pass
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
-_AHEAD = 512  # bytes to prefetch; it pays most where much arithmetic lies between loads
+# Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
+_AHEAD = 512  # bytes
+_SLOW = {"divide", "sqrt", "pow"}
 _FOLDS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
@@ -125,13 +127,14 @@ class _Emitter:
         spread = {key: self._spread(*key, row, lanes) for key in self._uniform_operands()}
         folds = [_FOLDS[nodes[index].op] for index in self.one.reductions]
         carried = [constant(identity, "double", lanes) for _, identity in folds]
+        prefetches = lanes > 1 and any(nodes[index].op in _SLOW for index in self.one.full)
         with self._loop(start, stop, lanes, carried) as i:
             values: dict[int, Value] = {}
             for index in self.one.full:
                 node = nodes[index]
                 if node.op == "array":
                     values[index] = w.load(sources[node.value], ELEMENT[node.dtype], i, lanes)
-                    if lanes > 1:
+                    if prefetches:
                         w.prefetch(w.pointer(sources[node.value], ELEMENT[node.dtype], i), _AHEAD)
                     continue
                 args = [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
