@@ -158,8 +158,7 @@ class Store:
         params, self._state = _engine.step(opt, params, named_grads, state, inplace=True)
         for position in unfitted:
             self._remember(*pairs[position])
-        for entry in entries if self._unused else ():
-            self._unused.discard(entry.key)
+        self._unused.difference_update(keys)
         for entry, variable in pairs if values is None else ():
             entry.access.write(variable, params[entry.key])
         return list(params.values())

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from xpoptim._backends import backend_of
 from xpoptim._engine.form import value_at
 from xpoptim._fields import Field
 from xpoptim._optimizer import Optimizer, hashable
@@ -32,22 +31,8 @@ def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
     return found
 
 
-def _is_schedule(field: Field, value: Any) -> bool:
-    return field.interval is not None and callable(value) and backend_of(value) is None
-
-
 def _at(field: Field, value: Any, calls: int) -> Any:
-    return (
-        value_at(field, value, np.array(calls, np.int32)) if _is_schedule(field, value) else value
-    )
-
-
-def has_schedule(opt: Optimizer) -> bool:
-    return any(
-        _is_schedule(field, vars(member)[key])
-        for member in opt._walk()
-        for key, field in member._fields.items()
-    )
+    return value_at(field, value, np.array(calls, np.int32)) if field.is_schedule(value) else value
 
 
 def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
@@ -74,7 +59,11 @@ def unpaired(opt: Optimizer | None, group: Group) -> Group:
 
 def scheduled(opt: Optimizer, group: Group, calls: int) -> Group:
     """Return new values for those keys of `group` that follow a schedule."""
-    values = {key: _at(*pair, calls) for key, pair in _fields(opt).items() if _is_schedule(*pair)}
+    values = {
+        key: _at(field, value, calls)
+        for key, (field, value) in _fields(opt).items()
+        if field.is_schedule(value)
+    }
     if "betas" in group and not values.keys().isdisjoint(_BETAS):
         values["betas"] = tuple(map(values.pop, _BETAS, group["betas"]))
     return values
@@ -96,13 +85,13 @@ def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, An
     changes = {}
     for key, new in given.items():
         field, old = fields[key]
-        if _is_schedule(field, old):
+        if field.is_schedule(old):
             if new != (due := _at(field, old, calls)):
                 raise ValueError(
                     f"{name}: {key} follows its own schedule, which gives {due}, but its group "
                     f"has {new}. Use either that schedule or one of torch's schedulers"
                 )
-        elif _is_schedule(field, new):
+        elif field.is_schedule(new):
             raise TypeError(f"{name}: a group's {key} must be a number: put schedules in the rule")
         elif new is not old and (isinstance(new, Tensor) or hashable(new) != hashable(old)):
             changes[key] = new

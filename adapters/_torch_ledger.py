@@ -146,12 +146,12 @@ class Ledger:
         """Bring `entries` up to date with the core's state, and let go of their tensors."""
         if self._unpublished is not None:
             self._install(self._unpublished, entries)
+            self.state = {"step": self.state["step"], "counts": self.state["counts"]}
         self._unpublished = None
         self._shown[:] = self._counts
         self._shown_bytes = self._shown.tobytes()
         self._headroom -= 1
         self._values = []
-        self.state = {"step": self.state["step"], "counts": self.state["counts"]}
 
     def _install(
         self, new: list[tuple[Member, Entry]], entries: MutableMapping[Tensor, Entry]

@@ -36,7 +36,7 @@ class Wrapped(ByGroup):
     def __init__(self, opt: PerArray, params: ParamsT, storage: Storage) -> None:
         self._source = opt
         self._bases: dict[Tensor, Rule | None] = {}
-        self._scheduled = keys.has_schedule(opt)
+        self._scheduled = bool(opt._schedules())
         defaults: Group = {}
         for member in opt._walk():
             defaults = (keys.shown(member, 0) if isinstance(member, Rule) else {}) | defaults
@@ -69,7 +69,7 @@ class Wrapped(ByGroup):
 
         before = len(defaults), self._scheduled
         for rule in filter(None, (rule for rule, _ in parts)):
-            self._scheduled |= keys.has_schedule(rule)
+            self._scheduled |= bool(rule._schedules())
             defaults.update(keys.shown(rule, 0) | defaults)
         groups += [part for _, part in parts]
         if before != (len(defaults), self._scheduled):

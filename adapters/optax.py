@@ -128,7 +128,7 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     steps = sorted(set(map(int, _optax_state.clocks(opt_state))))
     if len(steps) > 1:
         raise ValueError(f"the schedules in the optax state are at different steps: {steps}")
-    used = _schedules(opt)
+    used = opt._schedules()
     varies = not all(isinstance(schedule, schedules.constant) for schedule in used)
     if varies and not any(part.count is not None for part in parts):
         raise ValueError(f"the optax state has no count of steps for the schedule of {opt!r}")
@@ -176,15 +176,6 @@ def _check_holder(opt: Optimizer, part: _optax_state.Part) -> None:
         if not fits:
             label = key.replace("_", " ")
             raise ValueError(f"the injected {label}, now {found}, is not that of {opt!r}")
-
-
-def _schedules(opt: Optimizer) -> list[Any]:
-    return [
-        value
-        for member in opt._walk()
-        for key, field in member._fields.items()
-        if field.interval is not None and callable(value := getattr(member, key))
-    ]
 
 
 class _Factory(Generic[_P]):

@@ -68,6 +68,9 @@ class Field(NamedTuple):
         """Tell whether `value` removes this field's term from the rule."""
         return self.optional and (value is None or (type(value) in (int, float) and value == 0))
 
+    def is_schedule(self, value: Any) -> bool:
+        return self.interval is not None and callable(value) and backend_of(value) is None
+
     def accept(self, value: Any) -> Any:
         """Check an argument and return it in the form in which it is stored."""
         if self.interval is None:
@@ -80,7 +83,7 @@ class Field(NamedTuple):
             return value
         if self.is_off(value) or isinstance(value, Operand):
             return value
-        if callable(value) and backend_of(value) is None:
+        if self.is_schedule(value):
             return value
         number = self.read(value)
         # np.float64 would widen float32 arrays, and torch.load refuses it.

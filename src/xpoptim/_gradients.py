@@ -88,7 +88,7 @@ class Clipped(PerArray):
 
     @cached_property
     def _innermost(self) -> bool:
-        return not any(isinstance(x, Clipped) or x._takes_any_change() for x in self.inner._walk())
+        return not may_clip(self.inner)
 
     @cached_property
     def _in_engine(self) -> bool:
@@ -133,6 +133,12 @@ class Clipped(PerArray):
             return super().step(params, grads, state, inplace=inplace)
         clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
         return self.inner.step(params, clipped, state, inplace=inplace)
+
+
+def may_clip(opt: Optimizer | None) -> bool:
+    """Tell whether the steps of `opt` may depend on which parameters it is given together."""
+    members = () if opt is None else opt._walk()
+    return any(isinstance(one, Clipped) or one._takes_any_change() for one in members)
 
 
 _MAX_NORM = Clipped._fields["max_norm"]._replace(label="max_norm")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, ClassVar, Self
 
-from xpoptim._gradients import Clipped
+from xpoptim._gradients import Clipped, may_clip
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer, refuse_unknown_fields
 from xpoptim._rule import PerArray, Rule, is_per_array
@@ -165,12 +165,6 @@ class Groups(PerArray):
 
     def _takes_any_change(self) -> bool:
         return not isinstance(self.members, Mapping)
-
-
-def may_clip(opt: Optimizer | None) -> bool:
-    """Tell whether the steps of `opt` may depend on which parameters it is given together."""
-    members = () if opt is None else opt._walk()
-    return any(isinstance(one, Clipped) or one._takes_any_change() for one in members)
 
 
 class _Changes(dict[str, Any]):

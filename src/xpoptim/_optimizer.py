@@ -121,6 +121,15 @@ class Optimizer:
             elif type(value) in (tuple, dict):
                 pending += value.values() if type(value) is dict else value
 
+    def _schedules(self) -> list[Any]:
+        """Return every schedule, here and in the optimizers inside."""
+        return [
+            value
+            for member in self._walk()
+            for key, value in member._values().items()
+            if member._fields[key].is_schedule(value)
+        ]
+
     def _values(self) -> dict[str, Any]:
         return {key: self.__dict__[key] for key in self._fields}
 

@@ -43,7 +43,7 @@ _Piece = float | Callable[[Array], Array]
 
 
 class _Floats:
-    """The namespace for a schedule of plain numbers on the host: ten times as quick as arrays'."""
+    """The namespace for a schedule of plain numbers on the host, which needs no stand-ins."""
 
     backend = NUMPY
     number = np.float64

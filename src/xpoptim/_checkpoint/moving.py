@@ -9,7 +9,8 @@ from typing import Any
 
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
-from xpoptim._groups import Groups, may_clip
+from xpoptim._gradients import may_clip
+from xpoptim._groups import Groups
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._rule import Rule
 from xpoptim._rules.muon import Muon

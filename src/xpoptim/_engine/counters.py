@@ -56,7 +56,6 @@ class Counters:
         self._addressable = self.on_host and self._mutable and self._is_plain(call)
         self._increments = self._updated.astype(np.int32)
         self._ceilings = LARGEST - self._increments
-        self._vector = ctypes.c_int32 * len(self._updated)
         self._mapped: tuple[list[int], Any, Any] = ([], None, None)
 
     def _is_plain(self, call: Call) -> bool:
@@ -100,7 +99,7 @@ class Counters:
         known, step, counts = self._mapped
         if where != known:
             step = ctypes.c_int32.from_address(where[0])
-            counts = np.asarray(self._vector.from_address(where[1]))
+            counts = np.asarray((ctypes.c_int32 * len(self._updated)).from_address(where[1]))
             self._mapped = (where, step, counts)
         call.counts = new = np.minimum(counts, self._ceilings) + self._increments
 

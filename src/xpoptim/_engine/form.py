@@ -97,7 +97,7 @@ class Setting:
 
 def value_at(field: Field, value: Any, step: Array) -> Any:
     """Evaluate one scalar."""
-    if not callable(value) or backend_of(value) is not None:
+    if not field.is_schedule(value):
         return field.read(value)
     backend = backend_of(step)
     host = None if backend is None else backend.host_view(step)
