@@ -1,1 +1,3 @@
-"""Any optimizer behind any framework's interface. Import the module named after the framework."""
+"""One optimizer behind each framework's own interface."""
+
+from xpoptim.adapters import _renamed  # noqa: F401

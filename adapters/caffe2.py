@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends import Backend, backend_of
-from xpoptim._engine.checks import check_parameter, owner
-from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._backends import Backend, backend_of, require_array
+from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._rules.layerwise import clipped_local_rate
+from xpoptim._state import check_parameter
 from xpoptim._typing import Array
 
 __all__ = ["lars"]
@@ -59,7 +59,7 @@ def lars(
 
 
 def _check_beside(x: Array, name: str, param: Array, backend: Backend) -> None:
-    if (found := owner(x, name)) is not backend:
+    if (found := require_array(x, name)) is not backend:
         raise TypeError(f"{name} is a {found.name} array, expected {backend.name} as X is")
     if not backend.is_real(x):
         raise TypeError(f"{name} is {backend.dtype_name(x)}, expected a real dtype")

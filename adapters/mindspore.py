@@ -12,26 +12,20 @@ True
 """
 
 import difflib
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 import xpoptim as xo
 from xpoptim._backends.dynamo import untraced
+from xpoptim._host import Storage
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
 from xpoptim._typing import DType, State, Tree
-from xpoptim.adapters._attributes import refuse_idle
-from xpoptim.adapters._settings import (
-    Precision,
-    as_rate,
-    bound,
-    name_after,
-    shared_scalars,
-    steppers,
-)
-from xpoptim.adapters._store import Overrides
-from xpoptim.adapters._variables import Variable, access_to, refuse_traces
-from xpoptim.adapters._whole import store_for
+from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.binder import FromDialect
+from xpoptim.adapters._shared.settings import as_rate, rules_in, shared_scalars
+from xpoptim.adapters._shared.store import Overrides, Store
+from xpoptim.adapters._shared.variables import Variable, access_to, refuse_traces
 from xpoptim.like import mindspore as like
 from xpoptim.like._options import refuse
 
@@ -86,7 +80,7 @@ class Optimizer:
         state_dtype: DType = None,
         compensate: bool = True,
     ) -> None:
-        self._store = store_for(opt, Precision(state_dtype, compensate))
+        self._store = Store(opt, Storage(state_dtype, compensate))
         defaults = shared_scalars(opt)
         if {"beta1", "beta2"} <= defaults.keys():
             defaults["betas"] = (defaults.pop("beta1"), defaults.pop("beta2"))
@@ -128,13 +122,13 @@ class Optimizer:
         self.parameters += tuple(params)
 
     def _known(self) -> set[str]:
-        return {"betas", "max_norm"} | {key for rule in steppers(self._opt) for key in rule._fields}
+        return {"betas", "max_norm"} | {key for rule in rules_in(self._opt) for key in rule._fields}
 
     def _build(self, options: dict[str, Any]) -> xo.Optimizer:
         given = _settings(self._given)
         changes = {k: options[k] for k, v in _settings(options).items() if v != given.get(k)}
         refuse("a parameter group", max_norm="max_norm" in changes)  # the norm spans all groups
-        for rule in steppers(self._opt):
+        for rule in rules_in(self._opt):
             inner = {key for one in rule._walk() if one is not rule for key in one._fields}
             for key in inner & rule._fields.keys() & {"weight_decay", "grad_scale", "maximize"}:
                 if changes.get(key):
@@ -217,14 +211,8 @@ def wrap(
     return Optimizer(opt, params, state_dtype=state_dtype, compensate=compensate)
 
 
-class _Named(Optimizer):
+class _Named(FromDialect, Optimizer):
     """A class made from a dialect function, whose arguments are the keys of its groups."""
-
-    _dialect: ClassVar[Callable[..., Any]]
-
-    def __init_subclass__(cls, dialect: Callable[..., Any] | None = None) -> None:
-        if dialect is not None:
-            name_after(cls, dialect)
 
     def __init__(
         self,
@@ -234,10 +222,9 @@ class _Named(Optimizer):
         compensate: bool = False,
         **keywords: Any,
     ) -> None:
-        dialect = type(self)._dialect
-        defaults = bound(dialect, args, keywords)
-        opt = dialect(**defaults | {"lr": as_rate(defaults["lr"])})
-        self._store = store_for(opt, Precision(state_dtype, compensate, like_host=True))
+        defaults = self._given_arguments(args, keywords)
+        opt = self._dialect.function(**defaults | {"lr": as_rate(defaults["lr"])})
+        self._store = Store(opt, Storage(state_dtype, compensate, narrow=True))
         self._start(opt, params, defaults)
 
     def _known(self) -> set[str]:
@@ -248,7 +235,7 @@ class _Named(Optimizer):
         options = self._given | options
         if "weight_decay" not in self._given:
             refuse(type(self).__name__, weight_decay=bool(options.pop("weight_decay", 0)))
-        rule: xo.Optimizer = type(self)._dialect(**options | {"lr": 1.0})
+        rule: xo.Optimizer = self._dialect.function(**options | {"lr": 1.0})
         return rule.replace(lr=as_rate(options["lr"]))
 
 

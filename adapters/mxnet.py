@@ -19,18 +19,19 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim import _sparse
+from xpoptim._backends import require_array
 from xpoptim._backends.dynamo import untraced
-from xpoptim._engine.checks import owner
-from xpoptim._engine.counters import LARGEST
-from xpoptim._engine.form import value_at
-from xpoptim._engine.state import assemble
+from xpoptim._host import require_optimizer
 from xpoptim._messages import type_name
+from xpoptim._optimizer import map_rules
 from xpoptim._rule import PerArray
+from xpoptim._state import LARGEST, Record, pack, unpack
 from xpoptim._typing import Array, DType, State
-from xpoptim.adapters import _variables
-from xpoptim.adapters._attributes import refuse_idle
-from xpoptim.adapters._settings import as_rate, bound, current, name_after
-from xpoptim.adapters._variables import Variable, access_to
+from xpoptim.adapters._shared import variables as _variables
+from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.binder import FromDialect
+from xpoptim.adapters._shared.settings import as_rate, current
+from xpoptim.adapters._shared.variables import Variable, access_to
 from xpoptim.like import mxnet as like
 
 __all__ = ["AdaGrad", "Optimizer", "wrap"]
@@ -133,13 +134,13 @@ def _completed(number: int) -> Array:
 
 
 def _updatable(x: Array) -> Variable:
-    return x if owner(x, "the state").is_mutable(x) else sys.modules["jax"].new_ref(x)
+    return x if require_array(x, "the state").is_mutable(x) else sys.modules["jax"].new_ref(x)
 
 
 _adagrad = lru_cache(maxsize=256)(like.AdaGrad)
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
     """Adagrad with ε under the root, and weight decay that stays out of the accumulator.
 
     The arguments are those of `xo.like.mxnet.AdaGrad`, and `param_dict` may map indices to objects
@@ -148,7 +149,7 @@ class AdaGrad(Optimizer):
     """
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        given = bound(like.AdaGrad, args, keywords)
+        given = self._given_arguments(args, keywords)
         rate, scheduler = given["learning_rate"], given["lr_scheduler"]
         plain: dict[str, Any] = given | {"param_idx2name": None, "param_dict": None}
         plain["learning_rate"] = as_rate(rate)
@@ -204,7 +205,7 @@ class AdaGrad(Optimizer):
 
     def _read(self, key: str, value: Any, number: int) -> float:
         field = self._initial._fields[key]
-        return float(value_at(field, value, _completed(number)))
+        return float(field.at(value, _completed(number)))
 
     def _rate(self, number: int) -> float:
         rate = as_rate(self.lr) if self.lr_scheduler is None else self.lr_scheduler(number)
@@ -232,20 +233,12 @@ class AdaGrad(Optimizer):
         accesses = [access_to(part, f"the state of {index!r}") for part in held]
         name = str(self.idx2name.get(index, index))
         accumulator, *residual = (a.read(part) for a, part in zip(accesses, held, strict=True))
-        core: State = {
-            "step": _completed(number),
-            "slots": {name: {"sum": accumulator}},
-            "counts": np.zeros(1, np.int32),
-            "residuals": dict.fromkeys([name], *residual) if residual else {},
-        }
+        core = pack(min(number - 1, LARGEST), {name: Record(0, {"sum": accumulator}, *residual)})
         params, core = rule.step({name: weight}, {name: grad}, core, inplace=True)
-        results = [core["slots"][name]["sum"], *core["residuals"].values()]
+        results = [core["slots"][name]["sum"], *core.get("residuals", {}).values()]
         for access, part, result in zip(accesses, held, results, strict=True):
             access.write(part, result)
         return params[name], number
-
-
-name_after(AdaGrad, like.AdaGrad)
 
 
 @dataclass
@@ -257,9 +250,7 @@ class _Opaque:
 
 class _Wrapped(Optimizer):
     def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
-        if not isinstance(opt, xo.Optimizer):
-            raise TypeError(f"expected an xo.Optimizer, found {opt!r}")
-        clips = any(isinstance(member, xo.Clipped) for member in opt._walk())
+        clips = any(isinstance(member, xo.Clipped) for member in require_optimizer(opt)._walk())
         if clips or not isinstance(opt, PerArray):
             raise _needs_all(opt)
         self._opt, self._options = opt, options
@@ -292,7 +283,7 @@ class _Wrapped(Optimizer):
         rule = self._opt._assign([self._name(index)], [value])[0]
         state = (rule or xo.SGD()).init(value, **self._options)
         # The counters stay on the host, where each update reads and sets the step.
-        return _Opaque(assemble(0, {}, state["slots"], state.get("residuals", {}), ()))
+        return _Opaque(pack(0, unpack(state, wait=True)[1]))
 
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
@@ -302,7 +293,7 @@ class _Wrapped(Optimizer):
         # A state that was restored beside a new optimizer knows better how far the run has come.
         number = max(number, int(state.core["step"]) + 1)
         names, step = [self._name(index)], _completed(number)
-        if self._opt._condition(names, [weight], [grad], step)[0] is not grad:
+        if self._opt._clips(names, [weight]):
             raise _needs_all(self._opt)
         if (rule := self._opt._assign(names, [weight])[0]) is None:
             return weight, number
@@ -316,14 +307,12 @@ class _Wrapped(Optimizer):
 
 def _multiplied(rule: xo.Rule, key: str, multiplier: float, step: Array) -> xo.Rule:
     """Multiply a scalar in `rule`, and in each rule inside it, by its own value there."""
-    value = getattr(rule, key, None)
-    own = {} if value is None else {key: value_at(rule._fields[key], value, step) * multiplier}
-    inner = {
-        name: _multiplied(member, key, multiplier, step)
-        for name, member in rule._values().items()
-        if isinstance(member, xo.Rule)
-    }
-    return rule.replace(**own, **inner)
+
+    def changes(member: xo.Optimizer) -> dict[str, Any]:
+        value = getattr(member, key, None)
+        return {} if value is None else {key: member._fields[key].at(value, step) * multiplier}
+
+    return map_rules(rule, changes)
 
 
 def _needs_all(opt: xo.Optimizer) -> TypeError:

@@ -11,18 +11,21 @@ array([0.375])
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import xpoptim as xo
+from xpoptim._backends import is_a
 from xpoptim._backends.dynamo import untraced
+from xpoptim._host import Storage
 from xpoptim._messages import type_name
-from xpoptim._optimizer import _refuse_unknown
+from xpoptim._optimizer import refuse_unknown
 from xpoptim._typing import Array, DType, State, Tree
-from xpoptim.adapters import _tf_function
-from xpoptim.adapters._attributes import refuse_idle
-from xpoptim.adapters._settings import Precision, as_rate, bound, current, name_after
-from xpoptim.adapters._variables import Variable, is_a, refuse_traces
-from xpoptim.adapters._whole import store_for
+from xpoptim.adapters._shared import tf_function
+from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.binder import FromDialect
+from xpoptim.adapters._shared.settings import as_rate, current
+from xpoptim.adapters._shared.store import Store
+from xpoptim.adapters._shared.variables import Variable, refuse_traces
 from xpoptim.like import tensorlayer as like
 
 __all__ = [
@@ -61,7 +64,7 @@ class Optimizer:
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
     ) -> None:
         self._opt = opt
-        self._store = store_for(self._opt, Precision(state_dtype, compensate))
+        self._store = Store(self._opt, Storage(state_dtype, compensate))
 
     def _current(self) -> xo.Optimizer:
         return self._opt
@@ -101,13 +104,13 @@ class Optimizer:
 
     def _apply(self, configured: Callable[[], xo.Optimizer], grads_and_vars: _Pairs) -> None:
         grads, variables = _unzipped(grads_and_vars)
-        _tf_function.refuse_replicas()
-        if _tf_function.can_stage(variables):
+        tf_function.refuse_replicas()
+        if tf_function.can_stage(variables):
 
             def step(grads: Sequence[Any], values: list[Array]) -> list[Array]:
                 return self._store.apply(configured(), variables, grads, values=values)
 
-            _tf_function.stage(step, variables, grads)
+            tf_function.stage(step, variables, grads)
         else:
             refuse_traces()
             self._store.apply(configured(), variables, grads)
@@ -123,15 +126,15 @@ class Optimizer:
 
         `grad_clip` is called on the weights, as TensorLayerX's clipping objects are on torch.
         """
-        if not is_a(loss, "torch", "Tensor"):
+        if not is_a(loss, "torch.Tensor"):
             raise TypeError(f"gradient needs a torch loss, found {type_name(loss)}")
-        if is_a(weights, "torch", "Tensor"):  # whose rows have no gradients
+        if is_a(weights, "torch.Tensor"):  # whose rows have no gradients
             raise TypeError("weights must be a list of tensors, found one tensor")
         weights = list(weights)
         if not weights:
             raise ValueError("weights is empty, or an iterator that is already exhausted")
         for weight in weights:
-            if not is_a(weight, "torch", "Tensor"):
+            if not is_a(weight, "torch.Tensor"):
                 raise TypeError(f"gradient needs torch weights, found {type_name(weight)}")
             if not (weight.is_leaf or weight.retains_grad):
                 raise ValueError("a weight is computed from another tensor, so it gets no gradient")
@@ -179,29 +182,24 @@ def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = Tru
     return Optimizer(opt, state_dtype=state_dtype, compensate=compensate)
 
 
-class _Named(Optimizer):
+class _Named(FromDialect, Optimizer):
     """A class made from a dialect function. Its arguments are attributes that can be set."""
-
-    _dialect: ClassVar[Callable[..., Any]]
-
-    def __init_subclass__(cls, dialect: Callable[..., Any] | None = None) -> None:
-        if dialect is not None:
-            name_after(cls, dialect)
 
     def __init__(
         self, *args: Any, state_dtype: DType = None, compensate: bool = False, **keywords: Any
     ) -> None:
-        dialect = type(self)._dialect
-        self._arguments = bound(dialect, args, like._respelled(dialect, keywords))
+        self._arguments = self._given_arguments(
+            args, like._respelled(self._dialect.function, keywords)
+        )
         self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
         self._opt = self._build({})
-        self._store = store_for(self._opt, Precision(state_dtype, compensate, like_host=True))
+        self._store = Store(self._opt, Storage(state_dtype, compensate, narrow=True))
 
     def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
         arguments = self._arguments | changes
         if "learning_rate" in arguments:
             arguments["learning_rate"] = as_rate(arguments["learning_rate"])
-        opt: xo.Optimizer = type(self)._dialect(**arguments)
+        opt: xo.Optimizer = self._dialect.function(**arguments)
         return opt if self._rate is None else opt.replace(lr=self._rate)
 
     def _set_rate(self, rate: xo.Scalar) -> None:
@@ -259,7 +257,7 @@ class Momentum(_Named, dialect=like.Momentum):
     @_unconverted
     def apply_gradients(self, grads_and_vars: _Pairs, **options: Any) -> None:
         """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
-        _refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
+        refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
         configured = (lambda: self._build(options)) if options else self._current
         untraced(self._apply, configured, grads_and_vars)
 

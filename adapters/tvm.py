@@ -10,19 +10,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 import xpoptim as xo
-from xpoptim._backends import FLOATS, backend_of
-from xpoptim._engine.checks import owner, spec_of
-from xpoptim._engine.form import value_at
+from xpoptim._backends import backend_of, require_array, spec_of
+from xpoptim._dtypes import FLOATS
+from xpoptim._host import Storage, bind, require_optimizer
 from xpoptim._messages import type_name
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
-from xpoptim.adapters._attributes import refuse_idle
-from xpoptim.adapters._settings import Precision, bound, name_after
+from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.like import tvm as like
 
 __all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
@@ -30,33 +30,26 @@ __all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
 _Tuple: TypeAlias = tuple[Array, ...]
 
 
-class _Layout(Protocol):
-    """How the arrays after `num_steps` correspond to the core's state."""
-
-    def pack(self, state: State, old: _Tuple) -> _Tuple: ...
-
-    def unpack(self, arrays: _Tuple) -> State: ...
-
-
 @dataclass(frozen=True)
 class _Leaves:
-    """Every array of the state but its step, in the order of its tree."""
+    """The stepper's own list of arrays.
+
+    Attributes:
+        skeleton: The state but for its step, with None for each array.
+    """
 
     skeleton: Tree
 
-    def pack(self, state: State, old: _Tuple) -> _Tuple:
-        tree = flatten(state)
-        leaves = dict(zip(tree.names, tree.leaves, strict=True))
-        return tuple(leaves[name] for name in flatten(self.skeleton).names)
-
-    def unpack(self, arrays: _Tuple) -> State:
-        state: State = flatten(self.skeleton).rebuild(arrays[1:])
+    def for_stepper(self, state: _Tuple) -> Sequence[Array]:
         return state
+
+    def for_caller(self, arrays: Sequence[Array], old: _Tuple) -> _Tuple:
+        return tuple(arrays)
 
 
 @dataclass(frozen=True)
 class _BySlot:
-    """TVM's own: the running products of the betas, then each slot for all the parameters.
+    """TVM's own: `num_steps`, the running products of the betas, then each slot for all parameters.
 
     The rule corrects its bias from `num_steps`. The products are kept for those who read them.
     """
@@ -66,26 +59,33 @@ class _BySlot:
     slots: tuple[str, ...]
     betas: tuple[str, ...]
 
-    def pack(self, state: State, old: _Tuple) -> _Tuple:
+    @property
+    def skeleton(self) -> Tree:
+        return {
+            "slots": {str(i): dict.fromkeys(self.slots) for i in range(self.size)},
+            "counts": None,
+        }
+
+    def for_stepper(self, state: _Tuple) -> Sequence[Array]:
+        columns = state[1 + len(self.betas) :]
+        counts = require_array(state[0], "num_steps").xp.broadcast_to(state[0], (self.size,))
+        return [state[0], *(x for i in range(self.size) for x in columns[i :: self.size]), counts]
+
+    def for_caller(self, arrays: Sequence[Array], old: _Tuple) -> _Tuple:
         products = []
         for key, product in zip(self.betas, old[1:], strict=False):
-            backend = owner(product, "a product of betas")
-            beta = value_at(self.rule._fields[key], getattr(self.rule, key), old[0])
+            backend = require_array(product, "a product of betas")
+            beta = self.rule._fields[key].at(getattr(self.rule, key), old[0])
             wide = backend.astype(product, backend.dtype(backend.working_dtype(product)))
             products.append(backend.astype(wide * beta, product.dtype))
-        return (*products, *self.columns(state))
+        return (arrays[0], *products, *self.columns(arrays))
 
-    def columns(self, state: State) -> list[Array]:
-        return [state["slots"][str(i)][slot] for slot in self.slots for i in range(self.size)]
+    def columns(self, arrays: Sequence[Array]) -> list[Array]:
+        width = len(self.slots)
+        return [x for slot in range(width) for x in arrays[1 + slot : -1 : width]]
 
-    def unpack(self, arrays: _Tuple) -> State:
-        columns = arrays[1 + len(self.betas) :]
-        slots = {
-            str(i): dict(zip(self.slots, columns[i :: self.size], strict=True))
-            for i in range(self.size)
-        }
-        counts = owner(arrays[0], "num_steps").xp.broadcast_to(arrays[0], (self.size,))
-        return {"slots": slots, "counts": counts}
+
+_Layout: TypeAlias = _Leaves | _BySlot
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +105,12 @@ class _Function:
                 raise ValueError(f"params[{position}] has shape {weight.shape}, expected {shape}")
         if not self.skips and any(grad is None for grad in grads):
             raise TypeError("a gradient is None, but TVM's state has one count for all parameters")
-        weights, state = self.opt.step(weights, grads, self.layout.unpack(old) | {"step": old[0]})
+        stepper = bind(self.opt, None, weights)
+        stepper.borrow({"step": None, **self.layout.skeleton})
+        stepped, arrays = stepper.step(weights, grads, self.layout.for_stepper(old), "pure")
         kind = list if isinstance(params, list) else tuple
-        new = kind(weights) if isinstance(params, list | tuple) else weights[0]
-        return new, (state["step"], *self.layout.pack(state, old))
+        new = kind(stepped) if isinstance(params, list | tuple) else stepped[0]
+        return new, self.layout.for_caller(arrays, old)
 
 
 def _sized(items: Any, label: str, size: int | None) -> list[Any]:
@@ -131,7 +133,7 @@ def _arrays(items: Any, label: str, size: int | None = None) -> list[Array]:
 
 def _first_step(step: Array) -> Array:
     """Return TVM's int64 zero, or an int32 one where there are no 64-bit types."""
-    backend = owner(step, "the step")
+    backend = require_array(step, "the step")
     has_64_bits = backend.name_of(backend.widest_float(step)) == "float64"
     return backend.counter(np.zeros((), np.int64), step) if has_64_bits else step
 
@@ -146,10 +148,8 @@ class Optimizer:
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
     ) -> None:
-        if not isinstance(opt, xo.Optimizer):
-            raise TypeError(f"expected an xo.Optimizer, found {type_name(opt)}")
-        self._opt = opt
-        self._precision = Precision(state_dtype, compensate)
+        self._opt = require_optimizer(opt)
+        self._precision = Storage(state_dtype, compensate)
         self._function: _Function | None = None
         self.state: _Tuple | None = None
 
@@ -169,13 +169,22 @@ class Optimizer:
         for position, (dtype, _) in enumerate(specs):
             if dtype not in FLOATS:
                 raise ValueError(f"params[{position}] is {dtype}, expected a floating dtype")
-        state = self._opt.init(arrays, **self._precision.options(arrays[0]))
+        state = self._opt.init(arrays, **self._options(arrays[0]))
         layout, rest = self._lay_out(arrays, state)
         self.state = (_first_step(state["step"]), *rest)
         shapes = tuple(shape for _, shape in specs)
         skips = isinstance(layout, _Leaves)
         self._function = _Function(self._opt, layout, shapes, len(self.state), skips)
         return self
+
+    def _options(self, param: Array) -> dict[str, Any]:
+        backend, storage = require_array(param, "a parameter"), self._precision
+        dtype = (
+            storage.chosen(backend, backend.dtype_name(param))
+            if storage.narrow
+            else storage.state_dtype
+        )
+        return {"state_dtype": dtype, "compensate": storage.compensate}
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         tree = flatten({key: value for key, value in state.items() if key != "step"})
@@ -196,27 +205,20 @@ def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = Tru
     return Optimizer(opt, state_dtype=state_dtype, compensate=compensate)
 
 
-class _Named(Optimizer):
+class _Named(FromDialect, Optimizer):
     """A class made from a dialect function, with TVM's layout of the state."""
 
-    _dialect: ClassVar[Callable[..., Any]]
-
-    def __init_subclass__(cls, dialect: Callable[..., Any] | None = None) -> None:
-        if dialect is not None:
-            name_after(cls, dialect)
-
     def __init__(self, *args: Any, state_dtype: DType = None, **keywords: Any) -> None:
-        dialect = type(self)._dialect
-        super().__init__(dialect(**bound(dialect, args, keywords)))
-        self._precision = Precision(state_dtype, compensate=False, like_host=True)
+        super().__init__(self._dialect.function(**self._given_arguments(args, keywords)))
+        self._precision = Storage(state_dtype, compensate=False, narrow=True)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         if len(dtypes := {spec_of(param)[0] for param in params}) > 1:
             raise ValueError(f"params must all have one dtype, found {sorted(dtypes)}")
         betas = tuple(key for key in ("beta1", "beta2") if key in self._opt._fields)
         layout = _BySlot(self._opt, len(params), tuple(state["slots"]["0"]), betas)
-        columns = layout.columns(state)
-        backend = owner(params[0], "a parameter")
+        columns = layout.columns(flatten(state).leaves)
+        backend = require_array(params[0], "a parameter")
         ones = [backend.xp.ones((), dtype=columns[0].dtype, **backend.at(params[0])) for _ in betas]
         return layout, [*ones, *columns]
 

@@ -1,13 +1,11 @@
 """What is measured, and against which target. Each suite yields results."""
 
 import math
-import re
 import subprocess
 import sys
 from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,26 +15,14 @@ import torch
 import xpoptim as xo
 from benchmarks.contenders import arrays, by_apply_gradients, in_optax, in_torch, ours
 from benchmarks.floor import floor
-from benchmarks.timing import Contender, Timing, once, race, sample, summary
+from benchmarks.growth import experts, nesting, structure
+from benchmarks.timing import Contender, Result, Timing, once, race, resident, sample, summary
 from benchmarks.workloads import ROUNDS, WORKLOADS
-from xpoptim._engine.plan import forget
+from xpoptim._engine import forget
 from xpoptim.adapters import torch as optim
 
 LARGE = WORKLOADS["large"]
 WAYS = ("NumPy", "torch", "adapters.torch")
-
-
-class Result(NamedTuple):
-    """Among the `timings` of one race, each subject over the `peer` should be within `bound`."""
-
-    work: str
-    subjects: tuple[str, ...]
-    peer: str
-    bound: float | None
-    timings: dict[str, Timing]
-
-    def ratio(self, subject):
-        return self.timings[subject].over(self.timings[self.peer])
 
 
 class SignMomentum(xo.Rule):
@@ -73,7 +59,8 @@ def torch_modes(name, shapes, *modes):
 
 def adamw():
     """AdamW against torch's three modes and optax, on each workload."""
-    for (workload, shapes), bound in zip(WORKLOADS.items(), (1.05, 0.6, 1.0), strict=True):
+    bounds = [(1.05, 1.05), (0.6, 0.5), (1.0, 0.9)]  # for the core, and for the adapter
+    for (workload, shapes), (bound, adapted) in zip(WORKLOADS.items(), bounds, strict=True):
         contenders = each_way(xo.AdamW(), shapes)
         contenders |= torch_modes("AdamW", shapes, "default", "foreach", "fused")
         contenders["optax"] = in_optax(optax.adamw(1e-3), shapes)
@@ -82,7 +69,8 @@ def adamw():
             pairs = {way: by_apply_gradients(xo.AdamW(), way.lower(), shapes) for way in WAYS[:2]}
         contenders |= {f"{way} pairs": contender for way, contender in pairs.items()}
         timings = race(contenders, ROUNDS[workload])
-        yield Result(f"{workload}, AdamW", WAYS, "torch fused", bound, timings)
+        yield Result(f"{workload}, AdamW", WAYS[:2], "torch fused", bound, timings)
+        yield Result(f"{workload}, AdamW", WAYS[2:], "torch fused", adapted, timings)
         if pairs:
             subjects = tuple(f"{way} pairs" for way in pairs)
             yield Result("tiny, AdamW by apply_gradients", subjects, "torch fused", 1.5, timings)
@@ -268,9 +256,6 @@ def first_step():
 def memory():
     """How far resident memory peaks during a step, over the parameters' bytes. Linux only."""
 
-    def resident(key):
-        return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
     if sys.platform != "linux":
         return
     for opt in (xo.AdamW(), xo.LAMB()):
@@ -297,6 +282,9 @@ SUITES = {
         clipping,
         sparse,
         scaling,
+        experts,
+        nesting,
+        structure,
         training,
         first_step,
         memory,

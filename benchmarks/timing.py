@@ -2,9 +2,11 @@
 
 import gc
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -37,6 +39,24 @@ class Timing(NamedTuple):
         if self.samples and peer.samples:
             return statistics.median(a / b for a, b in zip(self.samples, peer.samples, strict=True))
         return self.median / peer.median
+
+
+class Result(NamedTuple):
+    """Among the `timings` of one race, each subject over the `peer` should be within `bound`."""
+
+    work: str
+    subjects: tuple[str, ...]
+    peer: str
+    bound: float | None
+    timings: dict[str, Timing]
+
+    def ratio(self, subject):
+        return self.timings[subject].over(self.timings[self.peer])
+
+
+def resident(key="VmRSS"):
+    """Return the bytes of memory that this process holds. Linux only."""
+    return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def once(contender):

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import xpoptim as xo
-from xpoptim import _engine
-from xpoptim._backends import backend_of
-from xpoptim._engine.checks import owner
-from xpoptim._engine.state import counts_by_name
-from xpoptim._rule import PerArray
+from xpoptim._backends import backend_of, require_array
+from xpoptim._rule import PerArray, is_made_of_rules
+from xpoptim._state import unpack
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Tree
 from xpoptim.conformance._backends import Cell, Values
@@ -29,7 +27,6 @@ from xpoptim.conformance._trials import (
     arrays,
     blaming,
     failure,
-    is_made_of_rules,
     not_run,
 )
 
@@ -52,7 +49,7 @@ def progress(trial: Trial) -> Finding:
     run, start = trial.start(), trial.problem.start
     end = run.through(trial.problem.grads[:_FEW])[_FEW]
     resting = [name for name in start if np.array_equal(end[name], start[name])]
-    if not (isinstance(run.opt, PerArray) and is_made_of_rules(run.opt)):
+    if not is_made_of_rules(run.opt):
         if len(resting) == len(start):
             raise failure(f"no parameter moved in {_FEW} steps", 1)
         return Finding()
@@ -70,7 +67,7 @@ def progress(trial: Trial) -> Finding:
 
 
 def _expect_count(run: Run, name: str, updates: int) -> None:
-    if (count := int(counts_by_name(run.state)[name])) != updates:
+    if (count := unpack(run.state, wait=True)[1][name].updates) != updates:
         raise failure(f"its count is {count} after {updates} updates", run.steps, name)
 
 
@@ -90,7 +87,7 @@ def _expect_memory(trial: Trial, run: Run) -> None:
     with blaming(run.steps + 1):
         assert isinstance(run.opt, PerArray)
         used = remembered(run.opt.step)
-        ignored = [n for n in remembered(partial(_engine.step, run.opt)) if n not in used]
+        ignored = [n for n in remembered(partial(PerArray.step, run.opt)) if n not in used]
     if ignored:
         raise failure("the step is the same with its slots reset", run.steps + 1, ignored[0])
 
@@ -272,7 +269,7 @@ def _first(trajectory: Trajectory) -> Trajectory:
 
 
 def _is_mutable(x: Array) -> bool:
-    return owner(x, "a parameter").is_mutable(x)
+    return require_array(x, "a parameter").is_mutable(x)
 
 
 def _changed(before: Mapping[str, Values], after: Mapping[str, Values]) -> list[str]:

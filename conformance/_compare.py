@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from xpoptim._dtypes import working
 from xpoptim.conformance._backends import Values
 from xpoptim.conformance._cases import Tolerance
 from xpoptim.conformance._results import Finding
@@ -35,10 +36,6 @@ ROUNDING = (
     "A small step loses digits when it is added to a weight. So √steps roundings of the weight, "
     "as a share of the displacement, are allowed on top of either."
 )
-
-
-def working(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
 
 
 def compare(

@@ -7,6 +7,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from xpoptim import LARS, Optimizer
+from xpoptim._optimizer import map_rules
+from xpoptim._rule import is_made_of_rules
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._cases import Case, load_cases
 from xpoptim.conformance._replay import replay
@@ -16,7 +18,6 @@ from xpoptim.conformance._trials import (
     Problem,
     Trial,
     blaming,
-    is_made_of_rules,
     not_run,
     why_eager,
 )
@@ -102,16 +103,14 @@ def _rules_by_case() -> dict[Case, frozenset[str]]:
     return {case: case.rules() for case in load_cases()}
 
 
-def _swapped(value: Any, stand_ins: Mapping[type, Optimizer]) -> Any:
-    """Rebuild each rule in `value` as its stand-in, which keeps only the fields that it adds."""
-    if type(value) is tuple:
-        return tuple(_swapped(item, stand_ins) for item in value)
-    if type(value) is dict:
-        return {key: _swapped(item, stand_ins) for key, item in value.items()}
-    if not isinstance(value, Optimizer):
-        return value
-    model = stand_ins.get(type(value), value)
-    return type(model)(**model._values() | _swapped(value._values(), stand_ins))
+def _swapped(opt: Optimizer, stand_ins: Mapping[type, Optimizer]) -> Optimizer:
+    """Rebuild each rule in `opt` as its stand-in, which keeps only the fields that it adds."""
+
+    def rebuild(member: Optimizer, inner: Mapping[str, Any]) -> Optimizer:
+        model = stand_ins.get(type(member), member)
+        return type(model)(**{**model._values(), **member._values(), **inner})
+
+    return map_rules(opt, lambda member: {}, rebuild)
 
 
 def _watched(step: Callable[..., Any], cell: Cell) -> Callable[..., Any]:

@@ -13,9 +13,8 @@ import numpy as np
 
 from xpoptim import Groups, Optimizer
 from xpoptim._backends import NUMPY, backend_of
-from xpoptim._engine.model import Model
-from xpoptim._engine.stepping import planned
-from xpoptim._rule import PerArray
+from xpoptim._host import routes
+from xpoptim._rule import PerArray, is_made_of_rules
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Shape, State, Tree
 from xpoptim.conformance._backends import REFERENCE, Cell, Values
@@ -128,22 +127,17 @@ def arrays(tree: Tree) -> dict[str, Array]:
     return {name: leaf for name, leaf in pairs if backend_of(leaf) is not None}
 
 
-def is_made_of_rules(opt: Optimizer) -> bool:
-    """Tell whether the state of `opt` has the usual layout, whatever its `step` does."""
-    return all(isinstance(member, PerArray) for member in opt._walk())
-
-
 def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
     """Say why no parameter takes the cell's compiled path, if none does."""
-    if cell.path == "eager" or not isinstance(opt, PerArray) or not is_made_of_rules(opt):
+    if cell.path == "eager" or not is_made_of_rules(opt):
         return None
     params, grads = cell.put(problem.start), cell.put(problem.grads[0])
     try:
-        routes = planned(opt, Model.of(params), grads, opt.init(params), True)[0].routes.values()
+        taken = routes(opt, params, list(map(grads.get, params)), opt.init(params), "inplace")
     except Exception:  # the checks will meet it again, and report it
         return None
-    reasons = [route.reason for route in routes if route.path == "eager"]
-    return f"no {cell.path} path: {reasons[0]}" if reasons and len(reasons) == len(routes) else None
+    reasons = [reason for path, reason in taken.values() if path == "eager"]
+    return f"no {cell.path} path: {reasons[0]}" if reasons and len(reasons) == len(taken) else None
 
 
 @dataclass

@@ -63,3 +63,7 @@ __all__ = [
     "save",
     "schedules",
 ]
+
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type):
+        _public.__module__ = __name__  # pickles then name no private path

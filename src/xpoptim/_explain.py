@@ -1,10 +1,10 @@
 """Telling a user which path each parameter takes."""
 
-from xpoptim._engine.model import Model
-from xpoptim._engine.stepping import planned
+from xpoptim import _host
 from xpoptim._messages import type_name
+from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray
+from xpoptim._rule import is_made_of_rules
 from xpoptim._typing import State, Tree
 
 
@@ -30,17 +30,17 @@ def explain(
     """
     if not isinstance(opt, Optimizer):
         raise TypeError(f"explain needs an optimizer first, found {type_name(opt)}")
-    if not isinstance(opt, PerArray) or not all(isinstance(x, PerArray) for x in opt._walk()):
+    if not is_made_of_rules(opt):
         return f"{type(opt).__name__} takes the whole model through a step of its own"
     model = Model.of(params)
-    grads = dict(zip(model.names, model.params, strict=True)) if grads is None else grads
+    grads = model.params if grads is None else model.gradients(grads)
     state = opt.init(params) if state is None else state
-    routes = planned(opt, model, grads, state, inplace)[0].routes
+    routes = _host.routes(opt, model.by_name(), grads, state, "inplace" if inplace else "pure")
     rows = []
     for name, rule in zip(model.names, opt._assign(model.names, model.params), strict=True):
         route = routes.get(name)
         idle = "frozen" if rule is None else "skipped: its gradient is None"
-        path = idle if route is None else f"{route.path}: {route.reason}"
+        path = idle if route is None else ": ".join(route)
         rows.append((name or "(array)", "-" if rule is None else type(rule).__name__, path))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     return "\n".join(f"{name:{widths[0]}}  {rule:{widths[1]}}  {path}" for name, rule, path in rows)

@@ -14,8 +14,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_ar
 import numpy as np
 
 from xpoptim._backends import backend_of
+from xpoptim._ir.operators import Operand
 from xpoptim._messages import suggest, type_name
-from xpoptim._operators import Operand
+from xpoptim._typing import Array
 
 _RUN_TIME = "run-time input"
 
@@ -99,6 +100,24 @@ class Field(NamedTuple):
         if not self.interval.lowest <= value <= self.interval.highest:
             raise ValueError(f"{self.label} must be in {self.interval.text}, found {value}{origin}")
         return value
+
+    def at(self, value: Any, step: Array) -> Any:
+        """Return a scalar after `step` steps, as `read` does. The step may be an int."""
+        if not self.is_schedule(value):
+            return self.read(value)
+        backend = backend_of(step)
+        host = step if type(step) is int else backend and backend.host_view(step)
+        if host is None:
+            return self.read(value(step), " from its schedule")
+        try:
+            # NumPy computes in float64, so a schedule gives the same numbers on every backend.
+            # In int32, a product such as step * batch_size would wrap.
+            result = value(np.array(host, np.int64))
+        except (TypeError, AttributeError):
+            if isinstance(step, np.ndarray | int):
+                raise
+            result = value(step)  # it is written for this backend alone
+        return self.read(result, f" from its schedule at step {host}")
 
     def _to_host(self, value: Any, origin: str) -> Any:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):

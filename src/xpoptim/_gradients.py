@@ -3,25 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from xpoptim import _sparse
-from xpoptim._backends import FLOATS, NUMPY, Backend, backend_of
-from xpoptim._engine.checks import owner
-from xpoptim._engine.form import value_at
-from xpoptim._engine.model import Scaled
-from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._backends import NUMPY, Backend, backend_of, require_array
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._dtypes import FLOATS
 from xpoptim._engine.norms import Norms, norms_for
 from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule, is_per_array
+from xpoptim._rule import PerArray, Rule
 from xpoptim._sparse import RowSparse
+from xpoptim._stepper import Clip
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
+from xpoptim._typing import Array, DType, State, Tree
 
 
 def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
@@ -76,6 +74,7 @@ class Clipped(PerArray):
     max_norm: Annotated[Scalar, "[0, inf]"]
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "max_norm")
+    _clips_together: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.inner, Optimizer):
@@ -86,35 +85,29 @@ class Clipped(PerArray):
         assert isinstance(self.inner, PerArray)
         return self.inner
 
-    @cached_property
-    def _innermost(self) -> bool:
-        return not may_clip(self.inner)
-
-    @cached_property
-    def _in_engine(self) -> bool:
-        return is_per_array(self.inner)
-
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
         return self._per_array._assign(names, params)
 
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         self._per_array._check_model(names, params)
 
-    def _condition(
-        self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
-    ) -> list[Array]:
+    def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
+        inner = self._per_array._clips(names, params)
+        return [Clip(self._clip, range(len(names)), last=not inner), *inner]
+
+    def _clip(
+        self, names: Sequence[str], grads: list[Any], step: Array, last: bool
+    ) -> tuple[list[Any], float | None]:
         limit = self._limit(step)
-        if self._innermost and (found := _measured(grads, limit)) is not None:
-            scale = partial(_ClippedRule, factor=found.factor)
-            return [grad if grad is None else Scaled(grad, scale) for grad in grads]
-        clipped = _clipped(names, grads, limit, widen=True)[0]
-        return self._per_array._condition(names, params, clipped, step)
+        if last and (found := _measured(grads, limit)) is not None:
+            return grads, found.factor
+        return _clipped(names, grads, limit, widen=True)[0], None
 
     def _steps_itself(self) -> bool:
         return type(self).step is not Clipped.step
 
     def _limit(self, step: Array) -> Any:
-        return value_at(self._fields["max_norm"], self.max_norm, step)
+        return self._fields["max_norm"].at(self.max_norm, step)
 
     def init(
         self,
@@ -129,36 +122,13 @@ class Clipped(PerArray):
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
-        if self._in_engine:
+        if self.inner._in_engine:
             return super().step(params, grads, state, inplace=inplace)
         clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
         return self.inner.step(params, clipped, state, inplace=inplace)
 
 
-def may_clip(opt: Optimizer | None) -> bool:
-    """Tell whether the steps of `opt` may depend on which parameters it is given together."""
-    members = () if opt is None else opt._walk()
-    return any(isinstance(one, Clipped) or one._takes_any_change() for one in members)
-
-
 _MAX_NORM = Clipped._fields["max_norm"]._replace(label="max_norm")
-
-
-class _ClippedRule(Rule):
-    """Multiplies the gradient by the factor that clipping found, inside the rule's own kernel."""
-
-    inner: Rule
-    factor: Scalar
-
-    _positional: ClassVar[tuple[str, ...]] = ("inner",)
-
-    def slots(self, xp: Namespace, param: Array) -> Slots:
-        return self.inner.slots(xp, param)
-
-    def update(
-        self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
-    ) -> tuple[Array, Slots]:
-        return self.inner.update(xp, param, grad * self.factor, t, **slots)
 
 
 def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict[int, Any]]:
@@ -171,7 +141,7 @@ def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict
         if isinstance(grad, RowSparse):
             grad = _sparse.checked(grad, label)[1]
         values = grad.values if isinstance(grad, RowSparse) else grad
-        backend = owner(values, label)
+        backend = require_array(values, label)
         if not backend.is_real(values):
             raise TypeError(f"{label} is {backend.dtype_name(values)}, expected a real dtype")
         if first is None or (first is NUMPY and backend.wraps_numpy):

@@ -1,15 +1,15 @@
 """Different optimizers for different parameters."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from xpoptim._gradients import Clipped, may_clip
+from xpoptim._lists import pick
 from xpoptim._messages import parameter, suggest, type_name
-from xpoptim._optimizer import Optimizer, refuse_unknown_fields
-from xpoptim._rule import PerArray, Rule, is_per_array
+from xpoptim._optimizer import Optimizer, changed, refuse_unknown_fields
+from xpoptim._patterns import first_matches, matches
+from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
+from xpoptim._stepper import Clip
 from xpoptim._typing import Array
 
 
@@ -73,106 +73,103 @@ class Groups(PerArray):
         if self.default is not _UNSET:
             _check_member(self.default, "default")
 
-    def _choose(self, names: Sequence[str], params: Sequence[Array]) -> list[Any]:
+    def _choose(
+        self, names: Sequence[str], params: Sequence[Array]
+    ) -> tuple[list[Any], Sequence[int]]:
+        """Return the entries, and the position of each parameter's among them."""
         if not isinstance(self.members, Mapping):
-            chosen = list(map(self.members, names, params))
-            for name, member in zip(names, chosen, strict=True):
-                if not isinstance(member, Rule) or member._steps_itself():
-                    _check_member(member, f"the optimizer chosen for {parameter(name)}")
-            if isinstance(self.members, _Changed) and any(chosen):
-                refuse_unknown_fields("Groups", self.members.unclaimed, filter(None, chosen))
-            return chosen
-        options = [*self.members.values(), _UNSET if self.by_ndim else self.default]
-        chosen = list(map(options.__getitem__, _first_matches(tuple(self.members), tuple(names))))
-        for position, member in enumerate(chosen if options[-1] is _UNSET else ()):
-            if member is _UNSET:
-                chosen[position] = self.by_ndim.get(len(params[position].shape), self.default)
-                if chosen[position] is _UNSET:
-                    what = parameter(names[position])
-                    raise ValueError(f"{what} matches no pattern, and Groups has no default")
-        return chosen
-
-    def _nested(
-        self, names: Sequence[str], params: Sequence[Array], chosen: list[Any]
-    ) -> Iterator[tuple[PerArray, list[int]]]:
-        """Yield each member that is more than a rule, with the positions of its parameters."""
-        if all(kind is type(None) or issubclass(kind, Rule) for kind in set(map(type, chosen))):
-            return
-        shares: dict[PerArray, list[int]] = {}
-        for position, member in enumerate(chosen):
-            if member is not None and not isinstance(member, Rule):
-                shares.setdefault(member, []).append(position)
-        for member, share in shares.items():
-            if not isinstance(self.members, Mapping) or not may_clip(member):
-                yield member, share
-                continue
-            # Two entries are two norms, even while their optimizers happen to be equal.
-            matches = _first_matches(tuple(self.members), tuple(names))
-            entries: dict[tuple[int, int | None], list[int]] = {}
-            for position in share:
-                match, ndim = matches[position], len(params[position].shape)
-                by_ndim = match == len(self.members) and ndim in self.by_ndim
-                entries.setdefault((match, ndim if by_ndim else None), []).append(position)
-            yield from ((member, entry) for entry in entries.values())
+            return _selected(self.members, names, params)
+        entries = [*self.members.values(), self.default, *self.by_ndim.values()]
+        picks, unmatched = first_matches(tuple(self.members), tuple(names)), len(self.members)
+        if self.by_ndim:
+            by_ndim = {ndim: unmatched + 1 + i for i, ndim in enumerate(self.by_ndim)}
+            pairs = zip(picks, params, strict=True)
+            picks = tuple([i if i < unmatched else by_ndim.get(len(x.shape), i) for i, x in pairs])
+        if self.default is _UNSET and unmatched in picks:
+            what = parameter(names[picks.index(unmatched)])
+            raise ValueError(f"{what} matches no pattern, and Groups has no default")
+        return entries, picks
 
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
-        rules = self._choose(names, params)
-        for member, share in self._nested(names, params, rules):
-            inner = member._assign(_pick(names, share), _pick(params, share))
+        entries, picks = self._choose(names, params)
+        rules = list(map(entries.__getitem__, picks))
+        for member, share in _nested(entries, picks):
+            inner = member._assign(pick(names, share), pick(params, share))
             for position, rule in zip(share, inner, strict=True):
                 rules[position] = rule
         return rules
 
-    def _condition(
-        self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
-    ) -> list[Array]:
-        grads = list(grads)
-        for member, share in self._nested(names, params, self._choose(names, params)):
-            inner = member._condition(
-                _pick(names, share), _pick(params, share), _pick(grads, share), step
-            )
-            for position, grad in zip(share, inner, strict=True):
-                grads[position] = grad
-        return grads
+    def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
+        return [
+            clip._replace(positions=pick(share, clip.positions))
+            for member, share in (_nested(*self._choose(names, params)) if self._may_clip else ())
+            for clip in member._clips(pick(names, share), pick(params, share))
+        ]
 
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
-        patterns = self.members if isinstance(self.members, Mapping) else ()
-        for pattern in patterns if self.require_match else ():
-            if not any(fnmatchcase(name, pattern) for name in names):
+        if isinstance(self.members, Mapping) and self.require_match:
+            matched = set[int]().union(*matches(tuple(self.members), tuple(names)))
+            for pattern in (x for i, x in enumerate(self.members) if i not in matched):
                 hint = suggest(pattern, names)
                 raise ValueError(f"Groups: the pattern {pattern!r} matches no parameter.{hint}")
-        for member, _ in self._nested(names, params, self._choose(names, params)):
+        nested = _nested(*self._choose(names, params))
+        for member in {id(member): member for member, _ in nested}.values():
             member._check_model(names, params)
 
-    def replace(self, **changes: Any) -> Self:
-        refuse_unknown_fields(type(self).__name__, changes, [self])
-        return self._replace(_Changes(changes, claimed=()))
-
-    def _replace(self, changes: dict[str, Any]) -> Self:
-        # Changes that come from above, and not through Groups, have come through Clipped.
-        above = changes.claimed if isinstance(changes, _Changes) else Clipped._fields
-        claimed = {*above, *(key for member in self._walk() for key in member._fields)}
-        copy = super()._replace(_Changes(changes, claimed))
-        select = copy.members
-        inner = {key: value for key, value in changes.items() if key not in self._fields}
-        if inner and not isinstance(select, Mapping):
-            unclaimed = inner.keys() - claimed
+    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
+        own = super()._own(changes, unclaimed)
+        select = own.get("members", self.members)
+        inner = {key: value for key, value in changes.items() if key not in own}
+        if inner and callable(select):
             if isinstance(select, _Changed):
-                inner, unclaimed = dict(select.changes) | inner, unclaimed | select.unclaimed
+                inner, unclaimed = dict(select.changes) | inner, {*unclaimed, *select.unclaimed}
                 select = select.select
-            copy.__dict__["members"] = _Changed(select, tuple(inner.items()), frozenset(unclaimed))
-        return copy
+            own["members"] = _Changed(select, tuple(inner.items()), frozenset(unclaimed))
+        return own
 
     def _takes_any_change(self) -> bool:
         return not isinstance(self.members, Mapping)
 
 
-class _Changes(dict[str, Any]):
-    """The arguments of `replace`, with the fields that it has already found on its way down."""
+def _selected(
+    select: _Selector, names: Sequence[str], params: Sequence[Array]
+) -> tuple[list[Any], list[int]]:
+    """Do as `Groups._choose` does for a function. Equal members that are no rules are one entry."""
+    chosen = list(map(select, names, params))
+    entries: list[Any] = []
+    by_id: dict[int, int] = {}
+    by_value: dict[Optimizer, int] = {}
+    for name, member in zip(names, chosen, strict=True):
+        if id(member) not in by_id:
+            is_plain = isinstance(member, Rule) and not member._steps_itself()
+            if not is_plain:
+                _check_member(member, f"the optimizer chosen for {parameter(name)}")
+            position = len(entries)
+            by_id[id(member)] = (
+                position if is_plain or not member else by_value.setdefault(member, position)
+            )
+            entries.append(member)
+    if isinstance(select, _Changed) and select.unclaimed and any(entries):
+        refuse_unknown_fields("Groups", select.unclaimed, filter(None, entries))
+    return entries, list(map(by_id.__getitem__, map(id, chosen)))
 
-    def __init__(self, changes: Mapping[str, Any], claimed: Iterable[str]) -> None:
-        super().__init__(changes)
-        self.claimed = claimed
+
+def _nested(entries: list[Any], picks: Sequence[int]) -> Iterator[tuple[PerArray, list[int]]]:
+    """Yield each member that is more than a rule, with the positions of its parameters."""
+    if not any(
+        issubclass(k, PerArray) and not issubclass(k, Rule) for k in set(map(type, entries))
+    ):
+        return
+    by_entry: dict[int, list[int]] = {}
+    for position, entry in enumerate(picks):
+        by_entry.setdefault(entry, []).append(position)
+    shares: dict[tuple[int, int | None], tuple[PerArray, list[int]]] = {}
+    for entry, share in by_entry.items():
+        if (member := entries[entry]) is not None and not isinstance(member, Rule):
+            # Two entries are two norms, even where they have the same optimizer.
+            key = (id(member), entry if member._may_clip else None)
+            shares.setdefault(key, (member, []))[1].extend(share)
+    yield from ((member, sorted(share)) for member, share in shares.values())
 
 
 @dataclass(frozen=True)
@@ -191,27 +188,14 @@ class _Changed:
         member, changes = self.select(name, param), dict(self.changes)
         if not isinstance(member, Optimizer):
             return member
-        return member._replace(_Changes(changes, changes.keys() - self.unclaimed))
+        known = {key for one in member._walk() for key in one._fields} if self.unclaimed else ()
+        return changed(member, changes, self.unclaimed.difference(known))
 
 
 def _check_member(member: Any, label: str) -> None:
-    inner = member._walk() if isinstance(member, Optimizer) else [member]
-    if member is not None and not all(isinstance(one, PerArray) for one in inner):
+    if member is not None and not (isinstance(member, Optimizer) and is_made_of_rules(member)):
         raise TypeError(
             f"Groups: {label} must be a rule, Groups, Clipped or None, found {member!r}"
         )
     if member is not None and not is_per_array(member):
         raise TypeError(f"Groups: {label} defines its own step, which a group would skip")
-
-
-def _pick(items: Sequence[Any], positions: list[int]) -> list[Any]:
-    return [items[position] for position in positions]
-
-
-@lru_cache(maxsize=64)
-def _first_matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
-    """Return the position of each name's first pattern, or one past the last."""
-    return tuple(
-        next((i for i, pattern in enumerate(patterns) if fnmatchcase(name, pattern)), len(patterns))
-        for name in names
-    )

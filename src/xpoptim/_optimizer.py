@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Self, dataclass_transform
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from xpoptim._backends import backend_of
 from xpoptim._fields import Field, read_fields
 from xpoptim._messages import suggest
 from xpoptim._typing import DType, State, Tree
+
+T = TypeVar("T")
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -22,6 +25,7 @@ class Optimizer:
 
     _fields: ClassVar[dict[str, Field]] = {}
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
+    _clips_together: ClassVar[bool] = False
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -42,7 +46,7 @@ class Optimizer:
             if key in arguments:
                 raise TypeError(f"{name} got {key} both by position and by keyword")
             arguments[key] = value
-        _refuse_unknown(name, arguments, fields)
+        refuse_unknown(name, arguments, fields)
         for key, field in fields.items():
             value = arguments[key] if key in arguments else field.default()
             if value is dataclasses.MISSING:
@@ -91,25 +95,35 @@ class Optimizer:
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with `changes` set here and in every inner optimizer that has the field."""
-        if not changes.keys() <= self._fields.keys():
+        unclaimed = changes.keys() - self._fields.keys()
+        if unclaimed:
             refuse_unknown_fields(type(self).__name__, changes, [self])
-        return self._replace(changes)
+            unclaimed -= {key for member in self._walk() for key in member._fields}
+        return changed(self, changes, unclaimed)
+
+    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
+        """Return what `changes` mean for this optimizer's own fields."""
+        return {key: value for key, value in changes.items() if key in self._fields}
+
+    def _with(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy with some of its own fields changed."""
+        copy = object.__new__(type(self))
+        for key, field in self._fields.items():
+            copy.__dict__[key] = field.accept(values[key]) if key in values else self.__dict__[key]
+        copy.__post_init__()
+        return copy
 
     def _takes_any_change(self) -> bool:
         """Tell whether some inner optimizers are unknown until a step, which then checks them."""
         return False
 
-    def _replace(self, changes: dict[str, Any]) -> Self:
-        copy = object.__new__(type(self))
-        for key, field in self._fields.items():
-            value = self.__dict__[key]
-            if key in changes:
-                value = field.accept(changes[key])
-            elif isinstance(value, _HOLDERS):
-                value = _replace_nested(value, changes)
-            copy.__dict__[key] = value
-        copy.__post_init__()
-        return copy
+    def _steps_itself(self) -> bool:
+        """Tell whether running its rules, if it has any, would skip a `step` of its own."""
+        return True
+
+    @cached_property
+    def _in_engine(self) -> bool:
+        return not any(member._steps_itself() for member in self._walk())
 
     def _walk(self) -> Iterator["Optimizer"]:
         """Yield this optimizer and all those inside it."""
@@ -209,29 +223,59 @@ def _comparable(field: Field, value: Any) -> Any:
 _HOLDERS = (Optimizer, tuple, dict)
 
 
-def _replace_nested(value: Any, changes: dict[str, Any]) -> Any:
-    if type(value) is tuple:
-        return tuple(_replace_nested(item, changes) for item in value)
-    if type(value) is dict:
-        return {key: _replace_nested(item, changes) for key, item in value.items()}
-    return value._replace(changes) if isinstance(value, Optimizer) else value
+def map_rules(
+    value: T,
+    changes: Callable[[Optimizer], Mapping[str, Any]],
+    rebuild: Callable[[Optimizer, Mapping[str, Any]], Optimizer] = Optimizer._with,
+) -> T:
+    """Return an optimizer, or a nest of them, with each one in it changed.
+
+    Args:
+        changes: Gives new values for some of an optimizer's own fields, which are not looked into.
+        rebuild: Makes the copy of an optimizer, given all that is new in it.
+    """
+
+    def mapped(item: Any) -> Any:
+        if type(item) is tuple:
+            return tuple(map(mapped, item))
+        if type(item) is dict:
+            return {key: mapped(inner) for key, inner in item.items()}
+        if not isinstance(item, Optimizer):
+            return item
+        own, held = changes(item), vars(item)
+        inner = (k for k in item._fields if isinstance(held[k], _HOLDERS) and k not in own)
+        return rebuild(item, {**own, **{key: mapped(held[key]) for key in inner}})
+
+    result: T = mapped(value)
+    return result
+
+
+def changed(opt: T, changes: Mapping[str, Any], unclaimed: Set[str] = frozenset()) -> T:
+    """Do as `replace` does, but pass over a name that is no field of any optimizer in `opt`.
+
+    Args:
+        unclaimed: The names that the optimizers chosen by a selector must have.
+    """
+    return map_rules(opt, lambda member: member._own(changes, unclaimed))
 
 
 def refuse_unknown_fields(owner: str, given: Iterable[str], among: Iterable[Optimizer]) -> None:
     """Raise unless each name in `given` is a field somewhere in or inside `among`."""
     members = [member for optimizer in among for member in optimizer._walk()]
     if not any(member._takes_any_change() for member in members):
-        _refuse_unknown(owner, given, {key for member in members for key in member._fields})
+        refuse_unknown(owner, given, {key for member in members for key in member._fields})
 
 
-def _refuse_unknown(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
+def refuse_unknown(
+    owner: str, given: Iterable[str], known: Iterable[str], error: type[Exception] = TypeError
+) -> None:
     spelled_out = {"learning_rate": "lr", "epsilon": "eps", "b1": "beta1", "b2": "beta2"}
     for key in given:
         if key not in known:
             hint = suggest(spelled_out.get(key, key), known)
             if key == "betas" and "beta2" in known:
                 hint = " Pass beta1 and beta2."
-            raise TypeError(f"{owner} has no argument {key!r}.{hint}")
+            raise error(f"{owner} has no argument {key!r}.{hint}")
 
 
 def _signature(fields: dict[str, Field], positional: tuple[str, ...]) -> inspect.Signature:

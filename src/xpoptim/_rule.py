@@ -6,9 +6,12 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any, TypeGuard
 
-from xpoptim import _engine
-from xpoptim._engine.form import Form, Setting
+from xpoptim._backends.dynamo import untraced
+from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
+from xpoptim._state import Storage
+from xpoptim._stepper import Clip, RuleStepper
+from xpoptim._template import Template
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
 
 
@@ -19,18 +22,30 @@ class PerArray(Optimizer):
         """Return each parameter's rule, or None where it is frozen."""
         raise NotImplementedError
 
-    def _condition(
-        self, names: Sequence[str], params: Sequence[Array], grads: list[Array], step: Array
-    ) -> list[Array]:
-        """Return the gradients that the rules should see."""
-        return grads
+    def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
+        """Return the norms by which gradients are clipped together, the outermost first."""
+        return []
+
+    @cached_property
+    def _may_clip(self) -> bool:
+        """Whether its steps may depend on which parameters it is given together."""
+        return any(x._clips_together or x._takes_any_change() for x in self._walk())
 
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         """Raise if this optimizer was evidently written for another whole model."""
 
     def _steps_itself(self) -> bool:
-        """Tell whether a subclass has a `step` of its own, which running its rules would skip."""
         return type(self).step is not PerArray.step
+
+    def _stepper(
+        self,
+        names: Sequence[str],
+        params: Sequence[Array],
+        storage: Storage = Storage(),  # noqa: B008
+    ) -> RuleStepper:
+        stepper = RuleStepper(names, storage)
+        stepper.assign(self, params)
+        return stepper
 
     def init(
         self,
@@ -40,19 +55,34 @@ class PerArray(Optimizer):
         state_dtype: DType = None,
         compensate: bool = True,
     ) -> State:
-        return _engine.init(
-            self, params, state=state, state_dtype=state_dtype, compensate=compensate, whole=True
-        )
+        model = Model.of(params)
+        self._check_model(model.names, model.params)
+        stepper = self._stepper(model.names, model.params, Storage(state_dtype, compensate))
+        return stepper.export(stepper.init(model.params, state, recycle=True))
 
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
-        return _engine.step(self, params, grads, state, inplace=inplace)
+        return untraced(_step, self, params, grads, state, inplace)
+
+
+def _step(
+    opt: PerArray, params: Tree, grads: Tree, state: State, inplace: bool
+) -> tuple[Tree, State]:
+    model = Model.of(params)
+    stepper, mode = opt._stepper(model.names, model.params), "inplace" if inplace else "pure"
+    new, after = stepper.step_state(model.params, model.gradients(grads), state, mode)  # type: ignore[arg-type]
+    return (params, state) if after is state else (model.rebuild(new), {**state, **after})
+
+
+def is_made_of_rules(opt: Optimizer) -> TypeGuard[PerArray]:
+    """Tell whether the state of `opt` has the usual layout, whatever its `step` does."""
+    return all(isinstance(member, PerArray) for member in opt._walk())
 
 
 def is_per_array(opt: Optimizer) -> TypeGuard[PerArray]:
     """Tell whether the engine can run all of `opt`. If not, only its `init` and `step` can."""
-    return all(isinstance(x, PerArray) and not x._steps_itself() for x in opt._walk())
+    return opt._in_engine
 
 
 class Rule(PerArray):
@@ -106,9 +136,8 @@ class Rule(PerArray):
         return [self] * len(names)
 
     @cached_property
-    def _split(self) -> tuple[Form, Setting]:
-        """The static part, which kernels are cached by, and the scalars, which are their input."""
-        return Form.split(self)
+    def _template(self) -> Template:
+        return Template(self)
 
 
 def bias_correction(xp: Namespace, beta: Array, t: Array) -> Array:

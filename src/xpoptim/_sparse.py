@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends import BACKENDS, Backend, backend_of
-from xpoptim._messages import type_name
+from xpoptim._backends import Backend, backend_of, sole_backend
+from xpoptim._messages import parameter, type_name
 from xpoptim._typing import Array, DType
 
 
@@ -49,10 +49,7 @@ def _register_pytree() -> None:
 
 def all_dense(grads: Sequence[Any]) -> bool:
     """Tell quickly whether every gradient is a dense array. A first meeting gives False."""
-    backends = set(map(BACKENDS.get, set(map(type, grads))))
-    return not grads or (
-        len(backends) == 1 and (b := backends.pop()) is not None and b.all_dense(grads)
-    )
+    return not grads or ((b := sole_backend(grads)) is not None and b.all_dense(grads))
 
 
 def from_native(grad: Any) -> Any:
@@ -90,6 +87,20 @@ def checked(grad: RowSparse, label: str, rows: int | None = None) -> tuple[Backe
         raise TypeError(f"{label} has {source.name} indices and {backend.name} values")
     indices = backend.as_indices(indices if source is backend else host, values)
     return backend, RowSparse(indices, values, lazy=grad.lazy)
+
+
+def gradient_of(name: str, param: Array, grad: Any) -> Any:
+    """Return a sparse gradient as a `RowSparse` that fits `param`, and any other as it is."""
+    grad = from_native(grad)
+    if not isinstance(grad, RowSparse):
+        return grad
+    label, shape = f"the gradient of {parameter(name)}", tuple(param.shape)
+    if not shape:
+        raise ValueError(f"{label} is sparse, but a 0-d parameter has no rows")
+    grad = checked(grad, label, shape[0])[1]
+    if (found := tuple(grad.values.shape[1:])) != shape[1:]:
+        raise ValueError(f"{label} has rows of shape {found}, expected {shape[1:]}")
+    return grad
 
 
 def merged(backend: Backend, grad: RowSparse, dtype: DType) -> tuple[Array, Array]:

@@ -3,11 +3,11 @@
 import copy
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from xpoptim._backends import all_arrays, backend_of
+from xpoptim._backends import BACKENDS, backend_of, is_a
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Tree
 
@@ -25,6 +25,22 @@ class Flat(NamedTuple):
         """Return a tree of the same structure that holds `leaves`."""
         return self.build(iter(leaves))
 
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.leaves, strict=True))
+
+    def updated(self, new: Mapping[str, Any]) -> Tree:
+        """Return the tree with the leaves that `new` names replaced."""
+        return self.rebuild(list(map(new.get, self.names, self.leaves)))
+
+
+def all_arrays(values: Iterable[Any]) -> bool:
+    """Tell quickly whether every value is of a known array type. A first meeting gives False."""
+    return BACKENDS.keys() >= set(map(type, values))
+
+
+def _all_leaves(values: Iterable[Any]) -> bool:
+    return BACKENDS.keys() >= set(map(type, values)) - {type(None)}
+
 
 def flatten(tree: Tree) -> Flat:
     """List the leaves of `tree` in order, with their names.
@@ -32,9 +48,9 @@ def flatten(tree: Tree) -> Flat:
     >>> flatten({"encoder": [{"weight": 1.0}], "scale": None}).names
     ('encoder.0.weight', 'scale')
     """
-    if type(tree) is list and all_arrays(tree):
+    if type(tree) is list and _all_leaves(tree):
         return Flat(_positions(len(tree)), list(tree), list)
-    if type(tree) is dict and all_arrays(tree.values()) and set(map(type, tree)) <= {str}:
+    if type(tree) is dict and _all_leaves(tree.values()) and set(map(type, tree)) <= {str}:
         keys = tuple(tree)
         return Flat(keys, list(tree.values()), lambda new: dict(zip(keys, new, strict=True)))
     names: list[str] = []
@@ -52,7 +68,7 @@ def _positions(length: int) -> tuple[str, ...]:
 
 
 def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any]) -> _Build:
-    opened = None if backend_of(node) is not None else _open(node)
+    opened = None if backend_of(node) is not None else open_node(node)
     if opened is None:
         names.append(path or "")
         leaves.append(node)
@@ -67,10 +83,10 @@ def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any]) -> _
 
 
 _UNNAMED = object()
-_Opened = tuple[Sequence[Any], Sequence[Any], Callable[[list[Any]], Any]]
+Opened = tuple[Sequence[Any], Sequence[Any], Callable[[list[Any]], Any]]
 
 
-def _open(node: Any) -> _Opened | None:
+def open_node(node: Any) -> Opened | None:
     """Return a container's keys and children, and a function that makes one like it."""
     if isinstance(node, dict):
         keys = list(node)
@@ -94,14 +110,14 @@ def _refill(model: dict[Any, Any], keys: list[Any], values: list[Any]) -> dict[A
     return filled
 
 
-def _open_pytree(node: Any) -> _Opened | None:
+def _open_pytree(node: Any) -> Opened | None:
     tree_util = sys.modules["jax"].tree_util
     pairs, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     if len(pairs) == 1 and not pairs[0][0]:
         return None
     children = [child for _, child in pairs]
     # nnx hands over `kernel.value` at init and a bare `kernel` afterwards: one name for both.
-    if isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ())):
+    if is_a(node, "flax.nnx.Variable"):
         return [_UNNAMED], children, structure.unflatten
     keys = [tree_util.keystr(path, simple=True) for path, _ in pairs]
     return keys, children, structure.unflatten

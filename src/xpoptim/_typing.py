@@ -7,5 +7,6 @@ DType: TypeAlias = Any
 Namespace: TypeAlias = Any
 Tree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
+Spec: TypeAlias = tuple[str, Shape]  # the name of a dtype, and a shape
 Slots: TypeAlias = dict[str, Array]
 State: TypeAlias = dict[str, Any]

@@ -21,7 +21,7 @@ from typing import Any, dataclass_transform
 import numpy as np
 
 from xpoptim._backends import NUMPY, backend_of
-from xpoptim._engine.namespace import EagerNamespace
+from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._typing import Array, Namespace
 
 __all__ = [

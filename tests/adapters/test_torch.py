@@ -25,7 +25,7 @@ from torch_support import (
 
 import xpoptim as xo
 import xpoptim.adapters.torch as optim
-from xpoptim._engine.runners.cpu import Kernel
+from xpoptim._targets.cpu import Kernel
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -1,6 +1,8 @@
 """Hard input through the torch adapter: the right value, or a clear error and no change."""
 
 import copy
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -243,14 +245,12 @@ def test_bad_arguments(name, arguments, message):
 def test_the_state_agrees_with_the_weights_after_ctrl_c(steps, completes, monkeypatch):
     make = wrapped(xo.Adam(xo.schedules.linear(0.1, 0.0, steps=5)))
     (optimizer, _), (reference, _) = two_groups(make, steps), two_groups(make, steps + completes)
-    step = _engine.overwrite
+    prepare, interrupt = _engine.Selection.prepare, partial(signal.raise_signal, signal.SIGINT)
 
-    def interrupted(*args, **kwargs):
-        if completes:
-            step(*args, **kwargs)
-        raise KeyboardInterrupt
+    def interrupted(*args):
+        return [*prepare(*args), interrupt] if completes else interrupt()
 
-    monkeypatch.setattr(_engine, "overwrite", interrupted)
+    monkeypatch.setattr(_engine.Selection, "prepare", interrupted)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     assert_same(snapshot(optimizer), snapshot(reference))

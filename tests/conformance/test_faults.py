@@ -7,7 +7,7 @@ import pytest
 from support import SignMomentum
 
 import xpoptim as xo
-from xpoptim._compiler.trace import Tracer
+from xpoptim._ir.trace import Tracer
 from xpoptim.adapters import tvm
 from xpoptim.conformance import _runner, _subjects, check
 

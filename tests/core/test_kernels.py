@@ -10,9 +10,9 @@ import torch
 from support import BFLOAT16, RULES, displacement_error, host, on, problem, train
 
 import xpoptim as xo
-from xpoptim._compiler.cpu import machine, threads
 from xpoptim._engine import plan
-from xpoptim._engine.advance import traced
+from xpoptim._ir.formula import traced
+from xpoptim._targets.cpu import machine, threads
 
 TRACED = [rule for rule in RULES if rule not in (xo.Adafactor, xo.Muon)]
 SWITCHED_OFF = {
@@ -82,7 +82,7 @@ def test_compiles_for_aarch64(rule):
     w = np.ones(3, "float16")
     slots = opt.init(w)["slots"][""]
     specs = tuple((x.dtype.name, x.shape) for x in (w, w, *slots.values()))
-    graph = traced(opt._split[0], tuple(slots), specs)
+    graph = traced(opt._template.at(0), tuple(slots), specs)
     assembly = arm.machine().emit_assembly(machine.module_for(graph, arm))
     assert ".4s" in assembly  # NEON's four float32 lanes
     assert "hfsf" not in assembly  # no call to a run-time library for float16

@@ -9,7 +9,7 @@ import torch
 from support import RULES, SignMomentum, displacement_error, host, on, problem, train
 
 import xpoptim as xo
-from xpoptim._compiler.cpu import machine
+from xpoptim._targets.cpu import machine
 
 SHAPES = {"w": (5, 7), "v": (1, 3)}
 BY_AXIS = (xo.Adafactor, xo.Muon)

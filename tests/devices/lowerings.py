@@ -3,7 +3,7 @@
 import numpy as np
 
 import xpoptim as xo
-from xpoptim._compiler.graph import COMPARISONS, ELEMENTWISE, LOGICAL
+from xpoptim._ir.graph import COMPARISONS, ELEMENTWISE, LOGICAL
 
 SHAPES = {"w": (5, 4), "twin": (5, 4), "b": (19,), "scalar": (), "empty": (0, 3)}
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 import xpoptim as xo
 from xpoptim._engine import plan
-from xpoptim._engine.runners import foreach
+from xpoptim._targets import foreach
 
 
 @pytest.fixture(autouse=True)

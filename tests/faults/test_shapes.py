@@ -9,7 +9,7 @@ import torch
 from support import displacement_error, host, on
 
 import xpoptim as xo
-from xpoptim._compiler.cpu import machine
+from xpoptim._targets.cpu import machine
 
 SHAPE = (2, 4, 3, 5)
 

@@ -1,34 +1,45 @@
-"""What the engine needs from an array library beyond the standard.
+"""What a step needs from an array library beyond the standard: a file each, and this registry.
 
 A library is looked at only once one of its arrays turns up, so none is ever imported for nothing.
 """
 
+import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import array_api_compat
+import numpy as np
 
-from xpoptim._backends.base import FLOATS, Backend, Layout, Target, Threads
+from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
+from xpoptim._messages import type_name
+from xpoptim._typing import Array, Spec
 
-__all__ = [
-    "BACKENDS",
-    "FLOATS",
-    "NUMPY",
-    "Backend",
-    "Layout",
-    "Target",
-    "Threads",
-    "all_arrays",
-    "backend_of",
-]
+__all__ = ["NUMPY", "Backend", "Guard", "Host", "Layout", "Threads"]
+
+_REGISTRY = {
+    "numpy": ["numpy.ndarray", "numpy.number", "numpy.bool_", "ml_dtypes.bfloat16"],
+    "torch": ["torch.Tensor"],
+    "jax": ["jax.Array", "jax.core.Tracer"],
+    "cupy": ["cupy.ndarray"],
+    "autograd": ["autograd.numpy.numpy_boxes.ArrayBox"],
+}
+"""Each module of this package that has a `BACKEND`, and the types of its arrays."""
+
+_NOT_ARRAYS = ("jax.Ref", "numpy.generic")  # though they have a namespace
 
 BACKENDS: dict[type, Backend] = {}
 """The backend of each array type met so far."""
 
 _PLAIN = {dict, list, tuple, str, int, float, bool, type(None)}
+
+
+def is_a(value: Any, *classes: str) -> bool:
+    """Tell whether `value` is of a class with one of these dotted names, and import nothing."""
+    paths = (name.rpartition(".") for name in classes)
+    return any(issubclass(type(value), getattr(sys.modules.get(m), c, ())) for m, _, c in paths)
 
 
 def backend_of(value: Any) -> Backend | None:
@@ -40,42 +51,79 @@ def backend_of(value: Any) -> Backend | None:
     return backend
 
 
-def all_arrays(values: Iterable[Any]) -> bool:
-    """Tell quickly whether every value is of a known array type. A first meeting gives False."""
-    return BACKENDS.keys() >= set(map(type, values))
-
-
-def _is(value: Any, module: str, *classes: str) -> bool:
-    loaded = sys.modules.get(module)
-    return any(issubclass(type(value), getattr(loaded, name, ())) for name in classes)
+def backend_of_template(value: Any) -> Backend | None:
+    """Return the backend of an array, or of what describes one without having its values."""
+    return _load("jax") if is_a(value, "jax.ShapeDtypeStruct") else backend_of(value)
 
 
 def _identify(value: Any) -> Backend | None:
-    if _is(value, "numpy", "ndarray", "number", "bool_") or _is(value, "ml_dtypes", "bfloat16"):
-        return NUMPY
-    if _is(value, "torch", "Tensor"):
-        from xpoptim._backends.torch import TORCH
-
-        return TORCH
-    if _is(value, "jax", "Array") or _is(value, "jax.core", "Tracer"):
-        from xpoptim._backends.jax import JAX
-
-        return JAX
-    if _is(value, "cupy", "ndarray"):
-        from xpoptim._backends.cupy import CUPY
-
-        return CUPY
-    if _is(value, "autograd.numpy.numpy_boxes", "ArrayBox"):
-        from xpoptim._backends.autograd import AUTOGRAD
-
-        return AUTOGRAD
-    if _is(value, "jax", "Ref") or _is(value, "numpy", "generic"):
-        return None
-    if hasattr(type(value), "__array_namespace__") or _is(value, "dask.array", "Array"):
+    for module, classes in _REGISTRY.items():
+        if is_a(value, *classes):
+            return _load(module)
+    is_standard = hasattr(type(value), "__array_namespace__") or is_a(value, "dask.array.Array")
+    if is_standard and not is_a(value, *_NOT_ARRAYS):
         return _standard(array_api_compat.array_namespace(value))
     return None
+
+
+def _load(module: str) -> Backend:
+    backend: Backend = importlib.import_module(f"{__name__}.{module}").BACKEND
+    return backend
 
 
 @cache
 def _standard(xp: Any) -> Backend:
     return Backend(xp.__name__.removeprefix("array_api_compat."), xp)
+
+
+def require_array(x: Any, label: str) -> Backend:
+    """Return the backend of `x`, which must be an array that a step can take."""
+    backend = backend_of(x)
+    if backend is None:
+        raise TypeError(f"{label} must be an array, found {type_name(x)}")
+    if (found := backend.refusal(x)) is not None:
+        raise TypeError(f"{label} is {found}")
+    return backend
+
+
+def spec_of(x: Array, label: str = "an array") -> Spec:
+    return require_array(x, label).spec(x)
+
+
+def sole_backend(values: Iterable[Any]) -> Backend | None:
+    """Return quickly the backend that all of `values` have. A first meeting gives None."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1:
+        return BACKENDS.get(kinds.pop())
+    backends = set(map(BACKENDS.get, kinds))
+    return backends.pop() if len(backends) == 1 else None
+
+
+def describe(values: Iterable[Any]) -> Hashable:
+    """Return all that a plan may know of some arrays. It holds none of them."""
+    return tuple([(b := backend_of(x)) and (b, b.describe(x)) for x in values])
+
+
+def guard(arrays: Sequence[Array]) -> Guard:
+    """Return a test that passes only for as many arrays, with the same description as these."""
+    backend = sole_backend(arrays)
+    if backend is not None and (quick := backend.guard(arrays)) is not None:
+        return quick
+    known = describe(arrays)
+    return lambda *new: describe(new) == known
+
+
+def moved(x: Any, like: Array, label: str, dtype: str | None = None) -> Array:
+    """Return a copy of `x` in the library, place and memory order of `like`."""
+    source, target = require_array(x, label), require_array(like, "a parameter")
+    dtype = dtype or source.dtype_name(x)
+    if source is target:
+        return target.copy_beside(x, like, target.dtype(dtype))
+    if not target.holds(dtype, like):
+        raise ValueError(
+            f"{label} is {dtype}, which {target.name} would round to float32. "
+            "Enable 64-bit types, or cast it first."
+        )
+    if (found := source.fetch_refusal(x)) is not None:
+        raise TypeError(f"{label} is {found}")
+    return target.put(np.array(source.fetch(x), NUMPY.dtype(dtype)), like)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from xpoptim._backends.base import Backend
+from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
@@ -27,10 +26,10 @@ class Autograd(Backend):
     def device(self, x: Array) -> Any:
         return None
 
-    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+    def host_view(self, x: Array) -> Host | None:
         return None
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+    def from_host(self, values: Host, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:
@@ -46,4 +45,4 @@ class Autograd(Backend):
         return False
 
 
-AUTOGRAD = Autograd("autograd", importlib.import_module("autograd.numpy"))
+BACKEND = Autograd("autograd", importlib.import_module("autograd.numpy"))

@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._typing import Array, DType, Namespace, Shape
-
-FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-"""The dtypes that a parameter may have, with their sizes in bytes."""
+from xpoptim._dtypes import FLOATS, working
+from xpoptim._typing import Array, DType, Namespace, Shape, Spec
 
 _DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "bool", "complex64", "complex128"),
@@ -21,7 +19,9 @@ _DTYPES = (
 )
 _DLPACK_CPU = 1
 
-Target = Literal["cpu", "jit", "foreach", "cuda", "eager"]
+Host = npt.NDArray[Any]
+Guard = Callable[..., bool]
+"""Takes arrays as its arguments. It may answer no when the answer is yes, never the reverse."""
 
 
 class Layout(NamedTuple):
@@ -80,11 +80,8 @@ class Backend:
     donates = False
     """Whether an in-place step uses up its arrays, though it cannot overwrite them."""
 
-    indexes_rows = False
-    """Whether `put_rows` works, so that a sparse step can leave the other rows unread."""
-
-    has_foreach = False
-    """Whether the foreach lowering can take whatever the CPU kernel can."""
+    queues = False
+    """Whether reading an array waits for a queue of work, even on the host."""
 
     def __init__(self, name: str, xp: Namespace) -> None:
         self.name = name
@@ -109,7 +106,10 @@ class Backend:
 
     def working_dtype(self, param: Array) -> str:
         """Name the dtype that a parameter is computed in."""
-        return "float64" if self.dtype_name(param) == "float64" else "float32"
+        return working(self.dtype_name(param))
+
+    def spec(self, x: Array) -> Spec:
+        return self.dtype_name(x), tuple(map(int, x.shape))
 
     def widest_float(self, x: Array) -> DType:
         """Return float64 if the device of `x` has it, else float32."""
@@ -128,18 +128,30 @@ class Backend:
         """Return a key that is equal for parameters that one compiled call can update together."""
         return str(self.device(arrays[0]))
 
-    def describe(self, arrays: Sequence[Array]) -> Hashable:
-        """Return all that a plan may depend on, addresses apart. This runs on every step."""
-        return tuple((tuple(x.shape), self.dtype_name(x), str(self.device(x))) for x in arrays)
+    def describe(self, x: Array) -> Hashable:
+        """Return all of an array that a plan may depend on, its address apart."""
+        return x.__class__, tuple(x.shape), self.dtype_name(x), str(self.device(x))
+
+    def guard(self, arrays: Sequence[Array]) -> Guard | None:
+        """Return a test for arrays described like these, if any is quicker than `describe`."""
+        return None
+
+    def modes(self) -> Hashable:
+        """Return those of the library's present settings that a plan may depend on."""
+        return None
 
     def refusal(self, x: Array) -> str | None:
         """Say what `x` is, if it is a kind of array that no step can take."""
         known = all(isinstance(n, int | np.integer) for n in x.shape)
         return None if known else "an array of unknown shape"
 
-    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
-        """Name the best target for one parameter's arrays; with "eager", say why."""
-        return "eager", f"there is no kernel for {self.name} arrays"
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        """Name the modules of `_targets` that may take one parameter's arrays, the best first."""
+        return ()
+
+    def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
+        """Say why no kernel can take one parameter's arrays, if none can."""
+        return None
 
     def any_sharded(self, arrays: Sequence[Array]) -> bool:
         """Tell whether one of `arrays` is spread over processes, which a step must see to."""
@@ -159,7 +171,7 @@ class Backend:
         """Tell whether the memory of a non-empty array has been taken from under it."""
         return False
 
-    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+    def host_view(self, x: Array) -> Host | None:
         """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
         if not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] != _DLPACK_CPU:
             return None
@@ -167,7 +179,7 @@ class Backend:
             return None
         return np.from_dlpack(x)
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+    def from_host(self, values: Host, like: Array) -> Array:
         """Copy a NumPy array to the device of `like`."""
         made = self.xp.asarray(
             values.tolist(), dtype=self.dtype(values.dtype.name), **self.at(like)
@@ -269,6 +281,55 @@ class Backend:
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Tell the library that a kernel wrote to these arrays behind its back."""
+
+    # Moving whole arrays, as a checkpoint must. A step never does this.
+
+    def fetched_spec(self, x: Array) -> Spec:
+        """Return the dtype and shape of `fetch(x)`."""
+        return self.spec(x)
+
+    def fetch_refusal(self, x: Array) -> str | None:
+        """Say what `x` is, if its values cannot be fetched."""
+        return self.refusal(x)
+
+    def fetch(self, x: Array) -> Host:
+        """Return the values of `x`, without a copy if they are on the host."""
+        if not hasattr(x, "__dlpack__"):
+            return np.asarray(x)
+        return np.from_dlpack(array_api_compat.to_device(x, self.device(self.xp.zeros(()))))
+
+    def holds(self, dtype: str, like: Array) -> bool:
+        """Tell whether an array beside `like` can have this dtype."""
+        if dtype == "float64":
+            return self.name_of(self.widest_float(like)) == dtype
+        try:
+            self.dtype(dtype)
+        except AttributeError:
+            return False
+        return True
+
+    def put(self, values: Host, like: Array) -> Array:
+        """Put `values` where `like` is, and lay them out like it if they have its shape.
+
+        A kernel needs one memory order for a parameter and its slots. The result may share memory
+        with `values`.
+        """
+        return self.xp.asarray(values, **self.at(like))
+
+    def put_parameter(self, values: Host, like: Array) -> Array:
+        """Return `values` as an array that can take the place of the parameter `like`."""
+        return self.put(values, like)
+
+    def copy_beside(self, x: Array, like: Array, dtype: DType) -> Array:
+        """Do as `put` does with a copy of one of this library's own arrays."""
+        x = self.astype(self.beside(x, like), dtype)
+        layout = self.layout(like)
+        if layout is None or layout.shape != x.shape or layout.repeats():
+            return self.copy(x)
+        with self.on_device(like):
+            ordered = self.xp.empty_like(like, dtype=dtype)
+        self.write(ordered, x)
+        return ordered
 
     # Rows
 

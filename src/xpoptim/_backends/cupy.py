@@ -10,16 +10,14 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._backends.base import Backend, Layout, Target
+from xpoptim._backends.base import Backend, Host, Layout
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
-_FACTS = attrgetter("shape", "strides", "dtype", "device.id")
+_FACTS = attrgetter("__class__", "shape", "strides", "dtype", "device.id")
 
 
 class CuPy(Backend):
-    indexes_rows = True
-
     def dtype(self, name: str) -> DType:
         return NUMPY.dtype(name)
 
@@ -29,11 +27,11 @@ class CuPy(Backend):
     def widest_float(self, x: Array) -> DType:
         return np.dtype("float64")
 
-    def describe(self, arrays: Sequence[Array]) -> Hashable:
-        return tuple(map(_FACTS, arrays))
+    def describe(self, x: Array) -> Hashable:
+        return _FACTS(x)
 
-    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
-        return "cuda", ""
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        return "rows", "cuda"
 
     def layout(self, x: Array) -> Layout | None:
         return Layout(x.shape, x.strides, x.itemsize)
@@ -41,10 +39,10 @@ class CuPy(Backend):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [x.data.ptr for x in arrays]
 
-    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+    def host_view(self, x: Array) -> Host | None:
         return None
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+    def from_host(self, values: Host, like: Array) -> Array:
         with like.device:
             return cupy.array(values)
 
@@ -70,9 +68,17 @@ class CuPy(Backend):
         with self.on_device(target):
             target[...] = value
 
+    def fetch(self, x: Array) -> Host:
+        with self.on_device(x):
+            return np.asarray(x.get())
+
+    def put(self, values: Host, like: Array) -> Array:
+        made = self.from_host(np.asarray(values, order="C"), like)
+        return made if like.flags.c_contiguous else self.copy_beside(made, like, made.dtype)
+
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
         cupy.add.at(table, indices, values)
         return table
 
 
-CUPY = CuPy("CuPy", array_api_compat.cupy)
+CUPY = BACKEND = CuPy("CuPy", array_api_compat.cupy)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 from xpoptim._typing import Array
 
@@ -31,11 +31,6 @@ def placement(x: Array) -> tuple[Any, tuple[Any, ...]] | None:
     return (x.device_mesh, x.placements) if isinstance(x, DTensor) else None
 
 
-def facts(x: Array) -> Hashable:
-    """Return what a plan depends on, besides the facts of the local part."""
-    return x.shape, x.requires_grad, placement(x)
-
-
 def is_partial(x: Array) -> bool:
     """Tell whether the processes hold terms of `x` that are yet to be combined."""
     return isinstance(x, DTensor) and any(p.is_partial() for p in x.placements)
@@ -45,7 +40,7 @@ def split_of(x: Array) -> Split:
     return x.device_mesh, tuple(not (p.is_replicate() or p.is_partial()) for p in x.placements)
 
 
-def whole(x: Array) -> Array:
+def gathered(x: Array) -> Array:
     """Return a plain tensor with all of `x`. Every process of its mesh must call this."""
     if not isinstance(x, DTensor):
         return x
@@ -61,6 +56,14 @@ def placed_like(x: Array, like: Array) -> Array:
         replicated = [Replicate()] * like.device_mesh.ndim
         x = DTensor.from_local(x, like.device_mesh, replicated, run_check=False)
     return x.redistribute(placements=like.placements)
+
+
+def distributed(x: Array, like: Array) -> Array:
+    """Do as `placed_like` does for a plain tensor of any shape that every process has read."""
+    if not x.shape and like.shape:
+        return x.to(like.device)  # a plain 0-d tensor mixes with any DTensor
+    placements = like.placements if x.shape == like.shape else None
+    return distribute_tensor(x, like.device_mesh, placements, src_data_rank=None)
 
 
 def from_part(part: Array, like: Array) -> Array:
@@ -97,7 +100,7 @@ class Shards:
 def _all_reduced(x: Array, op: str, split: Split) -> Array:
     mesh, cuts = split
     placements = [Partial(op) if cut else Replicate() for cut in cuts]
-    return whole(DTensor.from_local(x, mesh, placements, run_check=False)).to(x.device)
+    return gathered(DTensor.from_local(x, mesh, placements, run_check=False)).to(x.device)
 
 
 def total(arrays: Sequence[Array], measure: Callable[[list[Array]], Array]) -> Array:

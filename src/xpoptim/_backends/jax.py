@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
-from xpoptim._backends.base import Backend, Target
+from xpoptim._backends.base import Backend, Guard, Host
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._typing import Array, DType
+from xpoptim._typing import Array, DType, Spec
+
+_FACTS = attrgetter("aval", "sharding", "committed")
 
 
 def is_traced(x: Array) -> bool:
@@ -20,6 +22,10 @@ def is_traced(x: Array) -> bool:
 
 def _committed_devices(x: Array) -> Any:
     return None if is_traced(x) or not getattr(x, "committed", False) else x.sharding.device_set
+
+
+def _is_key(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def _set_rows(table: Array, indices: Array, values: Array) -> Array:
@@ -38,7 +44,7 @@ class Jax(Backend):
     defers = True
     takes_numpy = True
     donates = True
-    indexes_rows = True
+    queues = True
 
     def name_of(self, dtype: DType) -> str:
         try:
@@ -59,27 +65,42 @@ class Jax(Backend):
     def place(self, arrays: Sequence[Array]) -> Hashable:
         return frozenset(next(filter(None, map(_committed_devices, arrays)), ()))
 
-    def describe(self, arrays: Sequence[Array]) -> Hashable:
-        facts = tuple(
-            (x.shape, x.dtype, is_traced(x) or (x.sharding, x.committed, x.is_deleted()))
-            for x in arrays
-        )
-        return facts, jnp.result_type(float)
+    def describe(self, x: Array) -> Hashable:
+        return x.shape, x.dtype, is_traced(x) or (x.sharding, x.committed, x.is_deleted())
+
+    def guard(self, arrays: Sequence[Array]) -> Guard | None:
+        kinds = set(map(type, arrays))
+        if len(kinds) > 1 or is_traced(arrays[0]):
+            return None
+        known, is_deleted = list(map(_FACTS, arrays)), type(arrays[0]).is_deleted
+
+        def fits(*new: Array) -> bool:
+            if set(map(type, new)) != kinds or any(map(is_deleted, new)):
+                return False
+            if (found := list(map(_FACTS, new))) != known:
+                return False
+            known[:] = found  # comparing shardings is slow, unless they are the very same objects
+            return True
+
+        return fits
+
+    def modes(self) -> Hashable:
+        return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
     def refusal(self, x: Array) -> str | None:
         if not is_traced(x) and x.is_deleted():
             return "deleted: an in-place step donates its inputs, so go on with what it returned"
         return None
 
-    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
-        return "jit", ""
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        return "rows", "jax"
 
-    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
+    def host_view(self, x: Array) -> Host | None:
         if is_traced(x) or not x.is_fully_addressable:
             return None
         return np.asarray(x) if all(d.platform == "cpu" for d in x.devices()) else None
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+    def from_host(self, values: Host, like: Array) -> Array:
         return jnp.array(values)
 
     def beside(self, x: Array, like: Array) -> Array:
@@ -122,6 +143,45 @@ class Jax(Backend):
     def is_mutable(self, x: Array) -> bool:
         return False
 
+    # In these, `like` may also be a `ShapeDtypeStruct`, or an array that has been donated.
+
+    def fetched_spec(self, x: Array) -> Spec:
+        return self.spec(jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x)
+
+    def fetch_refusal(self, x: Array) -> str | None:
+        if is_traced(x):
+            return "traced: save outside jax.jit"
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return "a ShapeDtypeStruct, which has no values"
+        if not (x.is_fully_addressable or x.is_fully_replicated):
+            return "sharded over several processes: gather it first"
+        return self.refusal(x)
+
+    def fetch(self, x: Array) -> Host:
+        x = jax.random.key_data(x) if _is_key(x) else x
+        # An array keeps any host copy that is made of it, so the copy is made of a temporary.
+        in_place = [device.platform for device in x.devices()] == ["cpu"]
+        return np.asarray(x if in_place else x.copy())
+
+    def holds(self, dtype: str, like: Array) -> bool:
+        return bool(jax.dtypes.canonicalize_dtype(NUMPY.dtype(dtype)).name == dtype)
+
+    def put(self, values: Host, like: Array) -> Array:
+        placed = not is_traced(like) and getattr(like, "committed", True)
+        sharding = getattr(like, "sharding", None) if placed else None
+        if sharding is not None and values.shape != like.shape and len(sharding.device_set) > 1:
+            mesh = getattr(sharding, "mesh", None)
+            sharding = None if mesh is None else jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
+        return jax.device_put(values, sharding)
+
+    def put_parameter(self, values: Host, like: Array) -> Array:
+        made = self.put(values, like)
+        if not _is_key(like):
+            return made
+        found = []
+        jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), like)
+        return jax.random.wrap_key_data(made, impl=found[0])
+
     def as_indices(self, indices: Array, values: Array) -> Array:
         return jnp.asarray(indices)
 
@@ -132,4 +192,4 @@ class Jax(Backend):
         return (_set_rows if is_traced(values) else _set_rows_donating)(table, indices, values)
 
 
-JAX = Jax("JAX", jnp)
+JAX = BACKEND = Jax("JAX", jnp)

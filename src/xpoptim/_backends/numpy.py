@@ -4,17 +4,17 @@ import ctypes
 import sys
 from collections.abc import Hashable, Sequence
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
-import numpy.typing as npt
 
-from xpoptim._backends.base import Backend, Layout, Target
+from xpoptim._backends.base import Backend, Guard, Host, Layout
+from xpoptim._dtypes import in_numpy
 from xpoptim._typing import Array, DType
 
-FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
+_FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
 _pointer_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
 
@@ -45,14 +45,9 @@ def _name_of(dtype: DType) -> str:
 
 class NumPy(Backend):
     defers = True
-    indexes_rows = True
 
     def dtype(self, name: str) -> DType:
-        if name == "bfloat16":
-            import ml_dtypes
-
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(name)
+        return in_numpy(name)
 
     def name_of(self, dtype: DType) -> str:
         return _name_of(dtype)
@@ -63,18 +58,32 @@ class NumPy(Backend):
     def device(self, x: Array) -> Any:
         return None
 
-    def describe(self, arrays: Sequence[Array]) -> Hashable:
-        return tuple(map(FACTS, arrays))
+    def describe(self, x: Array) -> Hashable:
+        return _FACTS(x)
+
+    def guard(self, arrays: Sequence[Array]) -> Guard:
+        known = list(map(_FACTS, arrays))
+
+        def fits(*new: Array) -> bool:
+            try:
+                return all(map(eq, map(_FACTS, new), known))
+            except AttributeError:  # another kind of thing altogether
+                return False
+
+        return fits
 
     def refusal(self, x: Array) -> str | None:
         return "a masked array" if hasattr(x, "mask") else None
 
-    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        return "rows", "cpu"
+
+    def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
         if not all(isinstance(x, np.ndarray) for x in arrays):
-            return "eager", "one of its arrays is a NumPy scalar"
+            return "one of its arrays is a NumPy scalar"
         if not all(x.dtype.isnative for x in arrays):
-            return "eager", "one of its arrays has its bytes swapped"
-        return "cpu", ""
+            return "one of its arrays has its bytes swapped"
+        return None
 
     def layout(self, x: Array) -> Layout | None:
         return Layout(x.shape, x.strides, x.itemsize) if isinstance(x, np.ndarray) else None
@@ -82,10 +91,10 @@ class NumPy(Backend):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return addresses(arrays)
 
-    def host_view(self, x: Array) -> npt.NDArray[Any]:
+    def host_view(self, x: Array) -> Host:
         return np.asarray(x)
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
+    def from_host(self, values: Host, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:
@@ -114,6 +123,17 @@ class NumPy(Backend):
             return "is a NumPy scalar (np.array(x) makes a 0-d array of it)"
         return None if x.flags.writeable else "is read-only"
 
+    def fetch(self, x: Array) -> Host:
+        return np.asarray(x)
+
+    def put(self, values: Host, like: Array) -> Array:
+        if values.shape != like.shape or like.flags.c_contiguous:
+            return np.asarray(values, order="C")
+        return self.copy_beside(values, like, values.dtype)
+
+    def copy_beside(self, x: Array, like: Array, dtype: DType) -> Array:
+        return super().copy_beside(x, np.asarray(like), dtype)  # a slot is of no subclass
+
     def as_indices(self, indices: Array, values: Array) -> Array:
         return np.asarray(indices, dtype=np.intp)
 
@@ -130,4 +150,4 @@ class NumPy(Backend):
         return table
 
 
-NUMPY = NumPy("NumPy", array_api_compat.numpy)
+NUMPY = BACKEND = NumPy("NumPy", array_api_compat.numpy)

@@ -15,18 +15,19 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from xpoptim._backends.base import Backend, Layout, Target, Threads
+from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
 _HUGE = 1 << 22  # bytes
+_autocasts = torch._C._is_any_autocast_enabled
 _LAYOUT = attrgetter("layout")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
 
 
-def _transforming() -> bool:
+def is_recording() -> bool:
     """Tell whether something is recording operations, and so would miss a raw kernel's."""
     return (
         torch._C._are_functorch_transforms_active()
@@ -78,6 +79,18 @@ def _prefer_huge_pages(address: int, size: int) -> None:
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
+def _from_numpy(values: Host) -> Array:
+    if values.dtype.name == "bfloat16":
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def _to_numpy(x: Array) -> Host:
+    if x.dtype is torch.bfloat16:
+        return np.asarray(x.view(torch.int16).numpy()).view(NUMPY.dtype("bfloat16"))
+    return np.asarray(x.numpy())
+
+
 def _sign(x: Array) -> Array:
     # torch.sign drops NaN, and array-api-compat mends that with a masked write, which reads the
     # device and fails on a DTensor.
@@ -86,8 +99,6 @@ def _sign(x: Array) -> Array:
 
 class Torch(Backend):
     defers = True
-    indexes_rows = True
-    has_foreach = True
 
     def __init__(self) -> None:
         super().__init__("torch", array_api_compat.torch)
@@ -102,49 +113,63 @@ class Torch(Backend):
     def widest_float(self, x: Array) -> DType:
         return torch.float32 if x.device.type == "mps" else torch.float64
 
-    def describe(self, arrays: Sequence[Array]) -> Hashable:
-        if (parts := _parts(arrays)) is not arrays:
+    def describe(self, x: Array) -> Hashable:
+        if type(x) not in _PLAIN and _has_dtensor([x]):
             from xpoptim._backends import dtensor
 
-            return tuple(map(dtensor.facts, arrays)), self.describe(parts)
+            return x.shape, x.requires_grad, dtensor.placement(x), self.describe(dtensor.local(x))
+        return _FACTS(x), x.layout is torch.strided and x.stride(), x.is_neg()
+
+    def guard(self, arrays: Sequence[Array]) -> Guard | None:
+        """Use Dynamo's C++ check of types, dtypes, devices, shapes, strides and dispatch keys."""
+        if not _PLAIN.issuperset(map(type, arrays)):
+            return None
         try:
-            strides = tuple(map(torch.Tensor.stride, arrays))
-        except RuntimeError:  # compressed sparse tensors have none
-            strides = tuple(x.stride() if x.layout is torch.strided else () for x in arrays)
-        negated = tuple(map(torch.Tensor.is_neg, arrays))
+            sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
+            guards: Any = torch._C._dynamo.guards
+            check: Guard = guards.TensorGuards(
+                *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+            ).check
+        except (AttributeError, RuntimeError, TypeError):  # it is private, so it may change
+            return None
+        return check
+
+    def modes(self) -> Hashable:
         return (
-            tuple(map(_FACTS, arrays)),
-            strides,
-            negated,
             torch.is_grad_enabled(),
-            _transforming(),
+            torch.is_inference_mode_enabled(),
+            _autocasts(),
+            is_recording(),
         )
 
     def refusal(self, x: Array) -> str | None:
         return None if x.layout is torch.strided else f"a {x.layout} tensor"
 
-    def route(self, arrays: Sequence[Array], inplace: bool) -> tuple[Target, str]:
-        if _transforming():
-            return "eager", "torch is transforming or tracing the step"
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        if _has_dtensor(arrays):
+            return ("sharded",)
+        return ("rows", "cpu", "foreach") if arrays[0].is_cpu else ("rows", "foreach")
+
+    def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
+        if is_recording():
+            return "torch is transforming or tracing the step"
         if not inplace and torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
-            return "eager", "the step records an autograd graph"
+            return "the step records an autograd graph"
         for x in (parts := _parts(arrays)):
             if type(x) not in _PLAIN:
-                return "eager", f"{type(x).__name__} is a tensor subclass"
+                return f"{type(x).__name__} is a tensor subclass"
             if x.is_neg():
-                return "eager", "one of its tensors is lazily negated"
-        if parts[0].is_cpu:
-            return "cpu", ""
+                return "one of its tensors is lazily negated"
         if (device := parts[0].device.type) in _LAZY_DEVICES:
-            return "eager", f"the {device} device compiles its own operations"
-        return "foreach", ""
+            return f"the {device} device compiles its own operations"
+        return None
 
     def any_sharded(self, arrays: Sequence[Array]) -> bool:
         return _has_dtensor(arrays)
 
     def layout(self, x: Array) -> Layout | None:
         x = x if type(x) in _PLAIN else _parts([x])[0]
-        if type(x) not in _PLAIN or x.layout is not torch.strided or _transforming():
+        if type(x) not in _PLAIN or x.layout is not torch.strided or is_recording():
             return None
         if not x.is_cpu and x.device.type in ("meta", *_LAZY_DEVICES):
             return None
@@ -152,30 +177,27 @@ class Torch(Backend):
         return Layout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, _parts(arrays)))
+        found = list(map(torch.Tensor.data_ptr, arrays))
+        return (
+            found if all(found) else list(map(torch.Tensor.data_ptr, _parts(arrays)))
+        )  # a DTensor's is 0
 
     def is_freed(self, x: Array) -> bool:
         x = _parts([x])[0]
         return not (x.is_meta or x._is_zerotensor()) and x.untyped_storage().nbytes() == 0
 
-    def host_view(self, x: Array) -> npt.NDArray[Any] | None:
-        if type(x) not in _PLAIN or not x.is_cpu or _transforming():
+    def host_view(self, x: Array) -> Host | None:
+        if type(x) not in _PLAIN or not x.is_cpu or is_recording():
             return None
         if x.requires_grad:
             if torch.is_grad_enabled():
                 return None
             x = x.detach()
-        if x.dtype is torch.bfloat16:
-            return np.asarray(x.view(torch.int16).numpy()).view(NUMPY.dtype("bfloat16"))
-        view: npt.NDArray[Any] = x.numpy()
-        return view
+        return _to_numpy(x)
 
-    def from_host(self, values: npt.NDArray[Any], like: Array) -> Array:
-        if values.dtype.name == "bfloat16":
-            return self.from_host(values.view(np.int16), like).view(torch.bfloat16)
+    def from_host(self, values: Host, like: Array) -> Array:
         # CUDA stages pageable memory before it returns, so it need not wait for its queue.
-        made = torch.from_numpy(np.array(values, order="C"))
-        return made.to(like.device, non_blocking=like.is_cuda)
+        return _from_numpy(np.array(values, order="C")).to(like.device, non_blocking=like.is_cuda)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
         # On the host, as in torch.optim: scalars are then computed without touching the device.
@@ -185,7 +207,7 @@ class Torch(Backend):
         if _has_dtensor([x]):
             from xpoptim._backends import dtensor
 
-            x = dtensor.whole(x)
+            x = dtensor.gathered(x)
         return x.to(like.device)
 
     def threads(self) -> Threads:
@@ -208,7 +230,7 @@ class Torch(Backend):
             from xpoptim._backends import dtensor
 
             return dtensor.total(arrays, self.sum_of_squares)
-        if _transforming() or not all(map(_takes_foreach_norm, arrays)):
+        if is_recording() or not all(map(_takes_foreach_norm, arrays)):
             return super().sum_of_squares(arrays)
         dtype = self.dtype(max(map(self.working_dtype, arrays)))
         by_kind = defaultdict(list)  # torch batches a list only if it has one device and dtype
@@ -219,11 +241,7 @@ class Torch(Backend):
 
     def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
         alike = {(type(x) in _PLAIN, x.device, x.dtype) for x in arrays}
-        if (
-            alike != {(True, factor.device, factor.dtype)}
-            or factor.requires_grad
-            or _transforming()
-        ):
+        if alike != {(True, factor.device, factor.dtype)} or factor.requires_grad or is_recording():
             return super().scaled(arrays, factor)
         return list(torch._foreach_mul(list(arrays), factor))
 
@@ -249,6 +267,35 @@ class Torch(Backend):
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+    def fetch_refusal(self, x: Array) -> str | None:
+        return "a meta tensor, which has no values" if x.is_meta else self.refusal(x)
+
+    def fetch(self, x: Array) -> Host:
+        x = x.detach().full_tensor() if _has_dtensor([x]) else x.detach()
+        return _to_numpy(x.cpu().resolve_conj().resolve_neg())
+
+    def put(self, values: Host, like: Array) -> Array:
+        made = _from_numpy(np.asarray(values, order="C"))
+        if _has_dtensor([like]):
+            from xpoptim._backends import dtensor
+
+            return dtensor.distributed(made, like)
+        device = "cpu" if like.is_meta else like.device
+        if made.shape != like.shape or like.is_contiguous() or 0 in like.stride():
+            return made.to(device)
+        return torch.empty_like(like, dtype=made.dtype, device=device).copy_(made)
+
+    def put_parameter(self, values: Host, like: Array) -> Array:
+        made = self.put(values, like)
+        if isinstance(like, torch.nn.Parameter):
+            return torch.nn.Parameter(made, like.requires_grad)
+        return made.requires_grad_(like.requires_grad)
+
+    def copy_beside(self, x: Array, like: Array, dtype: DType) -> Array:
+        if x.shape == like.shape and {type(x), type(like)} <= _PLAIN and not is_recording():
+            return torch.empty_like(like, dtype=dtype).copy_(x.detach())
+        return x.detach().to(like.device, dtype, copy=True)
 
     def all_dense(self, arrays: Sequence[Array]) -> bool:
         return set(map(_LAYOUT, arrays)) <= {torch.strided}
@@ -285,4 +332,4 @@ def _writing(target: Array) -> AbstractContextManager[Any]:
     return torch.inference_mode() if target.is_inference() else torch.no_grad()
 
 
-TORCH = Torch()
+TORCH = BACKEND = Torch()

@@ -15,8 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from xpoptim._backends import NUMPY
-from xpoptim._backends.transfer import Host
+from xpoptim._backends import NUMPY, Host
 from xpoptim._typing import Shape
 
 VERSION = 1

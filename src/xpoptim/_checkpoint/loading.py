@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends import FLOATS, NUMPY
-from xpoptim._backends.transfer import Host, Transfer, transfer_of
-from xpoptim._checkpoint import fit, moving, values
+from xpoptim._backends import NUMPY, Backend, Host, backend_of_template
+from xpoptim._checkpoint import moving, values
 from xpoptim._checkpoint.container import Reader
 from xpoptim._checkpoint.manifest import Entry, Manifest
-from xpoptim._checkpoint.saving import arrays_of
-from xpoptim._engine.state import assemble
+from xpoptim._checkpoint.saving import arrays_of, misfit
+from xpoptim._dtypes import FLOATS
+from xpoptim._host import rules_of
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._optimizer import Optimizer
+from xpoptim._state import Record, pack
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, Slots, State, Tree
+from xpoptim._typing import Array, State, Tree
 
 _ON_HOST = np.zeros(())
 
@@ -72,14 +73,14 @@ def load(
         params, state = _restore(reader, manifest._replace(parameters=entries), axes, templates)
         if rebuild is not None:
             opt = rebuild(lambda member: member)
-            if axes and moving.muon_flips(fit.rules_of(opt, params) or {}, params, axes):
+            if axes and moving.muon_flips(rules_of(opt, params) or {}, params, axes):
                 opt = rebuild(moving.flipped)
         reader.verify_rest()
     assert opt is not None
-    if problem := fit.misfit(fit.rules_of(opt, params) or {}, params, state):
-        raise reader.error(f"does not fit {type(opt).__name__}: {problem}")
+    if problem := misfit(rules_of(opt, params) or {}, params, state, ""):
+        raise reader.error(f"does not fit {type(opt).__name__}: {problem.strip()}")
     if like is not None:
-        params = tree.rebuild(list(map(params.get, tree.names, tree.leaves)))
+        params = tree.updated(params)
     return opt, params, state
 
 
@@ -103,7 +104,7 @@ class _Rebuilder:
                 )
 
     def __call__(self, adjust: Callable[[Any], Any]) -> Optimizer:
-        def build(call: values.Call) -> Any:
+        def build(call: values.Recipe) -> Any:
             return adjust(moving.regrouped(call.built_in()(**call.fields), self._names))
 
         try:
@@ -116,17 +117,17 @@ class _Rebuilder:
         return opt
 
 
-def _unknown_part(call: values.Call) -> str | None:
+def _unknown_part(call: values.Recipe) -> str | None:
     if call.built_in() is None:
         return f"the {call.kind} {call.name!r}"
     known = {field.name for field in dataclasses.fields(call.built_in())}
     return next((f"{call.name}'s field {key!r}" for key in call.fields if key not in known), None)
 
 
-def _transfer(like: Array) -> Transfer:
-    transfer = transfer_of(like)
-    assert transfer is not None
-    return transfer
+def _backend(like: Array) -> Backend:
+    backend = backend_of_template(like)
+    assert backend is not None
+    return backend
 
 
 def _check_template(
@@ -145,7 +146,7 @@ def _check_template(
         cure = " rename={saved: new} maps one name to another." if absent and unwanted else ""
         raise reader.error(f"does not fit like: {', and '.join(parts)}.{hint}{cure}")
     for name, like in templates.items():
-        (dtype, shape), stored = _transfer(like).spec(like), saved[name]
+        (dtype, shape), stored = _backend(like).fetched_spec(like), saved[name]
         found = tuple(stored.shape[axis] for axis in axes.get(name, range(len(stored.shape))))
         if found != shape:
             cure = ". permute={name: axes} reorders axes" if sorted(found) == sorted(shape) else ""
@@ -178,44 +179,44 @@ def _restore(
         x = reader.take(key)
         return x.transpose(axes[name]) if name in axes and x.shape else x
 
-    def holder(key: str, x: Host, like: Array) -> Transfer:
-        transfer = _transfer(like)
-        if not transfer.holds(x.dtype.name, like):
+    def holder(key: str, x: Host, like: Array) -> Backend:
+        backend = _backend(like)
+        if not backend.holds(x.dtype.name, like):
             raise reader.error(
-                f"does not fit like: {key!r} is {x.dtype.name}, which {transfer.backend.name} "
+                f"does not fit like: {key!r} is {x.dtype.name}, which {backend.name} "
                 "cannot hold there, and load will not narrow a dtype"
             )
-        return transfer
+        return backend
 
     def place(key: str, x: Host, like: Array) -> Array:
-        return holder(key, x, like).beside(x, like)
+        return holder(key, x, like).put(x, like)
 
-    params, counts, residuals = {}, {}, {}
-    slots: dict[str, Slots] = {}
+    params, records, residuals = {}, {}, {}
     for name, entry in manifest.parameters.items():
         like = templates.get(name, anywhere)
         residual = None if entry.residual is None else read(entry.residual, name)
         doubled = False
         if entry.value is not None:
             value = read(entry.value, name)
-            dtype = _transfer(like).spec(like)[0] if name in templates else value.dtype.name
+            dtype = _backend(like).fetched_spec(like)[0] if name in templates else value.dtype.name
             if dtype != value.dtype.name:
                 # A wider parameter has room for its residual, and is computed in its own dtype.
                 value, doubled = value.astype(NUMPY.dtype(dtype)), dtype == "float64"
                 if residual is not None and residual.shape == value.shape:
                     value += residual
                     residual = None
-            params[name] = holder(entry.value, value, like).parameter(value, like)
+            params[name] = holder(entry.value, value, like).put_parameter(value, like)
         if entry.slots is not None and entry.updates is not None:
-            counts[name], slots[name] = entry.updates, {}
+            records[name] = Record(entry.updates, {})
             for slot, key in entry.slots.items():
                 x = read(key, name)
                 x = x.astype("float64") if doubled and x.dtype.name == "float32" else x
-                slots[name][slot] = place(key, x, like)
+                records[name].slots[slot] = place(key, x, like)
         if entry.residual is not None and residual is not None:
             residuals[name] = place(entry.residual, residual, like)
 
     state = values.decode(manifest.other, lambda key: place(key, reader.take(key), anywhere), str)
     if manifest.step is not None:
-        state = assemble(manifest.step, counts, slots, residuals, list(params.values())) | state
+        state = pack(manifest.step, records, list(params.values())) | state
+        state |= {"residuals": residuals} if residuals else {}
     return params, state

@@ -9,9 +9,9 @@ from typing import Any
 
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
-from xpoptim._gradients import may_clip
 from xpoptim._groups import Groups
 from xpoptim._messages import parameter, suggest, type_name
+from xpoptim._patterns import first_matches
 from xpoptim._rule import Rule
 from xpoptim._rules.muon import Muon
 from xpoptim._typing import Array
@@ -31,8 +31,9 @@ class UnfollowableError(Exception):
 
 def new_names(saved: Sequence[str], rename: Mapping[str, str]) -> dict[str, str]:
     """Return the new name of every saved one."""
+    known = set(saved)
     for old, new in _items(rename, "rename"):
-        if old not in saved:
+        if old not in known:
             hint = suggest(old, saved)
             raise ValueError(f"rename has {old!r}, but the file has no such parameter.{hint}")
         if not isinstance(new, str):
@@ -86,19 +87,18 @@ def regrouped(member: Any, names: Mapping[str, str]) -> Any:
     """Make a `Groups` give every parameter the same optimizer under its new name."""
     if not isinstance(member, Groups) or not isinstance(member.members, Mapping):
         return member
-    patterns, moved = member.members, [pair for pair in names.items() if pair[0] != pair[1]]
-
-    def first(name: str) -> str | None:
-        return next((pattern for pattern in patterns if fnmatchcase(name, pattern)), None)
-
-    if all(first(old) == first(new) for old, new in moved):
+    patterns = tuple(member.members)
+    before, after = (first_matches(patterns, tuple(x)) for x in (names, names.values()))
+    if before == after:
         return member
-    matched = {new: first(old) for old, new in names.items()}
+    groups: dict[int, list[str]] = {}
+    for new, position in zip(names.values(), before, strict=True):
+        groups.setdefault(position, []).append(new)
     exact = {}
-    for pattern, inner in patterns.items():
-        group = [new for new, found in matched.items() if found == pattern]
-        if len(group) > 1 and may_clip(inner):  # one norm needs one entry
-            exact[_pattern_for(group, list(matched), pattern)] = inner
+    for position, (pattern, inner) in enumerate(member.members.items()):
+        group = groups.get(position, [])
+        if len(group) > 1 and getattr(inner, "_may_clip", False):  # one norm needs one entry
+            exact[_pattern_for(group, list(names.values()), pattern)] = inner
         else:
             exact |= dict.fromkeys(map(glob.escape, group), inner)
     return Groups(

@@ -45,7 +45,7 @@ def describe(path: str | os.PathLike[str]) -> str:
 class _Shown:
     """Prints as the call that would make an object, without the fields that have their default."""
 
-    def __init__(self, call: values.Call) -> None:
+    def __init__(self, call: values.Recipe) -> None:
         self._call = call
 
     def __repr__(self) -> str:

@@ -10,13 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from xpoptim._backends.transfer import Transfer, transfer_of
-from xpoptim._checkpoint import atomic, container, fit, values
+from xpoptim._backends import Backend, backend_of_template
+from xpoptim._checkpoint import atomic, container, values
 from xpoptim._checkpoint.manifest import Entry, Manifest
-from xpoptim._engine.counters import LARGEST
-from xpoptim._engine.state import check_layout, counts_by_name
+from xpoptim._host import rules_of, slots_of
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
+from xpoptim._rule import Rule
+from xpoptim._state import Record, check_keys, fit, unpack
 from xpoptim._tree import Flat, flatten
 from xpoptim._typing import Array, State, Tree
 
@@ -39,35 +40,53 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that init returned, found {type_name(state)}")
     arrays, shelf = arrays_of(flatten(params), "params"), _Shelf()
-    rules = fit.rules_of(opt, arrays)
+    rules = rules_of(opt, arrays)
     if rules is not None:
-        check_layout(state)
+        check_keys(state)
     is_usual = all(key in state for key in _USUAL[:3])
     usual = {key: state[key] for key in state if is_usual and key in _USUAL}
     other = {key: state[key] for key in state if key not in usual}
+    for key in ("step", "counts") if usual else ():
+        if type(x := usual[key]) is not int:
+            usual[key] = _source(x, f"state[{key!r}]").fetch(x)
+    step, records = unpack(usual) if usual else (None, {})
     manifest = Manifest(
         values.encode(opt, partial(shelf.add, "optimizer", "a hyperparameter")),
-        _count(state["step"], "state['step']") if usual else None,
-        _entries(arrays, usual, shelf),
+        step,
+        _entries(arrays, records, usual.get("residuals", {}), shelf),
         values.encode(other, partial(shelf.add, "state", "an array in the state")),
     )
     for call in values.contents(manifest.other)[1]:
         raise TypeError(f"cannot save the state: it holds a {call.name}, which is not data")
-    if rules is not None and (problem := fit.misfit(rules, arrays, state)):
-        hint = "Is this the state of another model or rule?"
-        if rules.keys() - state["slots"].keys():
-            hint += " To save a buffer that is not trained, freeze it: Groups({name: None}, ...)."
-        raise ValueError(f"cannot save: {problem}. {hint}")
+    advice = "Is this the state of another model or rule?"
+    if rules is not None and rules.keys() - records.keys():
+        advice += " To save a buffer that is not trained, freeze it: Groups({name: None}, ...)."
+    if problem := misfit(rules or {}, arrays, usual, advice):
+        raise ValueError(f"cannot save: {problem}")
     metadata = {"writer": f"xpoptim {sys.modules['xpoptim'].__version__}", "run": manifest.text()}
     with atomic.replacing(path) as file:
         container.write(file, metadata, shelf.tensors)
+
+
+def misfit(
+    rules: Mapping[str, Rule], params: Mapping[str, Array], state: State, advice: str
+) -> str:
+    """Say why a step would refuse this state, if it would."""
+    step, records = unpack(state, wait=True) if rules and "slots" in state else (0, {})
+    for name, rule in rules.items():
+        wanted = slots_of(rule, name, params[name], step)
+        try:
+            fit(wanted, name, records.get(name), advice=advice)
+        except ValueError as error:
+            return str(error)
+    return ""
 
 
 def arrays_of(tree: Flat, argument: str) -> dict[str, Array]:
     """Return the arrays of a tree by name, and refuse what holds weights without being one."""
     arrays = {}
     for name, leaf in zip(tree.names, tree.leaves, strict=True):
-        if transfer_of(leaf) is not None:
+        if backend_of_template(leaf) is not None:
             arrays[name] = leaf
         elif may_hold_weights(leaf) or not (name or leaf is None):
             raise TypeError(
@@ -88,7 +107,7 @@ def may_hold_weights(leaf: Any) -> bool:
 
 def _holds_arrays(value: Any, depth: int) -> bool:
     """Look into containers and records, to a depth that also ends any cycle."""
-    if transfer_of(value) is not None:
+    if backend_of_template(value) is not None:
         return True
     if isinstance(value, Mapping):
         inside = list(value.values())
@@ -108,40 +127,33 @@ class _Shelf:
         self.tensors: dict[str, container.Tensor] = {}
 
     def add(self, key: str, label: str, x: Any) -> str:
-        transfer = _source(x, label)
-        dtype, shape = transfer.spec(x)
+        backend = _source(x, label)
+        dtype, shape = backend.fetched_spec(x)
         if dtype not in container.DTYPES:
             raise TypeError(f"cannot save {label}: a file cannot hold {dtype}")
         key = key.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogates
         while key in self.tensors:
             key += f"#{len(self.tensors)}"
-        self.tensors[key] = container.Tensor(dtype, shape, partial(transfer.fetch, x))
+        self.tensors[key] = container.Tensor(dtype, shape, partial(backend.fetch, x))
         return key
 
 
-def _source(x: Any, label: str) -> Transfer:
-    transfer = transfer_of(x)
-    if transfer is None:
+def _source(x: Any, label: str) -> Backend:
+    backend = backend_of_template(x)
+    if backend is None:
         raise TypeError(f"{label} must be an array, found {type_name(x)}")
-    if (found := transfer.refusal(x)) is not None:
+    if (found := backend.fetch_refusal(x)) is not None:
         raise TypeError(f"cannot save {label}, which is {found}")
-    return transfer
+    return backend
 
 
-def _count(x: Any, label: str) -> int:
-    count = x if isinstance(x, int) else _source(x, label).fetch(x).tolist()
-    if type(count) is not int or not 0 <= count <= LARGEST:
-        raise ValueError(f"{label} must be one integer from 0 to {LARGEST}, found {count!r}")
-    return count
-
-
-def _entries(arrays: dict[str, Array], state: State, shelf: _Shelf) -> dict[str, Entry]:
-    slots, residuals, counts = state.get("slots", {}), state.get("residuals", {}), {}
-    if not isinstance(slots, Mapping) or not all(isinstance(x, Mapping) for x in slots.values()):
-        raise TypeError("state['slots'] must be a dict of dicts of arrays")
-    if state:
-        vector = _source(state["counts"], "state['counts']").fetch(state["counts"])
-        counts = counts_by_name({**state, "counts": vector})
+def _entries(
+    arrays: dict[str, Array],
+    records: dict[str, Record],
+    residuals: Mapping[str, Array],
+    shelf: _Shelf,
+) -> dict[str, Entry]:
+    slots = {name: record.slots for name, record in records.items()}
     entries = {}
     for name in dict.fromkeys([*arrays, *slots, *residuals]):
         if not all(isinstance(key, str) for key in (name, *slots.get(name, ()))):
@@ -151,7 +163,7 @@ def _entries(arrays: dict[str, Array], state: State, shelf: _Shelf) -> dict[str,
         if name in arrays:
             value = shelf.add(f"params/{name}", what, arrays[name])
         if name in slots:
-            updates = _count(counts[name], f"the count of {what}")
+            updates = records[name].updates
             held = {
                 slot: shelf.add(f"slots/{name}/{slot}", f"slot {slot!r} of {what}", x)
                 for slot, x in slots[name].items()

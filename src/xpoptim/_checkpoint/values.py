@@ -67,7 +67,7 @@ def _encode_object(value: Any, store: Callable[[Array], str]) -> dict[str, Any]:
     return {kind: name, "fields": {key: encode(item, store) for key, item in fields.items()}}
 
 
-class Call(NamedTuple):
+class Recipe(NamedTuple):
     """An optimizer, a schedule or code, as a file describes it."""
 
     kind: str
@@ -79,7 +79,7 @@ class Call(NamedTuple):
         return _built_in().get((self.kind, self.name))
 
 
-def decode(data: Any, fetch: Callable[[str], Any], build: Callable[[Call], Any]) -> Any:
+def decode(data: Any, fetch: Callable[[str], Any], build: Callable[[Recipe], Any]) -> Any:
     """Invert `encode`, with `fetch` for each array and `build` for each object, innermost first."""
 
     def inner(item: Any) -> Any:
@@ -101,13 +101,13 @@ def decode(data: Any, fetch: Callable[[str], Any], build: Callable[[Call], Any])
         case {"optimizer": str()} | {"schedule": str()} | {"code": str()}:
             (kind,) = data.keys() - {"fields"}
             fields = {key: inner(item) for key, item in data.get("fields", {}).items()}
-            return build(Call(kind, data[kind], fields))
+            return build(Recipe(kind, data[kind], fields))
     raise ValueError(f"{data!r} is not a value")
 
 
-def contents(data: Any) -> tuple[list[str], list[Call]]:
+def contents(data: Any) -> tuple[list[str], list[Recipe]]:
     """Check the syntax of `data`, and list the keys of its arrays and the objects that it names."""
     keys: list[str] = []
-    calls: list[Call] = []
+    calls: list[Recipe] = []
     decode(data, keys.append, calls.append)
     return keys, calls

@@ -1,6 +1,7 @@
-"""The driver: flatten, validate, plan (cached), run, rebuild."""
+"""Takes jobs, and plans, checks and counts them. It knows no optimizer, and no tree."""
 
-from xpoptim._engine.state import init
-from xpoptim._engine.stepping import changes, overwrite, step
+from xpoptim import _process  # noqa: F401  (it has to see the process before any fork)
+from xpoptim._engine.plan import Plan, forget, plan_for
+from xpoptim._engine.selection import Selection
 
-__all__ = ["changes", "init", "overwrite", "step"]
+__all__ = ["Plan", "Selection", "forget", "plan_for"]

@@ -1,117 +1,161 @@
-"""Plans: everything about a step that can be worked out once, and the cache of them."""
+"""Plans: all that can be worked out once about a model, whichever parameters a step picks."""
 
-import math
-import os
-import signal
-import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
+from itertools import compress, count
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
 
-from xpoptim import _process  # noqa: F401  (it has to see the process before any fork)
-from xpoptim._compiler.trace import UntraceableError
-from xpoptim._engine import cache, routing
-from xpoptim._engine.call import Call, Leaf, Runner
-from xpoptim._engine.checks import check_writable, leaves_of
-from xpoptim._engine.counters import Counters
-from xpoptim._engine.memory import Memory
+from xpoptim import _sparse, _state, _targets
+from xpoptim._backends import Backend, backend_of, describe, guard, require_array
+from xpoptim._cache import Cache
+from xpoptim._engine.checks import checked_leaf
+from xpoptim._engine.memory import footprint
+from xpoptim._engine.selection import Known, Selection
+from xpoptim._lists import pick, picker
+from xpoptim._state import Record, Schema, StateLayout
+from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Route
 
-_LONG_STEP = 1 << 16  # elements, from which the cost of holding back Ctrl-C is lost in the step
+_CACHE, _CONTEXTS, _GUARDS = Cache(), Cache(), Cache()
+_KEY = attrgetter("key")
+_SEEN = 4096  # choices of parameters, by their hashes
+_RECENT = 4  # selections that can take turns without their arrays being described again
+
+_UNKNOWN = SimpleNamespace(context=None)
+
+forget = _CACHE.clear
+
+
+def plan_for(names: tuple[str, ...], layout: StateLayout) -> "Plan":
+    """Return the plan for parameters with these names, whose state is laid out so."""
+    return _CACHE.get((names, layout), lambda: Plan(names, layout), len(names))
 
 
 class Plan:
-    """How to take any step with one outline and one description of its arrays.
+    """Validates each parameter when it first has a gradient, and again when its arrays change.
 
-    A plan holds no array and no scalar. It is looked up afresh on every step by all that it
-    depends on, so it cannot be applied to arrays that it does not fit.
+    A plan holds no array and no scalar. What it has worked out is used only while a guard passes,
+    so it can neither outlive its arrays nor be applied to others.
 
     Attributes:
-        densify: Parameters whose sparse gradients must be made dense, for another plan.
-        routes: Each parameter's route, by name.
+        counts: Where the vector of counts is among the state's arrays. The step is the first.
     """
 
-    def __init__(self, call: Call, mode: str) -> None:
-        self._mode = mode
-        self._leaves = list(leaves_of(call))
-        self._counters = Counters(self._leaves, call)
-        self._memory: Memory | None = None
-        self._runners: list[Runner] = []
-        self.routes: dict[str, routing.Route] = {}
-        self.densify: list[int] = []
-        batches: dict[routing.Route, list[Leaf]] = defaultdict(list)
-        for leaf in self._leaves:
-            route = routing.choose(leaf, call, self._counters.on_host, mode)
-            if route is None:
-                self.densify.append(leaf.index)
-            else:
-                batches[route].append(leaf)
-        if not self.densify:
-            for route, leaves in batches.items():
-                self._add_runner(route, leaves, call)
-        self._counted = any(getattr(runner, "counts", False) for runner in self._runners)
-        size = sum(math.prod(call.arrays[leaf.index].shape) for leaf in self._leaves)
-        self._shielded = call.outline.inplace and size >= _LONG_STEP
+    def __init__(self, names: tuple[str, ...], layout: StateLayout) -> None:
+        self._names, self._layout = names, layout
+        self.counts = 1 + sum(map(len, layout.slots))
+        positions, counts = (
+            layout.filled(count(2 * len(names))),
+            _state.count_positions(layout.names),
+        )
+        self._places = {
+            name: Record(counts[name], held, positions.get("residuals", {}).get(name))
+            for name in names
+            if (held := positions["slots"].get(name)) is not None
+        }
+        self._known: list[Any] = [_UNKNOWN] * len(names)
+        self._routes: dict[Route | None, Route | None] = {}
+        self._recent: list[Selection] = []
+        self._seen: set[int] = set()
+        self._first: tuple[int, ...] | None = None
 
-    def _add_runner(self, route: routing.Route, leaves: Sequence[Leaf], call: Call) -> None:
-        try:
-            self._runners.append(route.runner(leaves, call))
-        except UntraceableError as error:
-            self._add_runner(routing.eager(str(error)), leaves, call)
+    def prepare(self, job: Job) -> list[Commit]:
+        """Do all of a step that may fail, and return the functions that write it."""
+        commits = self.select(job).prepare(job)
+        if commits is None:
+            job.fuse = NO_MEMORY
+            return self.prepare(job)
+        return commits
+
+    def recall(self, job: Job, likely: Sequence[Selection] = ()) -> Selection | None:
+        """Return a recent selection that fits `job`, whose gradients need not have been checked."""
+        signature = _signature(job)
+        for selection in likely or self._recent:
+            if selection.signature == signature and selection.fits(job):
+                return selection
+        return None
+
+    def select(self, job: Job) -> Selection:
+        """Validate `job`, make its sparse gradients dense where need be, and say how to run it."""
+        selection = self._selection(job)
+        for index in selection.densify:
+            param = job.arrays[index]
+            backend = require_array(param, "a parameter")
+            with backend.on_device(param):
+                dense = _sparse.dense(backend, job.sparse.pop(index), param)
+            job.arrays[len(self._names) + index] = dense
+        return self._selection(job) if selection.densify else selection
+
+    def _selection(self, job: Job) -> Selection:
+        if (recent := self.recall(job)) is not None:
+            return recent
+        picked = list(compress(count(), map(IDLE.__ne__, job.choices)))
+        signature = _signature(job)
+        samples = dict(zip(map(type, job.arrays), job.arrays, strict=True)).values()
+        modes = {b: b.modes() for b in map(backend_of, samples) if b is not None}
+        self._first = job.choices if self._first is None else self._first
+        job.recurs = job.complete or job.choices == self._first
+
+        def make(known: list[Known]) -> Selection:
+            _state.check_counters(job.counters[0], job.counters[1], len(self._layout.names))
+            return Selection(known, job, signature, modes)
+
+        key = (self, _frozen(signature), describe(job.counters), *modes.items())
+        if job.recurs:  # other models may have these names, and so this plan
+            key += (describe(pick(job.arrays, self._positions(picked))),)
+            selection = _CACHE.get(
+                key, lambda: make(self._validated(picked, job, modes)), len(picked)
+            )
+        elif (mark := hash(job.choices)) in self._seen:  # as when a caller steps layer by layer
+            known = self._validated(picked, job, modes)
+            selection = _CACHE.get((*key, *known), lambda: make(known), len(picked))
         else:
-            self.routes.update((leaf.name, route) for leaf in leaves)
+            selection = make(self._validated(picked, job, modes))
+            self._seen = self._seen if len(self._seen) < _SEEN else set()
+            self._seen.add(mark)
+        self._recent = [selection, *(x for x in self._recent if x is not selection)][:_RECENT]
+        return selection
 
-    def run(self, call: Call) -> None:
-        """Take the step. Nothing is written until every check and every `prepare` has passed."""
-        if self._memory is None:
-            self._memory = self._check_memory(call)
-        if (
-            not self._memory.locate(call)
-            and any(r.path in ("fused", "rows") for r in self.routes.values())
-            and self._mode != "hollow"
-        ):
-            Plan(call, "hollow").run(call)
-            return
-        count = [] if self._counted else [self._counters.prepare(call)]
-        commits = [runner.prepare(call) for runner in self._runners] + count
-        if self._shielded:
-            with _interrupt_deferred():
-                for commit in commits:
-                    commit()
-        else:
-            for commit in commits:
-                commit()
+    def _positions(self, picked: list[int]) -> list[int]:
+        """List all the arrays of some parameters, whether or not their rules use them."""
+        positions = [*picked, *(len(self._names) + index for index in picked)]
+        for places in filter(None, (self._places.get(self._names[index]) for index in picked)):
+            positions += [*places.slots.values(), *filter(None, [places.residual])]
+        return positions
 
-    def _check_memory(self, call: Call) -> Memory:
-        for leaf in self._leaves if call.outline.inplace else ():
-            if leaf.backend.is_mutable(call.arrays[leaf.index]):
-                for position in leaf.written:
-                    check_writable(call.arrays[position], leaf.label(position))
-        return Memory(self._leaves, call)
+    def _validated(
+        self, picked: list[int], job: Job, modes: dict[Backend, Hashable]
+    ) -> list[Known]:
+        pairs = zip(job.counters, ("state['step']", "state['counts']"), strict=True)
+        views = (require_array(x, label).host_view(x) for x, label in pairs)
+        job.counts_on_host = all(view is not None for view in views)
+        setting = (job.mode, job.fuse, job.counts_on_host, *modes.items())
+        keys = [(setting, formula.key) for formula in job.formulas]
+        contexts = pick([*(_CONTEXTS.get(key, object) for key in keys), None], job.choices)
+        for index, grad in job.sparse.items():
+            contexts[index] = _CONTEXTS.get((contexts[index], grad.lazy), object)
+        arrays, schemas = job.arrays, dict[Hashable, Schema]()
+        found = pick(self._known, picked)
+        for i, (index, one) in enumerate(zip(picked, found, strict=True)):
+            if one.context is not contexts[index] or not one.fits(*one.pick(arrays)):
+                found[i] = self._known[index] = self._learn(index, job, contexts[index], schemas)
+        return found
 
-
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C, so that it leaves a whole step behind and not a part of one."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pending = []
-    signal.signal(signal.SIGINT, lambda *args: pending.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for args in pending[:1]:
-            handler(*args)
+    def _learn(
+        self, index: int, job: Job, context: Hashable, schemas: dict[Hashable, Schema]
+    ) -> Known:
+        name = self._names[index]
+        leaf = checked_leaf(name, index, self._places.get(name), job, schemas)
+        route = _targets.choose(leaf, job)
+        route = self._routes.setdefault(route, route)  # a selection tells them apart by identity
+        fits = _GUARDS.get((leaf.kind, context), lambda: guard(leaf.take(job)))
+        return Known(leaf, route, footprint(leaf, job), context, picker(leaf.arrays), fits)
 
 
-def plan_for(call: Call) -> Plan:
-    """Return the plan for `call`. Making one validates the call."""
-    mode = os.environ.get("XPOPTIM_FUSE", "1")
-    kinds = [tuple(map(type, scalars)) for scalars in call.scalars]
-    key = (call.outline, mode, *kinds)
-    return cache.cached(key, call.arrays + call.counters, lambda: Plan(call, mode))
+def _signature(job: Job) -> tuple[object, ...]:
+    lazy = [(index, grad.lazy) for index, grad in job.sparse.items()] if job.sparse else None
+    return job.choices, list(map(_KEY, job.formulas)), lazy, job.mode, job.fuse
 
 
-forget = cache.clear
+def _frozen(signature: tuple[object, ...]) -> Hashable:
+    return tuple(tuple(item) if isinstance(item, list) else item for item in signature)

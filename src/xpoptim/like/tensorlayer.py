@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import xpoptim as xo
 from xpoptim import Scalar, schedules
-from xpoptim._optimizer import _refuse_unknown
+from xpoptim._optimizer import refuse_unknown
 from xpoptim.like import _mindspore
 from xpoptim.like._mindspore import sparing
 from xpoptim.like._options import kept_on, refuse
@@ -53,7 +53,7 @@ def _respelled(factory: _Factory, keywords: dict[str, Any]) -> dict[str, Any]:
     """Return `keywords` under the names in the signature of `factory`."""
     own = inspect.signature(factory).parameters
     names = {other: name for name in own for other in (name, *_SYNONYMS.get(name, ()))}
-    _refuse_unknown(factory.__name__, keywords, names)
+    refuse_unknown(factory.__name__, keywords, names)
     spellings: dict[str, str] = {}
     for key in keywords:
         if (earlier := spellings.setdefault(names[key], key)) != key:

@@ -8,10 +8,10 @@ from cupy._core import _carray, _kernel, _scalar, core
 from cupy.cuda import compiler
 from devices.lowerings import OPERATIONS, RULES
 
-from xpoptim._compiler import cuda
-from xpoptim._compiler.graph import Graph
-from xpoptim._compiler.passes import split
-from xpoptim._engine.advance import traced
+from xpoptim._ir.formula import traced
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.passes import split
+from xpoptim._targets.cuda import emit as cuda
 
 ARRAY, INDEXER, SCALAR = 1, 2, 3  # CuPy's kinds of argument
 
@@ -21,7 +21,7 @@ def sources(opt, dtype):
     state = opt.init(param)
     arrays = [param, param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
-    graph = traced(opt._split[0], tuple(state["slots"][""]), specs)
+    graph = traced(opt._template.at(0), tuple(state["slots"][""]), specs)
     assert isinstance(graph, Graph), graph
     return [cuda.emit(graph, work) for work in split(graph)]
 

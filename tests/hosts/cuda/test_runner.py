@@ -14,7 +14,6 @@ from stand_in import cupy, events
 
 import xpoptim as xo
 from xpoptim._backends import BACKENDS
-from xpoptim._compiler import cuda
 from xpoptim._engine import plan
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -26,7 +25,7 @@ def runner():
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setitem(sys.modules, "array_api_compat.cupy", stand_in.compat)
         patch.setattr(array_api_compat, "cupy", stand_in.compat, raising=False)
-        module = importlib.import_module("xpoptim._engine.runners.cuda")
+        module = importlib.import_module("xpoptim._targets.cuda")
         patch.setitem(BACKENDS, cupy.ndarray, module.CUPY)
         yield module
 
@@ -126,12 +125,12 @@ def test_one_read_for_the_probe_and_one_launch_per_tensor_and_pass(name, passes)
         ("AdamW", "sqrt(", "no_such_function(", "failed"),
     ],
 )
-def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, monkeypatch):
-    def emit(graph, work, emit=cuda.emit):
+def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, runner, monkeypatch):
+    def emit(graph, work, emit=runner.emit.emit):
         source = emit(graph, work)
         return source._replace(operation=source.operation.replace(right, wrong))
 
-    monkeypatch.setattr(cuda, "emit", emit)
+    monkeypatch.setattr(runner.emit, "emit", emit)
     start, grads = problem(None, steps=3)
     data = {"w": start["w"]}, [{"w": grad["w"]} for grad in grads]
     opt = RULES[name].replace(lr=xo.schedules.linear(0.0, 0.01, 2))  # 0 must not hide the fault

@@ -1,0 +1,75 @@
+"""Hyperparameters as the adapters that need no framework take them in and show them."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
+from xpoptim._backends import backend_of, is_a
+from xpoptim._optimizer import hashable
+from xpoptim._typing import Array
+from xpoptim.adapters._shared.variables import holder_of
+
+
+def _is_foreign(value: Any) -> bool:
+    return is_a(value, "tensorflow.Tensor", "mindspore.Tensor") or holder_of(value) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class _Polled:
+    """A schedule that reads a framework's own scalar, scheduler or schedule at each step."""
+
+    source: Any
+    arguments: int | None  # None if it is not to be called
+
+    def __call__(self, step: Array) -> Any:
+        value = self.source if self.arguments is None else self.source(*[step][: self.arguments])
+        if (holder := holder_of(value)) is not None:
+            return holder.read(value)
+        return float(value) if _is_foreign(value) else value
+
+
+def as_rate(value: Any) -> Scalar:
+    """Return a framework's way to give a learning rate as a `Scalar`."""
+    if type(value) is float or backend_of(value) or isinstance(value, schedules._Schedule):
+        return value
+    if _is_foreign(value):
+        return _Polled(value, None)
+    if not callable(value):
+        return value
+    try:
+        inspect.signature(value).bind(0)
+    except TypeError:
+        return _Polled(value, 0)
+    except ValueError:  # a builtin that tells nothing of its arguments
+        pass
+    return _Polled(value, 1)
+
+
+def rules_in(opt: Optimizer) -> list[Optimizer]:
+    """Return the optimizers in `opt` that compute steps, and do not only choose or clip."""
+    return [member for member in opt._walk() if not isinstance(member, Groups | Clipped)]
+
+
+def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
+    """Return the scalar fields on whose values the rules of `opt` agree."""
+    seen: dict[str, dict[Any, Scalar]] = {}
+    rules = rules_in(opt)
+    # A wrapper's inner rule has the last word: LARS, for one, steps at its inner rule's rate.
+    for layer in (rules, [rule for rule in rules if len(list(rule._walk())) == 1]):
+        found: dict[str, dict[Any, Scalar]] = {}
+        for rule in layer:
+            for key, value in rule._values().items():
+                if rule._fields[key].interval is not None and value is not None:
+                    found.setdefault(key, {})[hashable(value)] = value
+        seen |= found
+    return {key: values.popitem()[1] for key, values in seen.items() if len(values) == 1}
+
+
+def current(opt: Optimizer, key: str, step: Array) -> Any:
+    """Return the value of a scalar after `step` steps, or raise if `opt` has no single one."""
+    scalars = shared_scalars(opt)
+    if key not in scalars:
+        raise ValueError(f"{opt!r} has no single {key}")
+    field = next(member._fields[key] for member in opt._walk() if key in member._fields)
+    return field.at(scalars[key], step)

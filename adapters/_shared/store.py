@@ -1,0 +1,337 @@
+"""State that follows each variable by its identity, for optimizers that keep their own."""
+
+import sys
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any, TypeAlias
+
+from xpoptim import Optimizer, Rule
+from xpoptim._backends import backend_of
+from xpoptim._host import Stepper, Storage, bind, is_per_array, renamed, require_optimizer
+from xpoptim._lists import pick
+from xpoptim._messages import parameter
+from xpoptim._state import pack, unpack
+from xpoptim._typing import Array, State, Tree
+from xpoptim.adapters._shared import variables as _variables
+from xpoptim.adapters._shared.variables import ARRAY, Access, Variable
+
+Overrides: TypeAlias = Mapping[int, Optimizer] | None
+"""The optimizer of each variable, by `id`, where they do not all have the same."""
+
+
+_SAME_OBJECT = (
+    "State follows the variable object: pass the same one every time. Indexing, .data, detach() "
+    "and a torch module's state_dict() make new ones; dict(model.named_parameters()) does not."
+)
+
+
+class _Pin:
+    """Stands in for a weak reference to an object that allows none, such as `nnx.Param`.
+
+    All stores share one pin for an object, so that they cannot keep it alive for each other.
+    """
+
+    def __init__(self, target: Variable) -> None:
+        self._target = target
+
+    @classmethod
+    def of(cls, target: Variable) -> "_Pin":
+        return _PINS.setdefault(id(target), cls(target))
+
+    def holders(self) -> int:
+        return sys.getrefcount(self._target)
+
+    def __call__(self) -> Variable:
+        return None if self.holders() <= _ABANDONED else self._target
+
+
+_PINS: weakref.WeakValueDictionary[int, _Pin] = weakref.WeakValueDictionary()
+_ABANDONED = _Pin(object()).holders()
+
+
+@dataclass
+class _Entry:
+    key: str  # unique in the state, which a variable's own name need not be
+    name: str
+    access: Access
+    position: int
+    reference: Callable[[], Variable] = lambda: None
+    base: Callable[[], Any] = lambda: None  # the array of which it is a view
+    fitted: bool = False  # whether its slots are those that its rule now needs
+
+
+class Store:
+    """One state for all the variables seen so far, with its counters on the host.
+
+    Nothing is recorded until a step has succeeded. The variables are not kept alive, unless the
+    optimizer needs the whole model: that is then every one of them.
+    """
+
+    def __init__(self, opt: Optimizer, storage: Storage) -> None:
+        whole = not is_per_array(require_optimizer(opt))
+        self.__setstate__({"precision": storage, "state": None, "variables": [], "whole": whole})
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or pickle of a model together with its optimizer keeps the two connected.
+        self._forget_the_dead()
+        held = [(e.key, e.name, e.reference()) for e in self._entries.values()]
+        return {
+            "precision": self._storage,
+            "state": self._state,
+            "variables": held,
+            "whole": self._whole,
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._storage: Storage = saved["precision"]
+        self._whole: bool = saved.get("whole", False)
+        self._stepper: Stepper | None = None
+        self._held: Any = saved["state"]  # the stepper's list of arrays, while there is a stepper
+        self._entries: dict[int, _Entry] = {}
+        self._pinned: list[_Entry] = []
+        self._deaths: list[Any] = []
+        self._unused: set[str] = set()  # keys whose state was loaded, and has had no step since
+        for position, (key, name, variable) in enumerate(saved["variables"]):
+            entry = _Entry(key, name, _variables.access_to(variable, key), position)
+            self._remember(None, [entry], [variable])
+
+    @property
+    def _state(self) -> Any:
+        """The state under the variables' keys, or None before there is any."""
+        return self._held if self._stepper is None else self._stepper.export(self._held)
+
+    @property
+    def steps(self) -> Array:
+        return (self._state or {}).get("step", 0)
+
+    def refit(self, old: Optimizer, new: Optimizer) -> None:
+        """Note a change of optimizer, after which the rules may need other slots."""
+        keys = [[m._template.key for m in opt._walk() if isinstance(m, Rule)] for opt in (old, new)]
+        if keys[0] != keys[1] or any(member._takes_any_change() for member in new._walk()):
+            for entry in () if self._whole else self._entries.values():
+                entry.fitted = False
+
+    def apply(
+        self,
+        opt: Optimizer,
+        variables: Sequence[Variable],
+        grads: Sequence[Any],
+        overrides: Overrides = None,
+        values: Sequence[Array] | None = None,
+    ) -> list[Array]:
+        """Update the variables in one step, and return their new values.
+
+        Args:
+            values: Arrays to update in place of the variables, which are then left alone.
+        """
+        entries, added = self._look_up(variables, grads)
+        params: list[Array] = [None] * (len(self._entries) + len(added))
+        given, fitted = list(params), True
+        for i, (entry, variable, grad) in enumerate(zip(entries, variables, grads, strict=True)):
+            params[entry.position] = entry.access.read(variable) if values is None else values[i]
+            if not (entry.fitted and entry.access is ARRAY and backend_of(grad) is not None):
+                label, fitted = parameter(entry.key), fitted and entry.fitted
+                grad = _variables.checked_gradient(grad, variable, entry.access, label)
+            given[entry.position] = grad
+        for entry in self._entries.values() if self._whole else ():
+            if params[entry.position] is None:
+                params[entry.position] = entry.access.read(entry.reference())
+
+        rules = self._overruled(overrides, entries, variables, params)
+        if fitted and self._stepper is not None:
+            stepper, arrays = self._stepper, self._held
+            stepper.assign(opt, params, rules)
+        else:
+            everyone, state = [*self._entries.values(), *added], self._state
+            stepper = self._bind(opt, [entry.key for entry in everyone], everyone, params, rules)
+            is_same = self._whole and not added and state is not None
+            arrays = stepper.borrow(state) if is_same else stepper.init(params, state)
+
+        def keep(new: Sequence[Array], arrays: Sequence[Array]) -> None:
+            is_new, self._stepper, self._held = stepper is not self._stepper, stepper, arrays
+            if is_new:
+                self._remember(opt, entries, variables)
+            if self._unused:
+                self._unused.difference_update(entry.key for entry in entries)
+            for entry, variable in zip(entries, variables, strict=True) if values is None else ():
+                entry.access.write(variable, new[entry.position])
+
+        new = stepper.step(params, given, arrays, "inplace", keep)[0]
+        return [new[entry.position] for entry in entries]
+
+    def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
+        """Return a copy of the state of the variables in `tree`, under their names there."""
+        stepper, entries, _, params = self._open(opt, tree, overrides, host_counts=False)
+        names = {entry.key: name for entry, name in zip(entries, stepper.names, strict=True)}
+        state = self._state and renamed(opt, self._state, names)
+        if not self._whole or state is None or len(entries) > len(self._entries):
+            state = stepper.export(stepper.init(params, state))
+        return stepper.export(stepper.load(state, params))
+
+    def load(self, opt: Optimizer, tree: Tree, state: State, overrides: Overrides = None) -> None:
+        """Copy `state` in for the variables in `tree`, once all of it has been checked."""
+        stepper, entries, variables, params = self._open(opt, tree, overrides)
+        keys = {name: entry.key for entry, name in zip(entries, stepper.names, strict=True)}
+        state = renamed(opt, stepper.export(stepper.load(state, params, convert=True)), keys)
+        if not self._whole:
+            step, records = unpack(state)
+            self._unused |= records.keys()
+            state = pack(step, (unpack(self._state)[1] if self._state else {}) | records)
+        self._stepper, self._held = None, state
+        self._remember(opt, entries, variables)
+
+    def _bind(
+        self,
+        opt: Optimizer,
+        names: Sequence[str],
+        entries: Sequence[_Entry],
+        params: Sequence[Array],
+        rules: list[Rule | None] | None,
+        host_counts: bool = True,
+    ) -> Stepper:
+        options: dict[str, Any] = {"storage": self._storage, "host_counts": host_counts}
+        return bind(opt, names, params, rules=rules, aliases=[e.name for e in entries], **options)
+
+    def _overruled(
+        self,
+        overrides: Overrides,
+        entries: Sequence[_Entry],
+        variables: Sequence[Variable],
+        params: Sequence[Array],
+    ) -> list[Rule | None] | None:
+        """Return a rule for each of `params`, which are in the positions of the entries."""
+        if overrides is None:
+            return None
+        if self._whole and len(set(map(id, overrides.values()))) > 1:
+            raise ValueError("an optimizer of the whole model takes only one parameter group")
+        shares: dict[int, list[int]] = defaultdict(list)
+        for i, variable in enumerate(() if self._whole else variables):
+            shares[id(overrides[id(variable)])].append(i)
+        rules: list[Rule | None] = [None] * len(params)
+        for share in shares.values():
+            opt: Any = overrides[id(variables[share[0]])]
+            names, positions = zip(
+                *((e.name, e.position) for e in pick(entries, share)), strict=True
+            )
+            for i, rule in zip(positions, opt._assign(names, pick(params, positions)), strict=True):
+                rules[i] = rule
+        return rules
+
+    # Who is who
+
+    def _look_up(
+        self, variables: Sequence[Variable], grads: Sequence[Any] = ()
+    ) -> tuple[list[_Entry], list[_Entry]]:
+        """Return each variable's entry, and those of them that are new and not yet recorded."""
+        if self._deaths or (self._pinned and any(e.reference() is None for e in self._pinned)):
+            self._forget_the_dead()
+        ids = list(map(id, variables))
+        entries: list[Any] = list(map(self._entries.get, ids))
+        added: list[_Entry] = []
+        if not all(entries):
+            taken = {entry.key for entry in self._entries.values()}
+            numbers = count()
+            known = {_variables.memory_of(e.reference()) for e in self._entries.values()} - {None}
+            for position, variable in enumerate(variables):
+                if entries[position] is None:
+                    label = f"the variable at position {position}"
+                    if grads and id(grads[position]) in self._entries:
+                        raise _variables.swapped(label)
+                    if grads:
+                        _variables.refuse_swapped(grads[position], variable, label)
+                    entries[position] = _new_entry(variable, label, taken, numbers)
+                    added.append(entries[position])
+                    if known and _variables.memory_of(variable) in known:
+                        raise ValueError(
+                            f"{label} is another object over the memory of a known variable, and "
+                            f"would start without its state. {_SAME_OBJECT}"
+                        )
+        if len(set(ids)) < len(ids):
+            twice = entries[ids.index(Counter(ids).most_common(1)[0][0])]
+            raise ValueError(f"{parameter(twice.key)} is listed twice")
+        return entries, added
+
+    def _open(
+        self, opt: Optimizer, tree: Tree, overrides: Overrides, host_counts: bool = True
+    ) -> tuple[Stepper, list[_Entry], list[Variable], list[Array]]:
+        """Return a stepper for the variables of `tree`, under their names there."""
+        named = _variables.by_name(tree)
+        for name, variable in named.items():
+            if overrides is not None and id(variable) not in overrides:
+                raise ValueError(f"{parameter(name)} is not one of this optimizer's")
+        variables = list(named.values())
+        entries, added = self._look_up(variables)
+        if self._whole and len(entries) < (size := len(self._entries) + len(added)):
+            raise ValueError(f"expected all {size} variables of the model, found {len(entries)}")
+        params = [entry.access.read(v) for entry, v in zip(entries, variables, strict=True)]
+        in_order = [replace(entry, position=i) for i, entry in enumerate(entries)]
+        rules = self._overruled(overrides, in_order, variables, params)
+        return (
+            self._bind(opt, list(named), entries, params, rules, host_counts),
+            entries,
+            variables,
+            params,
+        )
+
+    def _remember(
+        self, opt: Optimizer | None, entries: Sequence[_Entry], variables: Sequence[Variable]
+    ) -> None:
+        may_thaw = opt is None or any(member._takes_any_change() for member in opt._walk())
+        slots = self._state["slots"] if opt and may_thaw and not self._whole else ()
+        for entry, variable in zip(entries, variables, strict=True):
+            entry.fitted = not may_thaw or entry.key in slots
+            if id(variable) in self._entries:
+                continue
+            self._entries[id(variable)] = entry
+            if self._whole:
+                entry.reference = partial(lambda held: held, variable)
+                continue
+            try:
+                entry.reference = weakref.ref(variable, self._deaths.append)
+            except TypeError:
+                entry.reference = _Pin.of(variable)
+                self._pinned.append(entry)
+            if (base := _variables.base_of(variable)) is not None:
+                entry.base = weakref.ref(base)
+
+    def _forget_the_dead(self) -> None:
+        """Runs before any look-up, since a new variable may have a dead one's id."""
+        self._deaths.clear()
+        old = self._entries.values()
+        self._entries = {i: e for i, e in self._entries.items() if e.reference() is not None}
+        if len(self._entries) == len(old):
+            return
+        self._pinned = [e for e in self._entries.values() if isinstance(e.reference, _Pin)]
+        for position, entry in enumerate(self._entries.values()):
+            entry.position = position
+        alive, (step, records) = {e.key for e in self._entries.values()}, unpack(self._state)
+        self._stepper, self._held = (
+            None,
+            pack(step, {k: x for k, x in records.items() if k in alive}),
+        )
+        views = [
+            e.key for e in old if e.key in records and e.key not in alive and e.base() is not None
+        ]
+        lost = any(records[key].updates == 1 or key in self._unused for key in views)
+        self._unused &= alive
+        if lost:
+            warnings.warn(
+                "a view of a live array was given a state and then dropped, and the state with it. "
+                + _SAME_OBJECT,
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _new_entry(variable: Variable, label: str, taken: set[str], numbers: Iterator[int]) -> _Entry:
+    access = _variables.access_to(variable, label)
+    key = name = access.name(variable)
+    while not key or key in taken:
+        key = f"{name}#{next(numbers)}"
+    taken.add(key)
+    return _Entry(key, name, access, len(taken) - 1)

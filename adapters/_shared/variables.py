@@ -1,0 +1,262 @@
+"""Reading and writing variables: mutable arrays, and the objects that frameworks keep one in.
+
+A framework is looked at only if it is already imported.
+"""
+
+import importlib
+import sys
+from collections.abc import Hashable, Iterator
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpoptim import _tree
+from xpoptim._backends import NUMPY, backend_of, is_a
+from xpoptim._checkpoint.saving import may_hold_weights
+from xpoptim._messages import type_name
+from xpoptim._sparse import RowSparse
+from xpoptim._typing import Array, Tree
+
+Variable: TypeAlias = Any
+
+
+class Access:
+    """How to reach one kind of variable. This base is for an array that is its own variable."""
+
+    def read(self, variable: Variable) -> Array:
+        """Return the value as an array that an in-place step may overwrite or donate."""
+        return variable
+
+    def write(self, variable: Variable, value: Array) -> None:
+        """Store what a step made of the array that `read` returned."""
+
+    def gradient(self, grad: Any) -> Any:
+        """Return a gradient of this framework's as an array or a `RowSparse`."""
+        return grad
+
+    def name(self, variable: Variable) -> str:
+        name = getattr(variable, "name", None)
+        return name if isinstance(name, str) else ""
+
+
+class _JaxRef(Access):
+    def read(self, variable: Variable) -> Array:
+        return variable[...]
+
+    def write(self, variable: Variable, value: Array) -> None:
+        variable[...] = value
+
+
+class _TensorFlow(Access):
+    def read(self, variable: Variable) -> Array:
+        return np.require(variable.numpy(), requirements="W")
+
+    def write(self, variable: Variable, value: Array) -> None:
+        variable.assign(value)
+
+    def gradient(self, grad: Any) -> Any:
+        if is_a(grad, "tensorflow.IndexedSlices"):
+            return RowSparse(np.asarray(grad.indices), np.asarray(grad.values))
+        return np.asarray(grad) if is_a(grad, "tensorflow.Tensor") else grad
+
+
+class _MindSpore(Access):
+    def _numpy(self, tensor: Any) -> Array:
+        ms = sys.modules["mindspore"]
+        if tensor.dtype == ms.bfloat16:  # which it cannot hand to NumPy 2
+            return tensor.astype(ms.float32).asnumpy().astype(NUMPY.dtype("bfloat16"))
+        return tensor.asnumpy()
+
+    def read(self, variable: Variable) -> Array:
+        # MindSpore's own assign refuses such a view, and its other ways to write drop the values.
+        if not variable.is_contiguous():
+            raise ValueError(
+                f"cannot update in place: parameter {variable.name!r} is a strided view. "
+                "Make the Parameter from tensor.contiguous()."
+            )
+        return self._numpy(variable)
+
+    def write(self, variable: Variable, value: Array) -> None:
+        ms = sys.modules["mindspore"]
+        if variable.dtype == ms.bfloat16:
+            value = value.astype(np.float32)
+        elif variable.device == "CPU":
+            return  # the step wrote through a view
+        # ops.assign lacks bfloat16, and after set_data a compiled function keeps the old value.
+        variable.copy_(ms.Tensor(value).astype(variable.dtype))
+
+    def gradient(self, grad: Any) -> Any:
+        if is_a(grad, "mindspore.RowTensor"):
+            return RowSparse(grad.indices.asnumpy(), self._numpy(grad.values))
+        return self._numpy(grad) if is_a(grad, "mindspore.Tensor") else grad
+
+
+def _unshared(value: Array) -> Array:
+    """Copy an immutable array, since donating it would delete it for whoever else holds it."""
+    backend = backend_of(value)
+    return value if backend is None or backend.is_mutable(value) else backend.copy(value)
+
+
+class _Keras(Access):
+    def read(self, variable: Variable) -> Array:
+        value = variable.value
+        return _TENSORFLOW.read(value) if is_a(value, "tensorflow.Variable") else _unshared(value)
+
+    def write(self, variable: Variable, value: Array) -> None:
+        if value is not variable.value:
+            variable.assign(value)
+
+    def gradient(self, grad: Any) -> Any:
+        return _TENSORFLOW.gradient(grad)
+
+    def name(self, variable: Variable) -> str:
+        return str(variable.path or variable.name)
+
+
+class _Flax(Access):
+    def read(self, variable: Variable) -> Array:
+        raw = variable.get_raw_value()
+        return raw[...] if is_a(raw, "jax.Ref") else _unshared(variable.get_value())
+
+    def write(self, variable: Variable, value: Array) -> None:
+        if is_a(raw := variable.get_raw_value(), "jax.Ref"):
+            raw[...] = value
+        else:
+            variable.set_value(value)
+
+    def gradient(self, grad: Any) -> Any:
+        return grad.get_value() if is_a(grad, "flax.nnx.Variable") else grad
+
+
+ARRAY, _TENSORFLOW = Access(), _TensorFlow()
+_HOLDERS = {
+    "mindspore.Parameter": _MindSpore(),
+    "tensorflow.Variable": _TENSORFLOW,
+    "keras.Variable": _Keras(),
+    "flax.nnx.Variable": _Flax(),
+    "jax.Ref": _JaxRef(),
+}
+
+
+def holder_of(value: Any) -> Access | None:
+    """Return the access to an object that holds an array, or None for anything else."""
+    return next((access for kind, access in _HOLDERS.items() if is_a(value, kind)), None)
+
+
+def access_to(variable: Variable, label: str) -> Access:
+    """Return the access to `variable`, or raise if it cannot be updated in place."""
+    if (backend := backend_of(variable)) is None:
+        if (holder := holder_of(variable)) is not None:
+            return holder
+        raise TypeError(
+            f"{label} must be a mutable array, or a mindspore.Parameter, tf.Variable, "
+            f"keras.Variable, nnx.Param or jax.Ref, found {_describe(variable)}"
+        )
+    if not backend.is_mutable(variable):
+        raise TypeError(
+            f"{label} is a {backend.name} array, which cannot be updated in place. Hold a JAX "
+            "array in jax.new_ref(array), or use the pure opt.step(params, grads, state)."
+        )
+    return ARRAY
+
+
+def base_of(variable: Variable) -> Array:
+    """Return the array or storage whose memory `variable` is a view of, or None."""
+    if backend_of(variable) is None:
+        return None
+    if is_a(variable, "torch.Tensor"):  # after detach or .data, only the storage tells
+        return variable._base if memory_of(variable) is None else variable.untyped_storage()
+    base = getattr(variable, "base", None)
+    return None if backend_of(base) is None else base
+
+
+def memory_of(variable: Variable) -> Hashable:
+    """Return what is equal for two objects over the same elements, or None if it is unknown."""
+    backend = backend_of(variable)
+    layout = None if backend is None else backend.layout(variable)
+    if backend is None or layout is None or 0 in layout.shape or backend.any_sharded([variable]):
+        return None
+    address = backend.addresses([variable])[0]
+    return (backend, address, layout) if address else None
+
+
+def _describe(value: Any) -> str:
+    if any(kind.__module__.startswith("mxnet") for kind in type(value).__mro__):
+        return "an MXNet NDArray, which is no Array API array: convert it with asnumpy()"
+    return type_name(value)
+
+
+def checked_gradient(grad: Any, variable: Variable, access: Access, label: str) -> Any:
+    """Return `grad` as the core takes it, unless it has evidently changed places with its pair."""
+    refuse_swapped(grad, variable, label)
+    found = access.gradient(grad)
+    if backend_of(found) is None and not isinstance(found, RowSparse):
+        raise TypeError(
+            f"the gradient of {label} must be an array of the same library or an xo.RowSparse, "
+            f"found {_describe(grad)}"
+        )
+    return found
+
+
+def _is_trainable(value: Any) -> bool:
+    if is_a(value, "torch.Tensor"):
+        return bool(value.requires_grad and value.is_leaf)
+    return backend_of(value) is None and holder_of(value) is not None
+
+
+def refuse_swapped(grad: Any, variable: Variable, label: str) -> None:
+    if _is_trainable(grad) and not _is_trainable(variable):
+        raise swapped(label)
+
+
+def swapped(label: str) -> ValueError:
+    return ValueError(f"{label} and its gradient seem to be swapped")
+
+
+def by_name(tree: Tree) -> dict[str, Variable]:
+    """Return the variables of a tree under the names that the core gives to their arrays."""
+    named: dict[str, Variable] = {}
+    for name, variable in _walk(tree, ()):
+        if name in named:
+            raise ValueError(f"two paths in the tree give the name {name!r}: rename one of them")
+        named[name] = variable
+    return named
+
+
+def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[str, Variable]]:
+    if backend_of(tree) is not None or holder_of(tree) is not None:
+        yield ".".join(path), tree
+    elif (opened := _tree.open_node(tree)) is not None:
+        for key, child in zip(opened[0], opened[1], strict=True):
+            yield from _walk(child, (*path, str(key)))
+    elif not path or hasattr(tree, "shape") or may_hold_weights(tree):
+        raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(tree)}")
+
+
+@cache
+def _torch_backend() -> Any:
+    return importlib.import_module("xpoptim._backends.torch")
+
+
+def active_trace() -> str | None:
+    """Name the framework that is recording this call to replay it without Python, if any."""
+    loaded = sys.modules.get
+    if (jax := loaded("jax._src.core")) is not None and not jax.trace_state_clean():
+        return "JAX"
+    if (tf := loaded("tensorflow")) is not None and not tf.executing_eagerly():
+        return "TensorFlow"
+    if "torch" in sys.modules and _torch_backend().is_recording():
+        return "torch"
+    if (ms := loaded("mindspore.graph.jit_context")) is not None and ms.jit_context():
+        return "MindSpore"
+    return None
+
+
+def refuse_traces() -> None:
+    if (framework := active_trace()) is not None:
+        raise TypeError(
+            f"this optimizer keeps its state in Python, so a trace by {framework} would freeze its "
+            "step count. Call it outside the traced function, or trace the pure "
+            "opt.step(params, grads, state)."
+        )

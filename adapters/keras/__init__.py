@@ -1,0 +1,225 @@
+"""Any optimizer as a Keras 3 optimizer, and Keras's own under their usual names.
+
+They run on the JAX and torch backends. Import this module before loading a model that uses one.
+"""
+
+import glob
+from typing import Any
+
+import keras
+
+from xpoptim._backends import backend_of
+from xpoptim._gradients import Clipped
+from xpoptim._groups import Groups
+from xpoptim._host import carried, require_optimizer
+from xpoptim._messages import type_name
+from xpoptim._optimizer import Optimizer, changed
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, DType, State
+from xpoptim.adapters.keras._base import Stepped, names_of
+from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, described, kind_of, links, state_of
+from xpoptim.adapters.keras._wrap import Wrapped
+from xpoptim.like._options import refuse
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Lion",
+    "Muon",
+    "Nadam",
+    "RMSprop",
+    "adopt",
+    "wrap",
+]
+
+
+def wrap(
+    opt: Optimizer,
+    *,
+    state: State | None = None,
+    state_dtype: DType = None,
+    compensate: bool = True,
+    **options: Any,
+) -> keras.optimizers.Optimizer:
+    """Return `opt` as an optimizer for `model.compile`.
+
+    A parameter's name is its variable's path, with dots for slashes.
+
+    Args:
+        opt: Any optimizer.
+        state: A state of `opt` from any backend, to go on from.
+        state_dtype: As in `Optimizer.init`.
+        compensate: As in `Optimizer.init`.
+        **options: What every Keras optimizer takes, such as `clipnorm` or `use_ema`. The learning
+            rate and the weight decay belong in `opt`.
+    """
+    require_optimizer(opt)
+    for key in options.keys() - set(LOOP_OPTIONS):
+        raise TypeError(f"wrap has no argument {key!r}: it takes {', '.join(LOOP_OPTIONS)}")
+    return Wrapped(opt, state, state_dtype, compensate, **options)
+
+
+def adopt(model: Any) -> tuple[Optimizer, dict[str, Array], State]:
+    """Return a copy of a compiled model's run as `(opt, params, state)`, to step or to save.
+
+    `params` holds the trainable variables, by their paths with dots for slashes. `opt` expects
+    gradients without loss scaling.
+
+    Raises:
+        ValueError: If the core cannot go on with the run exactly.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer
+    if optimizer is None:
+        raise ValueError(
+            f"adopt needs a compiled model, found {type_name(model)} with no optimizer"
+        )
+    kind = type(optimizer)
+    # A subclass from elsewhere may compute anything.
+    is_known = kind.__module__.startswith(("keras.", "xpoptim.")) and kind_of(optimizer) is not None
+    if not (is_known or kind is Wrapped):
+        raise ValueError(f"adopt has no rule for {kind.__module__}.{kind.__name__}")
+    if not optimizer.built:
+        if not model.trainable_variables:  # an optimizer is built only once
+            raise ValueError("adopt found no trainable variables: build the model first")
+        optimizer.build(model.trainable_variables)
+    variables = dict(
+        zip(names_of(optimizer._trainable_variables), optimizer._trainable_variables, strict=True)
+    )
+    refuse(
+        "adopt",
+        use_ema=optimizer.use_ema,
+        gradient_accumulation_steps=optimizer.gradient_accumulation_steps,
+        constraint=any(v.constraint is not None for v in variables.values()),
+        overwrite_with_gradient=any(v.overwrite_with_gradient for v in variables.values()),
+    )
+    if kind is Wrapped:
+        opt, state = optimizer.current()
+    else:
+        rate = optimizer._learning_rate
+        opt = described(
+            optimizer, float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
+        )
+        state = state_of(optimizer, links(optimizer, {n: i for i, n in enumerate(variables)}))
+    if isinstance(optimizer, Stepped):
+        undecayed = optimizer._memo.undecayed
+    else:
+        undecayed = frozenset(n for n, v in variables.items() if not optimizer._use_weight_decay(v))
+    opt = _clipped(_without_decay(opt, sorted(undecayed)), optimizer)
+    params = {name: _copy(variable.value) for name, variable in variables.items()}
+    tree = flatten(state)
+    widened = kind is not Wrapped  # Keras's own float16 slots would underflow from here on too
+    leaves = [keras.ops.cast(x, "float32") if widened and _is_half(x) else x for x in tree.leaves]
+    return opt, params, carried(opt, params, tree.rebuild(leaves))
+
+
+def _copy(x: Array) -> Array:
+    if (backend := backend_of(x)) is None:
+        raise ValueError(
+            f"adopt cannot read the arrays of Keras's {keras.config.backend()} backend"
+        )
+    with backend.untracked():
+        return backend.copy(x)
+
+
+def _is_half(x: Array) -> bool:
+    return bool(keras.backend.standardize_dtype(x.dtype) == "float16")
+
+
+def _without_decay(opt: Optimizer, names: list[str]) -> Optimizer:
+    if not names:
+        return opt
+    if isinstance(opt, Clipped):
+        return Clipped(_without_decay(opt.inner, names), opt.max_norm)
+    if any(isinstance(member, Clipped) for member in opt._walk()):
+        raise ValueError("adopt cannot split a clipped group to exclude variables from its decay")
+    plain = changed(opt, {"weight_decay": 0.0})
+    return Groups(dict.fromkeys(map(glob.escape, names), plain), default=opt)
+
+
+def _clipped(opt: Optimizer, optimizer: Any) -> Optimizer:
+    """Put in `opt` the clipping that Keras's base class does before it."""
+    if (optimizer.global_clipnorm or 0) > 0:
+        return Clipped(opt, optimizer.global_clipnorm)
+    for field, limit in (("clip_norm", optimizer.clipnorm), ("clip_value", optimizer.clipvalue)):
+        if (limit or 0) > 0:
+            if isinstance(optimizer, Wrapped):
+                raise ValueError(f"adopt cannot add Keras's clipping to {opt!r}: set its {field}")
+            return opt.replace(**{field: limit})
+    return opt
+
+
+_saved = keras.saving.register_keras_serializable("xpoptim")
+
+
+@_saved
+class SGD(Named, keras.optimizers.SGD):  # type: ignore[misc]
+    """`keras.optimizers.SGD`, stepped by `xo.like.keras.SGD`."""
+
+
+@_saved
+class Adadelta(Named, keras.optimizers.Adadelta):  # type: ignore[misc]
+    """`keras.optimizers.Adadelta`, stepped by `xo.like.keras.Adadelta`."""
+
+
+@_saved
+class Adafactor(Named, keras.optimizers.Adafactor):  # type: ignore[misc]
+    """`keras.optimizers.Adafactor`, stepped by `xo.like.keras.Adafactor`."""
+
+
+@_saved
+class Adagrad(Named, keras.optimizers.Adagrad):  # type: ignore[misc]
+    """`keras.optimizers.Adagrad`, stepped by `xo.like.keras.Adagrad`."""
+
+
+@_saved
+class Adam(Named, keras.optimizers.Adam):  # type: ignore[misc]
+    """`keras.optimizers.Adam`, stepped by `xo.like.keras.Adam`."""
+
+
+@_saved
+class AdamW(Named, keras.optimizers.AdamW):  # type: ignore[misc]
+    """`keras.optimizers.AdamW`, stepped by `xo.like.keras.AdamW`."""
+
+
+@_saved
+class Adamax(Named, keras.optimizers.Adamax):  # type: ignore[misc]
+    """`keras.optimizers.Adamax`, stepped by `xo.like.keras.Adamax`."""
+
+
+@_saved
+class Ftrl(Named, keras.optimizers.Ftrl):  # type: ignore[misc]
+    """`keras.optimizers.Ftrl`, stepped by `xo.like.keras.Ftrl`."""
+
+
+@_saved
+class Lamb(Named, keras.optimizers.Lamb):  # type: ignore[misc]
+    """`keras.optimizers.Lamb`, stepped by `xo.like.keras.Lamb`."""
+
+
+@_saved
+class Lion(Named, keras.optimizers.Lion):  # type: ignore[misc]
+    """`keras.optimizers.Lion`, stepped by `xo.like.keras.Lion`."""
+
+
+@_saved
+class Muon(Named, keras.optimizers.Muon):  # type: ignore[misc]
+    """`keras.optimizers.Muon`, stepped by `xo.like.keras.Muon`."""
+
+
+@_saved
+class Nadam(Named, keras.optimizers.Nadam):  # type: ignore[misc]
+    """`keras.optimizers.Nadam`, stepped by `xo.like.keras.Nadam`."""
+
+
+@_saved
+class RMSprop(Named, keras.optimizers.RMSprop):  # type: ignore[misc]
+    """`keras.optimizers.RMSprop`, stepped by `xo.like.keras.RMSprop`."""

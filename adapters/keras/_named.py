@@ -1,0 +1,166 @@
+"""Keras's own optimizers: their variables as the core's slots, and their settings as a dialect."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import keras
+
+from xpoptim._host import Mode, Stepper
+from xpoptim._optimizer import Optimizer
+from xpoptim._state import Record, pack
+from xpoptim._typing import Array, Shape, State
+from xpoptim.adapters._shared.binder import Binder
+from xpoptim.adapters.keras._base import Stepped, Variable, store
+from xpoptim.like import keras as dialect
+
+_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
+_LISTS = {
+    "SGD": {"momentum_buffer": "momentums"},
+    "Adam": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "AdamW": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "Adamax": {"exp_avg": "_m", "exp_inf": "_u"},
+    "Nadam": _MOMENTS,
+    "Adagrad": {"sum": "_accumulators"},
+    "Adadelta": {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
+    "RMSprop": {
+        "square_avg": "_velocities",
+        "momentum_buffer": "_momentums",
+        "grad_avg": "_average_gradients",
+    },
+    "Ftrl": {"accumulator": "_accumulators", "linear": "_linears"},
+    "Lamb": _MOMENTS,
+    "Lion": {"exp_avg": "_momentums"},
+    "Adafactor": {"variance": "_v"},
+    "Muon": {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"},
+}
+"""For each optimizer of Keras, the attribute that lists the variables of each slot."""
+
+LOOP_OPTIONS = (
+    *("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "name"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency", "gradient_accumulation_steps"),
+)
+"""The arguments that Keras's base class acts on, around the update."""
+
+
+def kind_of(optimizer: Any) -> str | None:
+    """Name the class of Keras that `optimizer` is or derives from."""
+    natives = (
+        base.__name__ for base in type(optimizer).__mro__ if base.__module__.startswith("keras.")
+    )
+    return next((name for name in natives if name in _LISTS), None)
+
+
+@cache
+def _own_arguments(kind: str) -> list[str]:
+    listed = inspect.signature(getattr(dialect, kind)).parameters
+    return [key for key in listed if key not in (*LOOP_OPTIONS, "learning_rate")]
+
+
+def described(optimizer: Any, learning_rate: Any, **options: Any) -> Any:
+    """Return the dialect's optimizer for the attributes that `optimizer` has now."""
+    kind = kind_of(optimizer)
+    assert kind is not None
+    arguments = {key: getattr(optimizer, key) for key in _own_arguments(kind)}
+    return getattr(dialect, kind)(learning_rate, **arguments, **options)
+
+
+class Link(NamedTuple):
+    """A slot that is a variable, times `factor` and in `shape` where those are given."""
+
+    variable: Variable
+    factor: float | None = None
+    shape: Shape | None = None
+
+    def read(self) -> Array:
+        x = self.variable.value
+        x = x if self.factor is None else x * self.factor
+        return x if self.shape is None else x.reshape(self.shape)
+
+    def write(self, x: Array) -> None:
+        x = x if self.shape is None else x.reshape(self.variable.shape)
+        store(self.variable, x if self.factor is None else x / self.factor)
+
+
+def _links(optimizer: Any, kind: str, index: int) -> dict[str, Link]:
+    shape = tuple(optimizer._trainable_variables[index].shape)
+    lists = {slot: getattr(optimizer, key, None) for slot, key in _LISTS[kind].items()}
+    found = {s: Link(held[index]) for s, held in lists.items() if held and held[index] is not None}
+    if kind == "SGD":  # Keras accumulates the change, and the rule the descent
+        return {slot: link._replace(factor=-1.0) for slot, link in found.items()}
+    if kind == "Nadam":  # one product serves all variables: the factor gives each its own copy
+        return found | {"mu_product": Link(optimizer._u_product, 1.0)}
+    if kind == "Muon" and "exp_avg_sq" not in found:  # Keras sums, and the rule averages
+        return {"momentum_buffer": found["exp_avg"]._replace(factor=1 - optimizer.momentum)}
+    if kind == "Adafactor" and len(shape) > 1 and 0 not in shape:
+        return {
+            "row_var": Link(optimizer._r[index], shape=(*shape[:-1], 1)),
+            "col_var": Link(optimizer._c[index], shape=(*shape[:-2], 1, shape[-1])),
+        }
+    return found
+
+
+def links(optimizer: Any, indices: Mapping[str, int]) -> dict[str, dict[str, Link]]:
+    """Return the slots of some trainable variables, given their positions by name."""
+    kind = kind_of(optimizer)
+    assert kind is not None
+    return {name: _links(optimizer, kind, index) for name, index in indices.items()}
+
+
+def state_of(optimizer: Any, linked: Mapping[str, Mapping[str, Link]]) -> State:
+    """Return the core's state. Keras has one count, and so every parameter gets that."""
+    count = keras.ops.cast(optimizer.iterations, "int32")
+    slots = {n: {slot: link.read() for slot, link in x.items()} for n, x in linked.items()}
+    return pack(count, {name: Record(count, held) for name, held in slots.items()})
+
+
+class Named(Stepped):
+    """Goes before a class of Keras, which keeps its arguments, variables and configuration."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.update_step is not Stepped.update_step:
+            raise TypeError(
+                f"{cls.__name__} overrides update_step, which a step over all variables never "
+                "calls. Derive it from Keras's own class, or give an xo.Rule to wrap"
+            )
+        if cls.__module__ == "xpoptim.adapters.keras":
+            native = getattr(keras.optimizers, cls.__name__)
+            cls._native = Binder(partial(native.__init__, None), ValueError)
+            cls.__signature__ = cls._native.signature
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._native.arguments(
+            type(self).__name__, args, {k: kwargs[k] for k in kwargs if k != "decay"}
+        )
+        super().__init__(*args, **kwargs)
+        described(self, 0.0)  # for its checks
+
+    def add_variable(
+        self, shape: Shape, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> Variable:
+        # g² underflows in float16. The base class makes its own variables before it is `built`.
+        dtype = "float32" if dtype == "float16" and self.built else dtype
+        return super().add_variable(shape, initializer, dtype, *args, **kwargs)
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """Leave the decay to the rule, so that it shares the update's one pass and one rounding."""
+
+    def _optimizer(self, learning_rate: Any) -> Optimizer:
+        opt: Optimizer = described(self, learning_rate)
+        return opt
+
+    def _step(
+        self, stepper: Stepper, params: Sequence[Array], grads: Sequence[Array], mode: Mode
+    ) -> Sequence[Array]:
+        linked = links(self, dict(zip(stepper.names, self._memo.stepped, strict=True)))
+        params, state = stepper.step_state(params, grads, state_of(self, linked), mode)
+        results = {
+            id(link.variable): (link, state["slots"][name][slot])
+            for (name, held), grad in zip(linked.items(), grads, strict=True)
+            for slot, link in held.items()
+            if grad is not None
+        }
+        for link, value in results.values():
+            link.write(value)
+        return params

@@ -1,0 +1,200 @@
+"""The two kinds of transformation: one with optax's own state, and one for any optimizer."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from xpoptim._cache import Cache
+from xpoptim._host import Storage, bind, is_per_array, rules_of, slots_of, start
+from xpoptim._messages import parameter, type_name
+from xpoptim._model import Model
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import Rule
+from xpoptim._state import Record, pack, unpack
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, DType, Shape, State, Tree
+from xpoptim.adapters.optax import _state
+from xpoptim.like._masks import is_function
+
+_Arrays = dict[str, Array]
+_READS = Cache()
+_DTYPE_ARGUMENTS = ("mu_dtype", "accumulator_dtype", "dtype_momentum")
+
+
+def as_jax(tree: Tree) -> Tree:
+    """Convert the Python floats that optax allows, and the NumPy arrays that Flax restores."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, float | np.ndarray | np.floating) else x, tree
+    )
+
+
+def _operands(opt: Optimizer, updates: Tree, params: Tree) -> tuple[_Arrays, list[Array]]:
+    """Return the parameters by name, and their gradients."""
+    if params is None:
+        grads = Model.of(updates).by_name()
+        _check_blind(opt, grads)
+        return {name: jnp.zeros_like(grad) for name, grad in grads.items()}, list(grads.values())
+    model = Model.of(params)
+    return model.by_name(), model.gradients(updates)
+
+
+def _changes(
+    opt: Optimizer, params: _Arrays, grads: list[Array], state: State
+) -> tuple[_Arrays, State]:
+    """Return what to add to each parameter, which is zero where it rests, and the new state."""
+    arrays = list(params.values())
+    changes, state = bind(opt, list(params), arrays).step_state(arrays, grads, state, "delta")
+    return dict(zip(params, changes, strict=True)), state
+
+
+def _check_blind(opt: Optimizer, grads: _Arrays) -> None:
+    """Raise unless `opt` can do without the values of the parameters."""
+    rules = rules_of(opt, grads)
+    if rules is None:
+        raise ValueError(f"{type(opt).__name__} needs the parameters: pass them to update")
+    for name, rule in rules.items():
+        shape = grads[name].shape
+        if _READS.get((rule._template.key, shape), partial(_reads_parameter, rule, shape)):
+            raise ValueError(
+                f"{type(rule).__name__} reads the value of {parameter(name)}: "
+                "call update(updates, state, params)"
+            )
+
+
+def _probe(shape: Shape) -> Array:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)  # type: ignore[no-untyped-call]
+
+
+def _reads_parameter(rule: Rule, shape: Shape) -> bool:
+    def changes(param: Array, grad: Array, scalar: Array) -> Any:
+        unknown = rule._template.fill(itertools.repeat(scalar))
+        return _changes(unknown, {"": param}, [grad], unknown.init(grad))
+
+    jaxpr = jax.make_jaxpr(changes)(_probe(shape), _probe(shape), _probe(())).jaxpr
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][0]
+
+
+class Named:
+    """One of optax's optimizers. optax lays out the state, and the dialect's rule fills it."""
+
+    def __init__(self, dialect: Callable[..., Optimizer], arguments: Mapping[str, Any]) -> None:
+        self._dialect = dialect
+        self._arguments = {k: v for k, v in arguments.items() if k not in _DTYPE_ARGUMENTS}
+        self._masks = {k: v for k, v in arguments.items() if k.endswith("mask") and is_function(v)}
+        self._opt = dialect(**self._arguments)
+        home = optax.contrib if dialect.__name__ == "muon" else optax
+        self._native_init = getattr(home, dialect.__name__)(**arguments).init
+
+    def opt_for(self, tree: Tree) -> Optimizer:
+        """Return the optimizer, with each mask function called on the caller's own tree."""
+        masks = {key: function(tree) for key, function in self._masks.items()}
+        return self._dialect(**self._arguments | masks) if masks else self._opt
+
+    def init(self, params: Tree) -> Any:
+        return self._native_init(jax.tree.map(widened, params))
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        updates = as_jax(updates)
+        opt = self.opt_for(updates)
+        every, grads = _operands(opt, updates, as_jax(params))
+        weights = {
+            n: x for (n, x), grad in zip(every.items(), grads, strict=True) if grad is not None
+        }
+        held = _state.read(state, weights, rules_of(opt, weights) or {})
+        changes, held = _changes(opt, weights, [grad for grad in grads if grad is not None], held)
+        return flatten(updates).updated(changes), _state.write(state, held)
+
+
+def widened(x: Any) -> Any:
+    """In float16, g² underflows from g = 2e-4 down, and Adam then divides by zero."""
+    return x.astype("float32") if getattr(x, "dtype", None) == jnp.float16 else x
+
+
+class WrappedState(NamedTuple):
+    """The core's state, with trees where optax's tools expect them.
+
+    Attributes:
+        count: The number of steps.
+        counts: The number of updates of each leaf of the parameters, in order of name.
+        slots: For each slot, a tree like the parameters, with `MaskedNode` where one lacks it.
+    """
+
+    count: Array
+    counts: Array
+    slots: dict[str, Tree]
+
+    def unpacked(self, tree: Tree) -> State:
+        """Return the core's state for the parameters, or the gradients, in `tree`."""
+        slots: dict[str, _Arrays] = {name: {} for name in flatten(tree).names}
+        for slot, arrays in self.slots.items():
+            for name, x in flatten(arrays).by_name().items():
+                if x is not None:
+                    slots.setdefault(name, {})[slot] = x
+        return dict(as_jax({"step": self.count, "slots": slots, "counts": self.counts}))
+
+
+class Wrapped:
+    """Any optimizer. A whole-model method keeps its own state, in place of a `WrappedState`."""
+
+    def __init__(self, opt: Optimizer, state: State | None, state_dtype: DType) -> None:
+        self._opt = opt
+        self._start = state
+        self._state_dtype = state_dtype
+
+    def opt_for(self, tree: Tree) -> Optimizer:
+        return self._opt
+
+    def init(self, params: Tree) -> Any:
+        params = as_jax(params)
+        model, storage = Model.of(params), Storage(self._state_dtype, compensate=False)
+        stepper = bind(self._opt, model.names, model.params, storage=storage)
+        state = stepper.export(start(stepper, model.params, self._start if model.names else None))
+        if not is_per_array(self._opt):
+            return state
+        step, records = unpack(state) if self._start else (0, {})
+        records = {name: records.get(name, Record(0, {})) for name in model.tree.names}
+        slots = {}
+        for slot in sorted(set(self._usual_slots()).union(*state["slots"].values())):
+            held = (state["slots"].get(name, {}) for name in model.tree.names)
+            slots[slot] = model.tree.rebuild([x.get(slot, optax.MaskedNode()) for x in held])
+        counters = pack(step, records)
+        return WrappedState(jnp.asarray(counters["step"]), jnp.asarray(counters["counts"]), slots)
+
+    def _usual_slots(self) -> list[str]:
+        """List slots whatever the model: `tree_map_params` finds them by an `init` on nothing."""
+        found: list[str] = []
+        rules = {rule._template.key: rule for rule in self._opt._walk() if isinstance(rule, Rule)}
+        for rule, shape in itertools.product(rules.values(), [(1024,), (1024, 1024)]):
+            with suppress(ValueError, TypeError):  # a rule may refuse the shape
+                jax.eval_shape(
+                    lambda x, r=rule: found.extend(slots_of(r, "", x).slots), _probe(shape)
+                )
+        return found
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        opt, updates, params = self._opt, as_jax(updates), as_jax(params)
+        if is_per_array(opt) and not isinstance(state, WrappedState):
+            raise TypeError(f"state must be what init returned, found {type_name(state)}")
+        held = state.unpacked(updates if params is None else params) if is_per_array(opt) else state
+        changes, held = _changes(opt, *_operands(opt, updates, params), held)
+        if is_per_array(opt):
+            slots = {
+                slot: flatten(tree).updated(
+                    {n: x[slot] for n, x in held["slots"].items() if slot in x}
+                )
+                for slot, tree in state.slots.items()
+            }
+            held = WrappedState(held["step"], held["counts"], slots)
+        return flatten(updates).updated(changes), held

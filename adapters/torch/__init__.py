@@ -1,0 +1,222 @@
+"""Real `torch.optim.Optimizer`s, on fused kernels.
+
+`import xpoptim.adapters.torch as optim` replaces `import torch.optim as optim`. The classes take
+torch's arguments, and also `state_dtype` and `compensate`, as in `Optimizer.init`. A name that is
+not defined here, such as `lr_scheduler` or `LBFGS`, is torch's own.
+
+>>> import torch, xpoptim.adapters.torch as optim
+>>> w = torch.ones(2, requires_grad=True)
+>>> optimizer = optim.Adam([w], lr=0.1)
+>>> (w[0] - w[1]).backward()
+>>> optimizer.step()
+>>> w.detach()
+tensor([0.9000, 1.1000])
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+import xpoptim as xo
+from xpoptim._host import Storage, is_per_array, require_optimizer
+from xpoptim._messages import parameter, type_name
+from xpoptim._typing import State
+from xpoptim.adapters.torch import _adopt, _extra
+from xpoptim.adapters.torch._named import Named
+from xpoptim.adapters.torch._optimizer import ByGroup, Group
+from xpoptim.adapters.torch._wrap import WholeModel, Wrapped
+from xpoptim.like import torch as _like
+
+__all__ = [
+    "ASGD",
+    "FTRL",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "adopt",
+    "wrap",
+]
+
+
+class SGD(Named, dialect=_like.SGD):
+    """A drop-in for `torch.optim.SGD`."""
+
+    _counted = False
+
+    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+        # Only torch's constructor objects to these. A group or a scheduler may set them later.
+        rule = super()._rule_of(group | {"nesterov": False}, names)
+        return rule.replace(nesterov=True) if group["nesterov"] else rule
+
+
+class Adam(Named, dialect=_like.Adam):
+    """A drop-in for `torch.optim.Adam`."""
+
+
+class AdamW(Adam, dialect=_like.AdamW):
+    """A drop-in for `torch.optim.AdamW`."""
+
+    def _implied(self) -> Group:
+        return {"decoupled_weight_decay": True}
+
+
+class NAdam(Named, dialect=_like.NAdam):
+    """A drop-in for `torch.optim.NAdam`."""
+
+
+class Adamax(Named, dialect=_like.Adamax):
+    """A drop-in for `torch.optim.Adamax`."""
+
+
+class RAdam(Named, dialect=_like.RAdam):
+    """A drop-in for `torch.optim.RAdam`."""
+
+
+class Adagrad(Named, dialect=_like.Adagrad):
+    """A drop-in for `torch.optim.Adagrad`."""
+
+    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+        key = "initial_accumulator_value"  # torch reads the constructor's, and never a group's
+        return super()._rule_of(group | {key: self.defaults[key]}, names)
+
+
+class Adadelta(Named, dialect=_like.Adadelta):
+    """A drop-in for `torch.optim.Adadelta`."""
+
+
+class RMSprop(Named, dialect=_like.RMSprop):
+    """A drop-in for `torch.optim.RMSprop`."""
+
+
+class Rprop(Named, dialect=_like.Rprop):
+    """A drop-in for `torch.optim.Rprop`."""
+
+
+class ASGD(Named, dialect=_like.ASGD):
+    """A drop-in for `torch.optim.ASGD`."""
+
+
+class Adafactor(Named, dialect=_like.Adafactor):
+    """A drop-in for `torch.optim.Adafactor`."""
+
+
+class Muon(Named, dialect=_like.Muon):
+    """A drop-in for `torch.optim.Muon`, which iterates in float32 where torch uses bfloat16."""
+
+    _counted = False
+
+    def _check(self, group: Group, names: Sequence[str]) -> None:
+        super()._check(group, names)
+        for name, param in zip(names, group["params"], strict=True):
+            if param.ndim != 2:
+                raise ValueError(
+                    f"Muon takes only matrices, but {parameter(name)} has shape "
+                    f"{tuple(param.shape)}: give it to another optimizer"
+                )
+
+
+class LAMB(Named, dialect=_extra.lamb):
+    """`xo.LAMB`, with its arguments in torch's style."""
+
+
+class LARS(Named, dialect=_extra.lars):
+    """`xo.LARS`, with its arguments in torch's style."""
+
+
+class FTRL(Named, dialect=_extra.ftrl):
+    """`xo.FTRL`, with its arguments in torch's style."""
+
+
+class Lion(Named, dialect=_extra.lion):
+    """`xo.Lion`, with its arguments in torch's style."""
+
+
+def wrap(
+    opt: xo.Optimizer,
+    params: ParamsT | Mapping[str, Tensor],
+    *,
+    state: State | None = None,
+    state_dtype: Any = None,
+    compensate: bool = True,
+) -> torch.optim.Optimizer:
+    """Return `opt` as a torch optimizer.
+
+    Its numeric hyperparameters are keys of the parameter groups, with `beta1` and `beta2` as
+    `betas`, so torch's schedulers drive them. Changing one that has its own schedule raises. A
+    group is split where `xo.Groups` gives its parameters different rules.
+
+    Args:
+        opt: Any optimizer: a rule, a dialect's, your own.
+        params: `model.parameters()`, `model.named_parameters()`, a dict by name, or groups.
+        state: A state of `opt` to go on from, of any backend. It is copied.
+        state_dtype: As in `Optimizer.init`.
+        compensate: As in `Optimizer.init`.
+
+    >>> import torch, xpoptim as xo
+    >>> wrap(xo.Lion(3e-4), [torch.ones(2, requires_grad=True)]).defaults
+    {'lr': 0.0003, 'weight_decay': 0.001, 'betas': (0.9, 0.99)}
+    """
+    require_optimizer(opt)
+    listed = params.items() if isinstance(params, Mapping) else params
+    storage = Storage(state_dtype, compensate)
+    optimizer = (
+        Wrapped(opt, listed, storage) if is_per_array(opt) else WholeModel(opt, listed, storage)
+    )
+    if state is not None:
+        optimizer.resume(state)
+    return optimizer
+
+
+def adopt(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, *, step: int | None = None
+) -> tuple[xo.Optimizer, dict[str, Tensor], State]:
+    """Return `(opt, params, state)` that go on exactly where `optimizer` is, or raise.
+
+    `params` holds the model's own parameters by name, and `state` is a copy. A parameter that the
+    optimizer does not have, or that needs no gradient, is frozen in `opt`.
+
+    Args:
+        model: The module that names the parameters.
+        optimizer: One of torch's own, or of this module.
+        step: The number of completed steps, from which a schedule will go on. The default is the
+            largest count of updates. torch's SGD and Muon keep none.
+
+    >>> import torch
+    >>> model = torch.nn.Linear(2, 1)
+    >>> opt, params, state = adopt(model, torch.optim.AdamW(model.parameters(), lr=0.1))
+    >>> opt, list(params)
+    (AdamW(lr=0.1), ['weight', 'bias'])
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"adopt takes a torch.nn.Module first, found {type_name(model)}")
+    kind = type(optimizer)
+    if kind.__name__ in _like.__all__ and kind is getattr(torch.optim, kind.__name__, None):
+        optimizer = _adopt.twin(optimizer, globals()[kind.__name__])
+    elif kind is not Wrapped and not (issubclass(kind, Named) and kind.__module__ == __name__):
+        raise TypeError(
+            f"cannot adopt {type_name(optimizer)}, whose step is unknown: expected one of "
+            f"{', '.join(_like.__all__)} from torch.optim, or an optimizer of this module"
+        )
+    assert isinstance(optimizer, ByGroup)
+    return _adopt.export(model, optimizer, step)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(torch.optim, name):
+        raise AttributeError(f"neither {__name__} nor torch.optim has the name {name!r}")
+    return getattr(torch.optim, name)

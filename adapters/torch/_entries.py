@@ -1,0 +1,156 @@
+"""The entries of `optimizer.state`, one dict per parameter: making, checking and copying them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpoptim._backends import backend_of, moved, spec_of
+from xpoptim._host import slots_of
+from xpoptim._messages import parameter
+from xpoptim._rule import Rule
+from xpoptim._rules.adafactor import Adafactor
+from xpoptim._rules.muon import Muon
+from xpoptim._rules.sgd import SGD
+from xpoptim._state import Record, Schema, Storage, as_count, fit
+
+Entry = dict[str, Any]
+"""What `optimizer.state` holds for one parameter."""
+
+RESIDUAL = "rounding_residual"
+_OWN_KEYS = ("step", RESIDUAL)
+EXACT_IN_FLOAT32 = 2**24
+
+
+class Member(NamedTuple):
+    """A parameter in its place. `name` is unique, and `rule` is None if it is frozen."""
+
+    name: str
+    param: Tensor
+    rule: Rule | None
+
+
+def as_real(x: Any) -> Any:
+    """View a complex tensor as pairs of reals, which is how torch's optimizers treat it."""
+    is_complex = isinstance(x, Tensor) and x.is_complex()
+    return torch.view_as_real(x.detach().resolve_conj()) if is_complex else x
+
+
+def key_of(slot: str) -> str:
+    return f"{slot}_slot" if slot in _OWN_KEYS else slot
+
+
+def entry_of(record: Record, param: Tensor) -> Entry:
+    """Return a record's tensors under torch's keys."""
+    entry = {key_of(slot): x for slot, x in record.slots.items()}
+    entry |= {} if record.residual is None else {RESIDUAL: record.residual}
+    for key, x in entry.items() if param.is_complex() else ():
+        if x.shape == (*param.shape, 2) and x.dtype is param.dtype.to_real():
+            entry[key] = torch.view_as_complex(x)
+    return entry
+
+
+def _schema(member: Member) -> Schema:
+    name, param, rule = member
+    assert rule is not None
+    if param.is_complex() and any(isinstance(r, Adafactor | Muon) for r in rule._walk()):
+        raise TypeError(
+            f"{parameter(name)} is complex, but {type(rule).__name__} needs the rows and columns "
+            "of a real matrix"
+        )
+    return slots_of(rule, name, as_real(param))
+
+
+def _is_optional(slot: str, member: Member) -> bool:
+    """Tell whether `slot` belongs to a term, such as momentum, that may have been off so far."""
+    assert member.rule is not None
+    fields = (pair for rule in member.rule._walk() for pair in rule._fields.items())
+    for term in {key for key, field in fields if field.optional}:
+        try:
+            if slot not in _schema(member._replace(rule=member.rule.replace(**{term: None}))).slots:
+                return True
+        except (TypeError, ValueError):  # the rule cannot do without this term
+            continue
+    return False
+
+
+def record_of(
+    member: Member,
+    entry: Mapping[str, Any],
+    counted: bool,
+    may_keep: Callable[[str], bool] | None = None,
+) -> Record:
+    """Check an entry against its rule, and return what it has of the rule's record.
+
+    Args:
+        may_keep: Given if the entry comes from elsewhere: whether it may have this other key.
+    """
+    name, _, rule = member
+    wanted = _schema(member)
+    slot_of = {key_of(slot): slot for slot in wanted.slots}
+    held = {slot_of.get(k, k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
+    started = not held.keys().isdisjoint(wanted.slots)
+    if counted and "step" in entry:
+        count = as_count(entry["step"], f"the 'step' of {parameter(name)}")
+    elif not started or isinstance(rule, SGD) or (isinstance(rule, Muon) and not rule.debias):
+        count = int(started)  # all that these two need to know
+    else:
+        raise ValueError(f"the state of {parameter(name)} has no 'step', which {wanted.rule} needs")
+    is_suspect = may_keep is not None and not held.keys() <= wanted.slots.keys()
+    return fit(
+        wanted,
+        name,
+        Record(count, held, entry.get(RESIDUAL)).map(as_real),
+        may_lack=lambda slot: not is_suspect and (not count or _is_optional(slot, member)),
+        may_keep=may_keep or (lambda slot: True),
+    )
+
+
+def count_dtype(largest: int) -> type[np.floating[Any]]:
+    """Return torch's dtype for a "step", unless that would round it."""
+    wide = largest >= EXACT_IN_FLOAT32 or torch.get_default_dtype() is torch.float64
+    return np.float64 if wide else np.float32
+
+
+def admitted(
+    member: Member,
+    saved: Mapping[str, Any],
+    storage: Storage,
+    counted: bool,
+    may_keep: Callable[[str], bool],
+) -> Entry:
+    """Check a saved entry, and return a copy that shares no memory with it and loses no digit."""
+    entry, param = {key: value for key, value in saved.items() if value is not None}, member.param
+    slots: dict[str, Any] = {}
+    if member.rule is not None and entry:
+        slots = {key_of(slot): spec for slot, spec in _schema(member).slots.items()}
+        for key, (dtype, shape) in slots.items():
+            # Older versions of torch saved NAdam's and ASGD's scalars as Python numbers.
+            if not shape and isinstance(entry.get(key), float | int):
+                entry[key] = torch.tensor(entry[key], dtype=getattr(torch, dtype))
+            elif isinstance(entry.get(key), Tensor):
+                entry[key] = entry[key].to_dense()  # torch's SGD keeps sparse buffers
+        count = record_of(member, entry, counted, may_keep).updates
+        entry["step"] = torch.from_numpy(np.array(count, count_dtype(count)))
+        if not counted:
+            del entry["step"]
+    for key, x in entry.items():
+        if key in (*slots, RESIDUAL) and backend_of(x) is not None:
+            dtype = storage.loaded_dtype(as_real(param), spec_of(x)) if key in slots else None
+            entry[key] = moved(x, param, f"{key!r} of {parameter(member.name)}", dtype)
+        else:
+            entry[key] = copied(x, None if key == "step" else param.device)
+    return entry
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    """Copy a nest of containers and tensors. Anything else in it is kept as it is."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device or value.device, copy=True)
+    if isinstance(value, dict):
+        return {key: copied(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied(item, device) for item in value)
+    return value

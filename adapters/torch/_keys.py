@@ -1,0 +1,108 @@
+"""An optimizer's hyperparameters as the keys of a parameter group, and back."""
+
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from xpoptim._fields import Field
+from xpoptim._optimizer import Optimizer, hashable, map_rules
+from xpoptim.adapters.torch._optimizer import Group, unboxed
+from xpoptim.like.torch import _split
+
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+_BETAS = ("beta1", "beta2")
+_OTHER_PAIRS = {
+    "etas": ("eta_minus", "eta_plus"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+    "eps": ("eps1", "eps2"),
+}
+
+
+def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
+    """Return each field with its value. In a wrapper, the innermost that is switched on counts."""
+    found: dict[str, tuple[Field, Any]] = {}
+    for member in opt._walk():
+        for key, field in member._fields.items():
+            if key not in found or not field.is_off(vars(member)[key]):
+                found[key] = field, vars(member)[key]
+    return found
+
+
+def _at(field: Field, value: Any, calls: int) -> Any:
+    return field.at(value, calls) if field.is_schedule(value) else value
+
+
+def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
+    """Return the keys for `opt` after `calls` steps: its scalars but None, and those in `also`."""
+    group = {
+        key: _at(field, value, calls)
+        for key, (field, value) in _fields(opt).items()
+        if key in also or (field.interval is not None and value is not None)
+    }
+    if all(key in group for key in _BETAS):
+        group["betas"] = tuple(map(group.pop, _BETAS))
+    return group
+
+
+def unpaired(opt: Optimizer | None, group: Group) -> Group:
+    """Return `group` with the pairs of torch's Rprop and Adafactor under the names of `opt`."""
+    fields = {} if opt is None else _fields(opt)
+    for key, halves in _OTHER_PAIRS.items():
+        if key not in fields and halves[0] in fields and type(group.get(key)) in (tuple, list):
+            group = group | _split(f"{type(opt).__name__}: {key}", group[key], *halves)
+            del group[key]
+    return group
+
+
+def scheduled(opt: Optimizer, group: Group, calls: int) -> Group:
+    """Return new values for those keys of `group` that follow a schedule."""
+    values = {
+        key: _at(field, value, calls)
+        for key, (field, value) in _fields(opt).items()
+        if field.is_schedule(value)
+    }
+    if "betas" in group and not values.keys().isdisjoint(_BETAS):
+        values["betas"] = tuple(map(values.pop, _BETAS, group["betas"]))
+    return values
+
+
+def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, Any]) -> _Optimizer:
+    """Return `opt` with the values that `group` has for its fields."""
+    name, fields = type(opt).__name__, _fields(opt)
+    given = {key: unboxed(group[key]) for key in fields if key in group}
+    if "betas" in group and all(key in fields for key in _BETAS):
+        betas = unboxed(group["betas"])
+        if type(betas) is not tuple or len(betas) != 2:
+            raise ValueError(f"{name}: betas must be a pair, found {betas!r}")
+        given = dict(zip(_BETAS, betas, strict=True)) | given
+    # Trainers put this key into the groups of whatever optimizer they are given.
+    if group.get("weight_decay") and "weight_decay" not in (*fields, *defaults):
+        raise ValueError(f"a group has weight_decay={group['weight_decay']}, but {name} has none")
+
+    changes = {}
+    for key, new in given.items():
+        field, old = fields[key]
+        if field.is_schedule(old):
+            if new != (due := _at(field, old, calls)):
+                raise ValueError(
+                    f"{name}: {key} follows its own schedule, which gives {due}, but its group "
+                    f"has {new}. Use either that schedule or one of torch's schedulers"
+                )
+        elif field.is_schedule(new):
+            raise TypeError(f"{name}: a group's {key} must be a number: put schedules in the rule")
+        elif new is not old and (isinstance(new, Tensor) or hashable(new) != hashable(old)):
+            changes[key] = new
+    return _replaced(opt, changes) if changes else opt
+
+
+def _replaced(opt: _Optimizer, changes: dict[str, Any]) -> _Optimizer:
+    """Like `replace`, but a term that one layer of a wrapper has does not start in another."""
+    takers = {}
+    for key in changes:
+        holders = [layer for layer in opt._walk() if key in layer._fields]
+        on = [layer for layer in holders if not layer._fields[key].is_off(vars(layer)[key])]
+        takers[key] = set(map(id, on or holders[:1]))
+    return map_rules(
+        opt, lambda layer: {k: v for k, v in changes.items() if id(layer) in takers[k]}
+    )

@@ -1,0 +1,285 @@
+"""The `xp` that a rule gets when it runs on real arrays.
+
+It is the library's own namespace, except that scalars keep their promises on every library:
+arithmetic among them is done in float64 on the host, so `1 - beta` loses nothing, and they take
+the dtype and device of whatever array they meet.
+"""
+
+import numbers
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, Protocol
+
+import array_api_compat.numpy
+import numpy as np
+
+from xpoptim._backends import Backend, backend_of
+from xpoptim._dtypes import FLOATS
+from xpoptim._ir.graph import ELEMENTWISE
+from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand
+from xpoptim._ir.trace import UntraceableError
+from xpoptim._typing import Array, DType
+
+_POINTWISE = ELEMENTWISE | SPELLED_AS_OPERATOR.keys() - {"matmul"}
+_POINTWISE |= {"clip", "square", "reciprocal", "isnan", "isinf", "isfinite"}
+_CREATORS = {"zeros", "ones", "empty", "eye", "linspace"}
+
+
+class Host(Protocol):
+    """Where arithmetic among scalars happens."""
+
+    xp: Any
+
+    def number(self, value: Any) -> Any:
+        """Return a Python number as a value of `xp`."""
+
+    def operand(self, value: Any, dtype: DType) -> Any:
+        """Return a value of `xp` as a Python number, or as a 0-d array of the library."""
+
+
+class Immediate:
+    """Computes with NumPy's float64 scalars, on the spot."""
+
+    xp = array_api_compat.numpy
+
+    def number(self, value: Any) -> Any:
+        return np.bool_(value) if isinstance(value, bool | np.bool_) else np.float64(value)
+
+    def operand(self, value: Any, dtype: DType) -> Any:
+        return value.item()
+
+
+class _StandIn(Operand):
+    __slots__ = ("value", "xp")
+
+    def __init__(self, xp: "EagerNamespace", value: Any) -> None:
+        self.xp = xp
+        self.value = value
+
+    def operate(self, function: str, *operands: Any) -> Any:
+        return self.xp.operate(function, *operands)
+
+    def __array_namespace__(self, api_version: str | None = None) -> "EagerNamespace":
+        return self.xp
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+
+class Number(_StandIn):
+    """A scalar on the host, which behaves as a 0-d array that never widens another."""
+
+    __slots__ = ()
+    shape = ()
+    ndim = 0
+    size = 1
+
+    @property
+    def dtype(self) -> DType:
+        return self.xp.dtype("bool") if self.value.dtype == "bool" else self.xp.working
+
+    @property
+    def device(self) -> Any:
+        return self.xp.backend.device(self.xp.like)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """Serve NumPy's own operators, which come here when a Number is on their right."""
+        name = {"power": "pow"}.get(ufunc.__name__, ufunc.__name__)
+        is_operator = method == "__call__" and not options and name in SPELLED_AS_OPERATOR
+        if is_operator and all(isinstance(x, Number | np.float64) for x in inputs):
+            return self.xp.operate(name, *inputs)
+        return getattr(ufunc, method)(*map(self.xp.operand, inputs), **options)
+
+
+class Boxed(_StandIn):
+    """An array whose own operators might refuse a `Number` rather than defer to it."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self.value, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if callable(attribute) and backend_of(attribute) is None:
+            return partial(self.xp.call, name, attribute)
+        return self.xp.wrap(attribute)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.xp.wrap(self.value[self.xp.operand(key)])
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        self.value[self.xp.operand(key)] = self.xp.operand(item)
+
+
+class EagerNamespace:
+    """The namespace for arrays beside `like`, computed in the dtype named `working`."""
+
+    def __init__(self, backend: Backend, like: Array, working: str, host: Host | None = None):
+        self.backend = backend
+        self.like = like
+        self.working = backend.dtype(working)
+        self._host = host or Immediate()
+
+    def __getattr__(self, name: str) -> Any:
+        return self.lookup(self.backend.xp, name)
+
+    def lookup(self, module: Any, name: str) -> Any:
+        found = self.backend.overrides.get(name) or getattr(module, name)
+        if name == "vector_norm":
+            return partial(self._vector_norm, found)
+        if isinstance(found, ModuleType):
+            return _Extension(self, found)
+        is_function = callable(found) and not isinstance(found, type)
+        return partial(self.call, name, found) if is_function else found
+
+    # Between the rule's values and the library's
+
+    def number(self, value: Any) -> Any:
+        """Return a scalar, given as a number or as a 0-d array of this library, for a rule."""
+        if isinstance(value, numbers.Real | np.bool_):
+            return Number(self, self._host.number(value))
+        return self.wrap(self.backend.astype(self.backend.beside(value, self.like), self.working))
+
+    def wrap(self, x: Any) -> Any:
+        if self.backend.defers:
+            return x
+        if isinstance(x, tuple | list):
+            items = [self.wrap(item) for item in x]
+            return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+        return x if backend_of(x) is None else Boxed(self, x)
+
+    def operand(self, x: Any) -> Any:
+        """Return `x` as the library's operators take it."""
+        if isinstance(x, Number):
+            return self._host.operand(x.value, self.working)
+        if type(x) in (tuple, list):
+            return type(x)(map(self.operand, x))
+        return x.value if isinstance(x, Boxed) else x
+
+    def array(self, x: Any, dtype: DType = None) -> Array:
+        """Return `x` as an array of the library. A number takes `dtype`, or the working one."""
+        x = self.operand(x)
+        if type(x) not in (bool, int, float):
+            return x
+        dtype = self.dtype("bool") if type(x) is bool else dtype or self.working
+        return self.backend.xp.full((), x, dtype=dtype, **self.backend.at(self.like))
+
+    def _argument(self, x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(self._argument, x))
+        return self.array(x) if isinstance(x, _StandIn) else x
+
+    # Calls
+
+    def _on_host(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Number | None:
+        given = (*args, *options.values())
+        if not all(x is None or isinstance(x, Number | int | float) for x in given):
+            return None
+
+        def value(x: Any) -> Any:
+            return x if x is None else (x if isinstance(x, Number) else self.number(x)).value
+
+        try:
+            function = SPELLED_AS_OPERATOR.get(name) or getattr(self._host.xp, name)
+            return Number(
+                self, function(*map(value, args), **{k: value(options[k]) for k in options})
+            )
+        except UntraceableError:
+            return None
+
+    def operate(self, name: str, *operands: Any) -> Any:
+        if (number := self._on_host(name, operands, {})) is not None:
+            return number
+        return self.wrap(SPELLED_AS_OPERATOR[name](*map(self.operand, operands)))
+
+    def call(self, name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        convert = self._argument
+        if name in _POINTWISE:
+            if (number := self._on_host(name, args, options)) is not None:
+                return number
+            # Libraries disagree on which functions take Python numbers, and on what comes out.
+            arrays = (x for x in args if not isinstance(x, Number) and hasattr(x, "dtype"))
+            dtype = next((x.dtype for x in arrays if self.dtype_name(x) != "bool"), self.working)
+            if self.backend.name_of(dtype) in FLOATS:
+                convert = partial(self.array, dtype=dtype)
+        elif name in _CREATORS:
+            options = self._placed(options)
+        elif name == "arange":
+            options = self.backend.at(self.like) | options
+        return self.wrap(function(*map(convert, args), **{k: convert(options[k]) for k in options}))
+
+    def _placed(self, options: dict[str, Any]) -> dict[str, Any]:
+        given = {key: value for key, value in options.items() if value is not None}
+        return {"dtype": self.working} | self.backend.at(self.like) | given
+
+    # What the engine asks of each of its namespaces
+
+    def dtype(self, name: str) -> DType:
+        return self.backend.dtype(name)
+
+    def dtype_name(self, x: Any) -> str:
+        return self.backend.name_of(x.dtype)
+
+    def hand_over(self, x: Any) -> Any:
+        return self.wrap(self.backend.argument(self.array(x)))
+
+    def pin(self, x: Any) -> Any:
+        return self.wrap(self.backend.pin(self.array(x)))
+
+    # Functions that need more than their arguments converted
+
+    def astype(self, x: Any, dtype: DType, *, copy: bool = False) -> Any:
+        if isinstance(x, Number) and x.dtype == dtype:
+            return x
+        cast = self.backend.astype(self.array(x), dtype)
+        return self.wrap(self.backend.copy(cast) if copy else cast)
+
+    def asarray(self, x: Any, **options: Any) -> Any:
+        if isinstance(x, float | Number) or (hasattr(x, "dtype") and not isinstance(x, np.ndarray)):
+            x = self.number(x) if isinstance(x, float) else x
+            dtype = x.dtype if options.get("dtype") is None else options["dtype"]
+            return self.astype(x, dtype, copy=bool(options.get("copy")))
+        if np.asarray(x).dtype.kind != "f" or isinstance(x, np.ndarray):
+            return self.wrap(self.backend.xp.asarray(x, **self.backend.at(self.like) | options))
+        return self.wrap(self.backend.xp.asarray(x, **self._placed(options)))
+
+    def full(self, shape: Any, fill_value: Any, **options: Any) -> Any:
+        if type(fill_value) in (bool, int) and options.get("dtype") is None:
+            options["dtype"] = self.dtype("bool" if type(fill_value) is bool else "int32")
+        return self.full_like(self.zeros(shape, **options), fill_value)
+
+    def full_like(self, x: Any, fill_value: Any, **options: Any) -> Any:
+        xp, x, fill = self.backend.xp, self.array(x), self.operand(fill_value)
+        if isinstance(fill, int | float):
+            return self.wrap(xp.full_like(x, fill, **options))
+        zeros = xp.zeros_like(x, **options)
+        return self.wrap(self.backend.astype(zeros + fill, zeros.dtype))
+
+    def _vector_norm(
+        self, native: Callable[..., Any], x: Any, *, ord: float = 2, **axes: Any
+    ) -> Any:
+        if ord != 2:
+            return self.call("vector_norm", native, x, ord=ord, **axes)
+        return self.sqrt(self.sum(x * x, **axes))  # torch's own is 3% off at 50M float32 elements
+
+
+class _Extension:
+    """`xp.linalg` or `xp.fft`."""
+
+    def __init__(self, xp: EagerNamespace, module: ModuleType) -> None:
+        self._xp = xp
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return self._xp.lookup(self._module, name)

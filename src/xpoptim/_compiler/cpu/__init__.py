@@ -1,1 +1,0 @@
-"""The CPU lowering: LLVM IR for raw buffers, compiled with llvmlite."""

@@ -1,0 +1,210 @@
+"""The adapters' one door: any optimizer as a `Stepper`, and what a host may ask about its rules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xpoptim._backends import backend_of, moved, require_array, spec_of
+from xpoptim._dtypes import FLOATS
+from xpoptim._messages import parameter, type_name
+from xpoptim._optimizer import Optimizer
+from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
+from xpoptim._state import Record, Schema, Storage, completed, pack, schema, unpack
+from xpoptim._stepper import Arrays, RuleStepper, StateKey, Stepper, Then
+from xpoptim._targets.job import Mode
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, DType, State
+
+__all__ = ["Mode", "Stepper", "Storage", "is_per_array"]
+
+
+def require_optimizer(opt: Any) -> Optimizer:
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"expected an xo.Optimizer, found {type_name(opt)}")
+    return opt
+
+
+def bind(
+    opt: Optimizer,
+    names: Sequence[str] | None,
+    params: Arrays,
+    *,
+    rules: Sequence[Rule | None] | None = None,
+    storage: Storage = Storage(),  # noqa: B008
+    aliases: Sequence[str] | None = None,
+    host_counts: bool = False,
+) -> Stepper:
+    """Choose how `opt` steps these parameters: in the engine, or by a step of its own.
+
+    Args:
+        names: One for each parameter, all different. Without them, parameters go by position.
+        params: Only what a selector may look at matters. One that is None gets no rule.
+        rules: The rule of each parameter, in place of those that `opt` gives.
+        aliases: The names by which `opt` chooses, if those are not all different.
+        host_counts: Keep the counters in NumPy arrays, wherever the parameters are.
+    """
+    known = list(map(str, range(len(params)))) if names is None else names
+    stepper: Stepper
+    if is_per_array(opt):
+        stepper = RuleStepper(known, storage, aliases, host_counts)
+    else:
+        stepper = _OwnStepper(known, storage, as_list=names is None)
+    stepper.assign(opt, params, rules)
+    return stepper
+
+
+def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, Rule] | None:
+    """Return the rule of each parameter that is not frozen, or None for a whole-model method."""
+    if not is_made_of_rules(opt):
+        return None
+    rules = opt._assign(tuple(params), list(params.values()))
+    return {name: rule for name, rule in zip(params, rules, strict=True) if rule is not None}
+
+
+def slots_of(rule: Rule, name: str, param: Array, step: int = 0) -> Schema:
+    """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
+    return schema(rule._template.at(step), name, param)
+
+
+def record_for(
+    rule: Rule, name: str, param: Array, storage: Storage, old: Record | None = None
+) -> Record:
+    """Return the record that `rule` needs: what `old` has of that, and the rest new."""
+    return completed(rule._template.at(0), name, param, storage, old)
+
+
+def routes(
+    opt: PerArray, params: Mapping[str, Array], grads: Arrays, state: State, mode: Mode
+) -> dict[str, tuple[str, str]]:
+    """Return the path that each parameter's rule would take, and why. No step is taken."""
+    arrays = list(params.values())
+    stepper = opt._stepper(list(params), arrays)
+    return stepper.routes(arrays, grads, stepper.borrow(state), mode)
+
+
+def start(stepper: Stepper, params: Arrays, state: State | None) -> list[Array]:
+    """Return the arrays of a new state, or of a copy of `state`, which must fit as a whole."""
+    if state is None:
+        return stepper.init(params)
+    state = stepper.export(arrays := stepper.load(state, params))
+    for name, residual in state.get("residuals", {}).items():
+        if not stepper.storage.compensate and bool((residual != 0).any()):
+            raise ValueError(
+                f"the state carries rounding error for {parameter(name)}, which this "
+                "optimizer cannot add back. To go on without it, delete state['residuals']."
+            )
+    return stepper.init(params, state, recycle=True) if isinstance(stepper, RuleStepper) else arrays
+
+
+def carried(opt: Optimizer, params: Mapping[str, Array], state: State) -> State:
+    """Return a copy of what `state` holds for `params`, in their library."""
+    arrays = list(params.values())
+    stepper = bind(opt, list(params), arrays)
+    return stepper.export(stepper.load(state, arrays))
+
+
+def renamed(opt: Optimizer, state: State, names: Mapping[str, str]) -> State:
+    """Return the share of a state that belongs to some parameters, under their new names."""
+    if is_made_of_rules(opt):
+        step, records = unpack(state, wait=True)
+        return pack(step, {new: records[old] for old, new in names.items() if old in records})
+
+    def rename(node: Any) -> Any:  # any dict whose keys are all names is taken to be by parameter
+        if not isinstance(node, dict):
+            return node
+        if node.keys() <= names.keys():
+            return {names[key]: child for key, child in node.items()}
+        return {key: rename(child) for key, child in node.items()}
+
+    return dict(rename(state))
+
+
+class _OwnStepper(Stepper):
+    """Calls an optimizer's own `init` and `step`. Its state is any tree."""
+
+    def __init__(self, names: Sequence[str], storage: Storage, as_list: bool) -> None:
+        super().__init__(names, storage)
+        self._as_list = as_list
+        self._skeleton = flatten({})
+
+    @property
+    def keys(self) -> list[StateKey]:
+        return [(name,) for name in self._skeleton.names]
+
+    def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
+        self._opt: Optimizer = opt
+
+    def _tree(self, items: Arrays) -> Any:
+        return list(items) if self._as_list else dict(zip(self.names, items, strict=True))
+
+    def init(
+        self, params: Arrays, state: State | None = None, *, recycle: bool = False
+    ) -> list[Array]:
+        options: dict[str, DType] = {} if state is None else {"state": state}
+        if self.storage.state_dtype is not None:  # a user's `init` need not take what is not asked
+            options["state_dtype"] = self.storage.state_dtype
+        if not self.storage.compensate:
+            options["compensate"] = False
+        return self.borrow(self._opt.init(self._tree(params), **options))
+
+    def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
+        if is_made_of_rules(self._opt):
+            by_rules = self._opt._stepper(self.names, params, self.storage)
+            return self.borrow(by_rules.export(by_rules.load(state, params, convert=convert)))
+        if convert:
+            fresh = self.init(params)
+            saved = flatten(state).by_name()
+            if odd := saved.keys() ^ set(self._skeleton.names):
+                raise ValueError(f"the state is another model's or optimizer's: see {min(odd)!r}")
+            return list(
+                map(_converted, self._skeleton.names, map(saved.get, self._skeleton.names), fresh)
+            )
+        pairs = zip(self.borrow(state), self._skeleton.names, strict=True)
+        return [
+            x if backend_of(x) is None else moved(x, params[0], f"state {name!r}")
+            for x, name in pairs
+        ]
+
+    def borrow(self, state: State) -> list[Array]:
+        tree = flatten(state)
+        self._skeleton = flatten(tree.rebuild([None] * len(tree.leaves)))
+        return tree.leaves
+
+    def export(self, arrays: Arrays) -> State:
+        state: State = self._skeleton.rebuild(arrays)
+        return state
+
+    def step(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode, then: Then = None
+    ) -> tuple[Arrays, Arrays]:
+        trees = (self._tree(params), self._tree(grads), self.export(arrays))
+        stepped, state = self._opt.step(*trees, inplace=mode == "inplace")
+        new = list(stepped if self._as_list else map(stepped.__getitem__, self.names))
+        for i, old in enumerate(params):
+            if mode == "delta":
+                new[i] = new[i] - old
+            elif mode == "inplace" and new[i] is not old:
+                backend = require_array(old, parameter(self.names[i]))
+                if backend.is_mutable(old):
+                    backend.write(old, new[i])
+                    new[i] = old
+        leaves = flatten(state).by_name()
+        if leaves.keys() != set(self._skeleton.names):
+            self.borrow(state)
+        arrays = list(map(leaves.__getitem__, self._skeleton.names))  # in the order as before
+        if then is not None:
+            then(new, arrays)
+        return new, arrays
+
+
+def _converted(name: str, x: Any, fresh: Any) -> Any:
+    """Return a saved leaf of a state as a new one is stored, but with all its digits."""
+    if backend_of(fresh) is None:
+        return x
+    label = f"the state's {name}"
+    (found, shape), (dtype, expected) = spec_of(x, label), spec_of(fresh)
+    if shape != expected or (found in FLOATS) != (dtype in FLOATS):
+        raise ValueError(
+            f"{label} is {found} of shape {shape}, expected {dtype} of shape {expected}. "
+            "Is this the state of another model?"
+        )
+    return moved(x, fresh, label, "float32" if FLOATS.get(dtype) == 2 and found != dtype else dtype)

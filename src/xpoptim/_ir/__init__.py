@@ -1,0 +1,1 @@
+"""A rule as data: traced to a graph, and split into passes. Nothing here needs an array."""

@@ -1,0 +1,145 @@
+"""A rule as the engine sees it, and one parameter's update: the same code traced and run."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from xpoptim._cache import Cache
+from xpoptim._dtypes import FLOATS, working
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.trace import ImpureRuleError, Tracer, UntraceableError
+from xpoptim._messages import type_name
+from xpoptim._typing import Namespace, Slots, Spec
+
+_TRACES = Cache(1 << 16)
+
+
+class Formula(NamedTuple):
+    """A rule at one step.
+
+    Attributes:
+        key: Equal for formulas that differ only in the values of their scalars. It holds no array,
+            so caches keep this and not the formula.
+        scalars: Floats, and any 0-d arrays that are off the host.
+        fill: Returns the object with `slots` and `update`, given stand-ins for the scalars.
+        lazy: Whether a sparse gradient leaves the rows that it does not list alone.
+    """
+
+    name: str
+    key: Hashable
+    scalars: tuple[Any, ...]
+    fill: Callable[[Iterator[Any]], Any]
+    lazy: bool = False
+
+    def scaled(self, factor: float) -> "Formula":
+        """Return the formula that multiplies its gradient first, so that no copy need be stored."""
+
+        def fill(scalars: Iterator[Any]) -> Any:
+            scale, rule = next(scalars), self.fill(scalars)
+
+            def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **slots: Any) -> Any:
+                return rule.update(xp, param, grad * scale, t, **slots)
+
+            return SimpleNamespace(slots=rule.slots, update=update)
+
+        return Formula(self.name, ("scaled", self.key), (factor, *self.scalars), fill, self.lazy)
+
+
+def advance(
+    formula: Formula,
+    xp: Namespace,
+    scalars: Sequence[Any],
+    t: Any,
+    slot_names: Sequence[str],
+    arrays: Sequence[Any],
+    delta: bool,
+) -> list[Any]:
+    """Return the new parameter, slots and residual.
+
+    Args:
+        scalars: The formula's, as values of `xp`.
+        arrays: The parameter, its gradient, its slots, and its residual if it has one.
+        delta: Return the change in place of the new parameter.
+    """
+    param, grad, *stored = arrays
+    residual = stored.pop() if len(stored) > len(slot_names) else None
+    weight = xp.astype(param, xp.working)
+    if residual is not None:
+        # A true residual rounds away. One that does not is from before the parameter was
+        # overwritten by someone else, or is the NaN of an infinite element.
+        exact = weight + xp.astype(residual, xp.working)
+        rounded = xp.astype(xp.pin(xp.astype(exact, param.dtype)), xp.working)
+        weight = xp.where(rounded == weight, exact, weight)
+
+    def widened(slot: Any) -> Any:
+        narrower = FLOATS.get(xp.dtype_name(slot), 8) < FLOATS[xp.dtype_name(weight)]
+        return xp.hand_over(xp.astype(slot, xp.working) if narrower else slot)
+
+    slots = dict(zip(slot_names, map(widened, stored), strict=True))
+    grad = xp.hand_over(xp.astype(grad, xp.working))
+    result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **slots)
+    change, slots = _checked(formula, result, slots)
+    if tuple(getattr(change, "shape", ())) not in (tuple(param.shape), ()):
+        raise _misshapen(formula, "a change", change, param)
+
+    exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
+    results = [xp.astype(exact, param.dtype)]
+    for name, old in zip(slot_names, stored, strict=True):
+        if tuple(getattr(slots[name], "shape", ())) != tuple(old.shape):
+            raise _misshapen(formula, f"slot {name!r}", slots[name], old)
+        results.append(xp.astype(slots[name], old.dtype))
+    if residual is not None:
+        results[0] = xp.pin(results[0])
+        results.append(xp.astype(exact - xp.astype(results[0], xp.working), residual.dtype))
+    return results
+
+
+def _checked(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:
+    method = f"{formula.name}.update"
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise TypeError(f"{method} must return (change, dict of slots), found {type_name(result)}")
+    if result[1].keys() != given.keys():
+        raise ValueError(f"{method} returned the slots {list(result[1])}, expected {list(given)}")
+    return result
+
+
+def _misshapen(formula: Formula, what: str, found: Any, expected: Any) -> ValueError:
+    shapes = f"{tuple(getattr(found, 'shape', ()))}, expected {tuple(expected.shape)}"
+    return ValueError(f"{formula.name}.update returned {what} of shape {shapes}")
+
+
+def traced_slots(formula: Formula, param: Spec) -> dict[str, Spec] | str:
+    """Find the slots of a rule without allocating them, or say why that cannot be done."""
+
+    def trace() -> dict[str, Spec] | str:
+        xp = Tracer(param[1], working(param[0]), len(formula.scalars))
+        try:
+            rule = formula.fill(iter(xp.scalars))
+            slots = rule.slots(xp, xp.array("param", xp.working, xp.shape))
+            return {name: (slot.dtype, slot.shape) for name, slot in slots.items()}
+        except Exception as error:  # running it for real either works or raises what helps
+            return repr(error)
+
+    return _TRACES.get((formula.key, param), trace)
+
+
+def traced(
+    formula: Formula, slot_names: tuple[str, ...], specs: tuple[Spec, ...], delta: bool = False
+) -> Graph | str:
+    """Return the graph of `advance` for arrays like `specs`, or the reason why there is none."""
+
+    def trace() -> Graph | str:
+        xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars))
+        names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
+        try:
+            arrays = [xp.array(name, *spec) for name, spec in zip(names, specs, strict=False)]
+            results = advance(formula, xp, xp.scalars, xp.t, slot_names, arrays, delta)
+            return xp.graph(zip([arrays[0], *arrays[2:]], results, strict=True))
+        except ImpureRuleError as error:
+            raise ImpureRuleError(f"{formula.name}.{error}") from None
+        except UntraceableError as error:
+            return f"{formula.name} {error}"
+        except Exception as error:
+            return f"tracing {formula.name} raised {error!r}"
+
+    return _TRACES.get((formula.key, slot_names, specs, delta), trace)

@@ -1,0 +1,325 @@
+"""The state: its layout, what a rule needs in it, and whether a given one fits.
+
+- `step`: the number of calls, a 0-d int32.
+- `slots`: each parameter's arrays, by its name and theirs.
+- `counts`: one int32 vector of each parameter's number of updates, in the order of the sorted
+  names in `slots`. Sorting makes it survive whatever reorders dicts, as JAX does.
+- `residuals`: what rounding took from each compensated 16-bit parameter. Absent if there is none.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpoptim._backends import NUMPY, Backend, require_array, spec_of
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._dtypes import FLOATS, working
+from xpoptim._ir.formula import Formula, traced_slots
+from xpoptim._messages import parameter, type_name
+from xpoptim._typing import Array, DType, Namespace, Slots, Spec, State
+
+LARGEST = 2**31 - 1
+"""The count at which counting stops."""
+
+GROW = "If the model or the rule has grown, use state = opt.init(params, state=state)."
+_VALUES = methodcaller("values")
+
+
+class Record(NamedTuple):
+    """One parameter's share of a state. Its count is an int, or 0-d if it is off the host."""
+
+    updates: Any
+    slots: Slots
+    residual: Array = None
+
+    def map(self, change: Callable[[Array], Array]) -> "Record":
+        """Return the record with each of its arrays passed through `change`."""
+        slots = {slot: change(x) for slot, x in self.slots.items()}
+        return Record(self.updates, slots, None if self.residual is None else change(self.residual))
+
+
+# Between a state and its records
+
+
+def check_keys(state: Any) -> None:
+    if type(state) is not dict and not isinstance(state, Mapping):
+        raise TypeError(f"state must be the dict that init returned, found {type_name(state)}")
+    for key in ("step", "slots", "counts"):
+        if key not in state:
+            raise ValueError(f"state has no {key!r}: expected the dict that init returned")
+
+
+def count_positions(names: Iterable[str]) -> dict[str, int]:
+    """Return where each parameter's count is in the vector, in that order."""
+    return {name: position for position, name in enumerate(sorted(names))}
+
+
+def as_count(value: Any, label: str) -> int:
+    """Return a number, or a 0-d array of one, as a count. This may wait for a device."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        number = float("nan")
+    if not (number >= 0 and number.is_integer()):
+        raise ValueError(f"{label} must be a count, whole and not negative, found {value!r}")
+    return min(int(number), LARGEST)
+
+
+def ticked(xp: Namespace, step: Array, counts: Array, updated: Array) -> tuple[Array, Array]:
+    """Add one to `step`, and to `counts` where `updated`. Both stop at `LARGEST`."""
+    return (
+        step + xp.astype(xp.asarray(step < LARGEST), step.dtype),
+        counts + xp.astype((counts < LARGEST) & updated, counts.dtype),
+    )
+
+
+def check_counters(step: Array, counts: Array, size: int) -> None:
+    """Raise unless these have the dtype and shape of the counters for `size` parameters."""
+    if (found := spec_of(step, "state['step']")) not in (("int32", ()), ("int64", ())):
+        raise ValueError(f"state['step'] must be one integer, an int32 of shape (), found {found}")
+    if (found := spec_of(counts, "state['counts']")) not in (
+        ("int32", (size,)),
+        ("int64", (size,)),
+    ):
+        raise ValueError(
+            f"the state has slots for {size} parameters, but counts that are {found[0]} of shape "
+            f"{found[1]}, expected int32 of shape ({size},). Is this the state of another model?"
+        )
+
+
+def unpack(state: State, *, wait: bool = False) -> tuple[Any, dict[str, Record]]:
+    """Return the number of steps and each parameter's record, with the state's own arrays.
+
+    Args:
+        wait: Fetch counts that are on a device, so that all are ints.
+    """
+    layout, (step, *_) = StateLayout.of(state)
+    counts = state["counts"]
+    check_counters(np.int32(0) if type(step) is int else step, counts, len(layout.names))
+
+    def read(x: Array) -> Any:
+        backend = require_array(x, "a count")
+        return backend.fetch(x) if wait else backend.host_view(x)
+
+    if (host := step if type(step) is int else read(step)) is not None:
+        step = as_count(host, "state['step']")
+    host, residuals = read(counts), state.get("residuals", {})
+    numbers = {
+        name: counts[i] if host is None else as_count(host[i], f"the count of {parameter(name)}")
+        for name, i in count_positions(layout.names).items()
+    }
+    return step, {
+        n: Record(numbers[n], dict(x), residuals.get(n)) for n, x in state["slots"].items()
+    }
+
+
+def pack(step: Any, records: Mapping[str, Record], like: Sequence[Array] = ()) -> State:
+    """Build a state. Counts that are ints go where the parameters `like` want them."""
+    counts = [records[name].updates for name in count_positions(records)]
+    if unread := [x for x in (step, *counts) if type(x) is not int]:
+        backend = require_array(unread[0], "a count")
+        zero = backend.xp.zeros_like(unread[0], dtype=backend.dtype("int32"))
+        if len(set(map(id, counts))) > 1:
+            vector = backend.xp.stack([zero + count for count in counts])
+        else:
+            vector = backend.xp.zeros(len(counts), dtype=zero.dtype, **backend.at(zero))
+            vector = vector + (counts[0] if counts else 0)
+        step = zero + step
+    else:
+        backends = {require_array(param, "a parameter") for param in like}
+        backend, beside = (backends.pop(), like[0]) if len(backends) == 1 else (NUMPY, None)
+        step, vector = (backend.counter(np.array(x, np.int32), beside) for x in (step, counts))
+    state = {"step": step, "slots": {n: x.slots for n, x in records.items()}, "counts": vector}
+    residuals = {name: x.residual for name, x in records.items() if x.residual is not None}
+    return state | {"residuals": residuals} if residuals else state
+
+
+class StateLayout(NamedTuple):
+    """A state without its arrays, which are in one list: step, slots, counts, residuals.
+
+    Attributes:
+        slots: For each of `names`, the names of its slots.
+        residuals: The names that have one.
+    """
+
+    names: tuple[str, ...] = ()
+    slots: tuple[tuple[str, ...], ...] = ()
+    residuals: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, state: State) -> tuple["StateLayout", list[Array]]:
+        """Take a state apart."""
+        check_keys(state)
+        by_name, residuals = state["slots"], state.get("residuals") or {}
+        try:
+            held = by_name.values()
+            slots = chain.from_iterable(map(_VALUES, held))
+            arrays = [state["step"], *slots, state["counts"], *residuals.values()]
+        except (AttributeError, TypeError):
+            raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
+        return cls(tuple(by_name), tuple(map(tuple, held)), tuple(residuals)), arrays
+
+    def filled(self, arrays: Iterable[Array]) -> State:
+        """Put a state together."""
+        rest = iter(arrays)
+        state = {"step": next(rest)}
+        pairs = zip(self.names, self.slots, strict=True)
+        state["slots"] = {n: dict(zip(x, islice(rest, len(x)), strict=True)) for n, x in pairs}
+        state["counts"] = next(rest)
+        if self.residuals:
+            state["residuals"] = dict(zip(self.residuals, rest, strict=False))
+        return state
+
+
+# What a rule needs
+
+
+def check_parameter(name: str, param: Array) -> Backend:
+    backend = require_array(param, parameter(name))
+    if (dtype := backend.dtype_name(param)) not in FLOATS:
+        hint = " Pass its real and imaginary parts as a real array." if "complex" in dtype else ""
+        raise TypeError(f"{parameter(name)} is {dtype}, expected {', '.join(FLOATS)}.{hint}")
+    return backend
+
+
+class Storage(NamedTuple):
+    """How new state is stored. The first two fields are the arguments of `Optimizer.init`.
+
+    Attributes:
+        narrow: Without a `state_dtype`, give bfloat16 parameters bfloat16 slots, as frameworks do.
+    """
+
+    state_dtype: DType = None
+    compensate: bool = True
+    narrow: bool = False
+
+    def chosen(self, backend: Backend, param: str) -> str | None:
+        """Name the dtype of the slots for a parameter of the dtype `param`, if it is prescribed."""
+        if (dtype := self.state_dtype) is None:
+            return param if self.narrow and param == "bfloat16" else None
+        try:
+            name = dtype if isinstance(dtype, str) else backend.name_of(dtype)
+            if name in FLOATS and backend.dtype(name) is not None:
+                return name
+        except (TypeError, AttributeError):
+            pass
+        raise TypeError(f"state_dtype must be a floating dtype of {backend.name}, found {dtype!r}")
+
+    def dtype(self, param: Array, slot: Spec) -> str:
+        """Name the dtype in which to store a slot that is like `slot` as it comes."""
+        backend = require_array(param, "a parameter")
+        # A 0-d slot costs no memory, and is often a running product that needs its digits.
+        is_bulky = slot[0] in FLOATS and (slot[1] or not param.shape)
+        return (self.chosen(backend, backend.dtype_name(param)) if is_bulky else None) or slot[0]
+
+    def loaded_dtype(self, param: Array, slot: Spec) -> str:
+        """Name the dtype for a saved slot. Loading must lose no digit that a step uses."""
+        if slot[0] not in FLOATS:
+            return slot[0]
+        usual = working(spec_of(param)[0])
+        stored = self.dtype(param, (usual, slot[1]))
+        return usual if FLOATS[stored] == 2 and stored != slot[0] else stored
+
+
+class Schema(NamedTuple):
+    """The slots that the rule named `rule` keeps for a parameter like `param`."""
+
+    rule: str
+    param: Spec
+    slots: dict[str, Spec]
+
+
+def schema(formula: Formula, name: str, param: Array) -> Schema:
+    """Find the slots of a rule, if possible without allocating them."""
+    spec = check_parameter(name, param).spec(param)
+    slots = traced_slots(formula, spec)
+    if isinstance(slots, str):
+        slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
+    return Schema(formula.name, spec, slots)
+
+
+def fit(
+    wanted: Schema,
+    name: str,
+    record: Record | None,
+    *,
+    may_lack: Callable[[str], bool] = lambda slot: False,
+    may_keep: Callable[[str], bool] = lambda slot: True,
+    advice: str = "Is this the state of another optimizer?",
+) -> Record:
+    """Return `record`, or raise if it cannot serve the parameter `name`.
+
+    Args:
+        may_lack: Whether a slot of the rule may be absent.
+        may_keep: Whether there may be a slot that the rule does not have.
+        advice: What to say about a slot that is absent.
+    """
+    what = parameter(name)
+    if record is None:
+        raise ValueError(f"the state has no slots for {what}. {advice}")
+    held = []
+    for slot, spec in wanted.slots.items():
+        if slot in record.slots:
+            held.append((f"slot {slot!r} of {what}", record.slots[slot], spec))
+        elif not may_lack(slot):
+            raise ValueError(
+                f"the state has no slot {slot!r} for {what}, which {wanted.rule} needs; "
+                f"found {list(record.slots)}. {advice}"
+            )
+    if record.residual is not None:
+        held.append((f"the rounding residual of {what}", record.residual, wanted.param))
+    for label, x, (dtype, shape) in held:
+        found = spec_of(x, label)
+        if (found[0] in FLOATS) != (dtype in FLOATS):
+            raise TypeError(f"{label} is {found[0]}, expected {dtype}")
+        if found[1] != shape:
+            raise ValueError(
+                f"{label} has shape {found[1]}, expected {shape}. "
+                "Is this the state of another model?"
+            )
+    for slot in record.slots:
+        if slot not in wanted.slots and not may_keep(slot):
+            raise ValueError(
+                f"the state has a slot {slot!r} for {what}, which {wanted.rule} would lose. "
+                "Is this the state of another optimizer?"
+            )
+    return record
+
+
+def completed(
+    formula: Formula, name: str, param: Array, storage: Storage, old: Record | None = None
+) -> Record:
+    """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
+    backend, old = check_parameter(name, param), old or Record(0, {})
+    spec, slots = backend.spec(param), traced_slots(formula, backend.spec(param))
+    with backend.untracked(), backend.on_device(param):
+        if isinstance(slots, str) or not slots.keys() <= old.slots.keys():
+            # Traced, the rule used only functions that return a new array or else their argument.
+            made: Slots = {}
+            for slot, x in _new_slots(formula, param).items():
+                owner = require_array(x, f"slot {slot!r} of {parameter(name)}")
+                others = [param, *made.values()]
+                x = owner.copy(x) if isinstance(slots, str) else owner.result(x, others)
+                made[slot] = owner.astype(x, owner.dtype(storage.dtype(param, owner.spec(x))))
+            slots = made
+        residual = old.residual if FLOATS[spec[0]] == 2 else None
+        if residual is None and storage.compensate and FLOATS[spec[0]] == 2:
+            residual = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
+    return Record(
+        old.updates, {slot: old.slots.get(slot, x) for slot, x in slots.items()}, residual
+    )
+
+
+def _new_slots(formula: Formula, param: Array) -> Slots:
+    """Run a rule's `slots`. The arrays that come back may alias each other or `param`."""
+    backend = require_array(param, "a parameter")
+    xp = EagerNamespace(backend, param, backend.working_dtype(param))
+    with backend.untracked(), backend.on_device(param):
+        rule = formula.fill(map(xp.number, formula.scalars))
+        slots = rule.slots(xp, xp.hand_over(xp.astype(param, xp.working)))
+        if not isinstance(slots, dict) or not all(isinstance(name, str) for name in slots):
+            raise TypeError(f"{formula.name}.slots must return a dict of arrays by name")
+        return {name: xp.array(slot) for name, slot in slots.items()}

@@ -1,0 +1,360 @@
+"""An optimizer bound to a model's names: what `Optimizer.step` and every host step through."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import repeat
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
+
+from xpoptim import _engine, _signals, _sparse, _state
+from xpoptim._backends import moved, require_array, spec_of
+from xpoptim._ir.formula import Formula
+from xpoptim._lists import pick
+from xpoptim._messages import parameter, suggest
+from xpoptim._model import MISSING
+from xpoptim._sparse import RowSparse
+from xpoptim._state import Record, StateLayout, Storage
+from xpoptim._targets.job import IDLE, Job, Mode
+from xpoptim._template import Template
+from xpoptim._typing import Array, State
+
+Arrays: TypeAlias = Sequence[Array]
+Then: TypeAlias = Callable[[Arrays, Arrays], object] | None
+StateKey: TypeAlias = tuple[str, ...]
+"""The path to an array of a state, as in ("slots", "fc.weight", "exp_avg")."""
+
+
+class Clip(NamedTuple):
+    """A norm that some parameters' gradients share.
+
+    Attributes:
+        apply: Takes their names and gradients, the step, and `last`. It returns the gradients, and
+            a factor for them if it may leave that to the rules.
+        last: Whether no other clip follows for any of them.
+    """
+
+    apply: Callable[[Sequence[str], list[Any], Array, bool], tuple[list[Any], float | None]]
+    positions: Sequence[int]
+    last: bool
+
+
+class Stepper:
+    """It holds no array. A host owns the state as a flat list, and passes it to every step.
+
+    Parameters and gradients are lists in the order of `names`. A gradient of None skips its
+    parameter, whose arrays are then not looked at.
+    """
+
+    def __init__(self, names: Sequence[str], storage: Storage) -> None:
+        self.names, self.storage = tuple(names), storage
+
+    @property
+    def keys(self) -> list[StateKey]:
+        """What each array of the flat list is."""
+        raise NotImplementedError
+
+    def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
+        """Step with `opt` from now on. `rules`, one for each parameter, overrule its own."""
+        raise NotImplementedError
+
+    def init(
+        self, params: Arrays, state: State | None = None, *, recycle: bool = False
+    ) -> list[Array]:
+        """Return the arrays of `state` with whatever it lacks added, and take on their layout.
+
+        Args:
+            recycle: Do as `Optimizer.init` does: drop what does not fit, and convert the rest.
+        """
+        raise NotImplementedError
+
+    def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
+        """Return a copy of a state from any backend, or raise if it fits only in part.
+
+        Args:
+            convert: The state is for these parameters alone, and is to be stored as a new one is.
+        """
+        raise NotImplementedError
+
+    def borrow(self, state: State) -> list[Array]:
+        """Return the very arrays of `state`, and take on their layout."""
+        raise NotImplementedError
+
+    def export(self, arrays: Arrays) -> State:
+        """Return the state that holds these very arrays."""
+        raise NotImplementedError
+
+    def step(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode, then: Then = None
+    ) -> tuple[Arrays, Arrays]:
+        """Return the parameters and the state's arrays: the given lists, if nothing is new.
+
+        Args:
+            then: Gets the same first, so that a host's own writes are part of the step: no signal
+                handler sees the one without the other.
+        """
+        raise NotImplementedError
+
+    def step_state(
+        self, params: Arrays, grads: Arrays, state: State, mode: Mode
+    ) -> tuple[Arrays, State]:
+        """Take a step for a caller that keeps the state as a dict."""
+        old = self.borrow(state)
+        params, new = self.step(params, grads, old, mode)
+        return params, state if new is old else self.export(new)
+
+
+class RuleStepper(Stepper):
+    """Runs one rule per parameter in the engine.
+
+    Args:
+        aliases: The names by which the optimizer chooses, if those need not be unique.
+        host_counts: Keep the counters in NumPy arrays, wherever the parameters are.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        storage: Storage = Storage(),  # noqa: B008
+        aliases: Sequence[str] | None = None,
+        host_counts: bool = False,
+    ) -> None:
+        self.names, self.storage = tuple(names), storage
+        self._aliases, self._host_counts = aliases or self.names, host_counts
+
+    @property
+    def keys(self) -> list[StateKey]:
+        layout = self._layout
+        slots = [
+            ("slots", n, slot)
+            for n, x in zip(layout.names, layout.slots, strict=True)
+            for slot in x
+        ]
+        return [("step",), *slots, ("counts",), *(("residuals", name) for name in layout.residuals)]
+
+    def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
+        self._clips: list[tuple[Clip, set[int]]] = []
+        if rules is None and (template := getattr(opt, "_template", None)) is not None:
+            self._templates, self._choices = [template], (0,) * len(params)
+            return
+        known, aliases = [i for i, param in enumerate(params) if param is not None], self._aliases
+        if is_part := len(known) < len(params):
+            aliases, params = pick(aliases, known), pick(params, known)
+        clips = opt._clips(aliases, params)
+        if rules is None:
+            rules = opt._assign(aliases, params)
+            if is_part:
+                rules = list(map(dict(zip(known, rules, strict=True)).get, range(len(self.names))))
+        self._templates, choices = _distinct(rules)
+        for clip in clips:
+            positions = pick(known, clip.positions) if is_part else clip.positions
+            own: dict[int, int] = {}
+            if clip.last and len(positions) == len(choices):
+                own = {choice: choice for choice in range(len(self._templates))}
+            elif clip.last:  # its factor goes into formulas that no other parameter has
+                for i in positions:
+                    if choices[i] != IDLE and choices[i] not in own:
+                        own[choices[i]] = len(self._templates)
+                        self._templates.append(self._templates[choices[i]])
+                    choices[i] = own.get(choices[i], IDLE)
+            self._clips.append((clip._replace(positions=positions), set(own.values())))
+        self._choices = tuple(choices)
+
+    def _formulas(self, step: Any, params: Arrays) -> list[Formula | None]:
+        """Return each parameter's formula, or None where it is frozen."""
+        if type(step) is int and not self._host_counts:  # a schedule may be written for one backend
+            step = _state.pack(step, {}, params)["step"]
+        formulas = [*(template.at(step) for template in self._templates), None]
+        return list(map(formulas.__getitem__, self._choices))
+
+    def _packed(self, step: Any, records: dict[str, Record], params: Arrays) -> list[Array]:
+        return self.borrow(_state.pack(step, records, () if self._host_counts else params))
+
+    def init(
+        self, params: Arrays, state: State | None = None, *, recycle: bool = False
+    ) -> list[Array]:
+        step, old = (0, {}) if state is None else _state.unpack(state)
+        records = {}
+        for name, param, formula in zip(
+            self.names, params, self._formulas(step, params), strict=True
+        ):
+            record = old.get(name)
+            if record is not None and recycle:
+                record = _recycled(formula, name, param, record, self.storage)
+            if formula is not None and param is not None:
+                record = _state.completed(formula, name, param, self.storage, record)
+            if record is not None:  # one that is frozen for now may thaw and go on
+                records[name] = record
+        return self._packed(step, records, params)
+
+    def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
+        step, saved = _state.unpack(state, wait=True)
+        for name in saved.keys() - set(self.names) if convert else ():
+            hint = suggest(name, self.names)
+            raise ValueError(
+                f"the state has {parameter(name)}, which is not among the variables.{hint}"
+            )
+        records = {}
+        for name, param, formula in zip(
+            self.names, params, self._formulas(step, params), strict=True
+        ):
+            if formula is None:
+                continue
+            wanted, label = _state.schema(formula, name, param), f"the state of {parameter(name)}"
+            record = _state.fit(
+                wanted,
+                name,
+                saved.get(name),
+                may_keep=lambda slot: False,
+                advice="Is this the state of another rule?",
+            )
+            slots = {
+                slot: moved(
+                    x,
+                    param,
+                    label,
+                    self.storage.loaded_dtype(param, spec_of(x)) if convert else None,
+                )
+                for slot, x in record.slots.items()
+            }
+            residual = None if record.residual is None else moved(record.residual, param, label)
+            records[name] = Record(record.updates, slots, residual)
+            if convert:
+                records[name] = _state.completed(formula, name, param, self.storage, records[name])
+        return self._packed(step, records, params)
+
+    def borrow(self, state: State) -> list[Array]:
+        self._layout, arrays = StateLayout.of(state)
+        self._plan = _engine.plan_for(self.names, self._layout)
+        self._last: list[_engine.Selection] = []
+        return arrays
+
+    def export(self, arrays: Arrays) -> State:
+        return self._layout.filled(arrays)
+
+    def step(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode, then: Then = None
+    ) -> tuple[Arrays, Arrays]:
+        job, selection = self._job(params, grads, arrays, mode)
+        commits = selection.prepare(job) or self._plan.prepare(job)
+        held = _signals.hold() if mode == "inplace" else None
+        try:
+            for commit in commits:
+                commit()
+            if job.results or mode == "delta" or job.counters[0] is not arrays[0]:
+                params, arrays = self._results(job)
+            if then is not None:
+                then(params, arrays)
+            return params, arrays
+        finally:
+            if held is not None:
+                _signals.release(*held)
+
+    def _results(self, job: Job) -> tuple[Arrays, Arrays]:
+        new, size = list(map(job.results.get, range(len(job.arrays)), job.arrays)), len(self.names)
+        new[2 * size], new[2 * size + self._plan.counts] = job.counters
+        for i, choice in enumerate(job.choices if job.mode == "delta" else ()):
+            if choice == IDLE:
+                new[i] = require_array(new[i], "a parameter").xp.zeros_like(new[i])
+        return new[:size], new[2 * size :]
+
+    def routes(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
+    ) -> dict[str, tuple[str, str]]:
+        """Return the path that each parameter would take, and why. No step is taken."""
+        taken = self._job(params, grads, arrays, mode)[1].routes
+        return {leaf.name: (route.path, route.reason) for route, leaves in taken for leaf in leaves}
+
+    def _job(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
+    ) -> tuple[Job, _engine.Selection]:
+        plan, fuse = self._plan, os.environ.get("XPOPTIM_FUSE", "1")
+        counters, size = [arrays[0], arrays[plan.counts]], len(params)
+        formulas = [template.constant or template.at(arrays[0]) for template in self._templates]
+        job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
+        # Usually the gradients are all there and as before, which one guard can tell.
+        if not self._clips and (selection := plan.recall(job, self._last)):
+            self._last = [selection]
+            return job, selection
+        if not (is_dense := _sparse.all_dense(grads)):
+            grads = self._checked(params, grads)
+            pairs = zip(job.choices, grads, strict=True)
+            job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
+            job.complete = job.choices == self._choices and all(x is not None for x in params)
+        for clip, scaled in self._clips:
+            grads = _clipped(clip, scaled, self.names, grads, arrays[0], formulas)
+        job.arrays[size : 2 * size] = grads
+        for i, grad in enumerate(
+            () if is_dense or RowSparse not in set(map(type, grads)) else grads
+        ):
+            if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
+                job.sparse[i] = replace(grad, lazy=grad.lazy or formulas[job.choices[i]].lazy)
+                job.arrays[size + i] = grad.values[:0, ...]
+        self._last = [plan.select(job)]
+        return job, self._last[0]
+
+    def _checked(self, params: Arrays, grads: Arrays) -> Arrays:
+        """Return each gradient as an array, a checked `RowSparse` or None."""
+        if _sparse.all_dense([grad for grad in grads if grad is not None]):
+            return grads
+        for name, choice, grad in zip(self.names, self._choices, grads, strict=True):
+            if grad is MISSING and choice != IDLE:
+                raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
+        triples = zip(self.names, params, grads, strict=True)
+        return [None if g is MISSING else _sparse.gradient_of(n, p, g) for n, p, g in triples]
+
+
+def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
+    """Return the template of each different rule, and where each of `rules` is in that list."""
+    if rules and rules[0] is not None and all(map(is_, rules, repeat(rules[0]))):
+        return [rules[0]._template], [0] * len(rules)
+    templates: list[Template] = []
+    seen: dict[Any, int] = {}
+    by_id = {id(None): IDLE}
+    for identity, rule in dict(zip(map(id, rules), rules, strict=True)).items():
+        if rule is not None:
+            # A selector makes a new rule for every parameter; equal ones share a kernel call.
+            same = identity if (one := rule._template.constant) is None else (one.key, one.scalars)
+            by_id[identity] = seen.setdefault(same, len(seen))
+            if by_id[identity] == len(templates):
+                templates.append(rule._template)
+    return templates, list(map(by_id.__getitem__, map(id, rules)))
+
+
+def _clipped(
+    clip: Clip,
+    scaled: set[int],
+    names: Sequence[str],
+    grads: Arrays,
+    step: Array,
+    formulas: list[Formula],
+) -> Arrays:
+    """Return the gradients after one clip, or else put its factor into the `scaled` formulas."""
+    is_part = len(clip.positions) < len(grads)
+    some_names, some = (pick(x, clip.positions) if is_part else x for x in (names, grads))
+    new, factor = clip.apply(some_names, list(some), step, clip.last)
+    if factor is not None:
+        for choice in scaled:
+            formulas[choice] = formulas[choice].scaled(factor)
+        return grads
+    replaced = dict(zip(clip.positions, new, strict=True))
+    return list(map(replaced.get, range(len(grads)), grads))
+
+
+def _recycled(
+    formula: Formula | None, name: str, param: Array, old: Record, storage: Storage
+) -> Record:
+    """Return what `Optimizer.init` keeps of a record."""
+    keeps = storage.compensate and old.residual is not None and old.residual.shape == param.shape
+    residual = old.residual if keeps else None
+    if formula is None:
+        return old._replace(residual=residual)
+    wanted, slots = _state.schema(formula, name, param), {}
+    with suppress(ValueError):  # one slot of a wrong shape discredits them all
+        _state.fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True)
+        for slot in (slot for slot in wanted.slots if slot in old.slots):
+            backend = require_array(x := old.slots[slot], "a slot")
+            slots[slot] = backend.astype(x, backend.dtype(storage.dtype(param, backend.spec(x))))
+    goes_on = slots or not old.slots or not wanted.slots
+    return Record(old.updates if goes_on else 0, slots, residual)

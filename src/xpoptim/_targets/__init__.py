@@ -1,0 +1,30 @@
+"""The ways to update validated parameters.
+
+A target is a module here with a function `route(leaf, job)`, which returns a `Route`, or else says
+why it refuses: "" if the leaf is simply none of its business. A backend lists its targets. The
+first that does not refuse wins, and what all refuse runs eagerly. No target knows an optimizer.
+"""
+
+import importlib
+
+from xpoptim._targets.eager import eagerly
+from xpoptim._targets.job import Job, Leaf, Route
+
+
+def choose(leaf: Leaf, job: Job) -> Route | None:
+    """Return the route of a leaf, or None if its sparse gradient should be made dense first."""
+    reason, sparse = (
+        f"there is no kernel for {leaf.backend.name} arrays",
+        job.sparse.get(leaf.index),
+    )
+    for name in leaf.backend.targets(leaf.take(job)):
+        target = importlib.import_module(f"{__name__}.{name}")
+        if sparse is None or getattr(target, "SEES_SPARSE", False):
+            if isinstance(found := target.route(leaf, job), Route):
+                return found
+            reason = found or reason
+    if sparse is None:
+        return eagerly(reason)
+    return (
+        eagerly("a lazy step, masked to the rows that the gradient lists") if sparse.lazy else None
+    )

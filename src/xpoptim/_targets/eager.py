@@ -1,0 +1,77 @@
+"""The reference: the rule's own code on the library's own arrays."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from xpoptim import _sparse
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._ir.formula import advance
+from xpoptim._messages import parameter
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
+from xpoptim._typing import Array
+
+
+def eagerly(reason: str) -> Route:
+    return Route(Eager, "eager", reason, mixes_formulas=True)
+
+
+@contextmanager
+def computing(leaf: Leaf, job: Job) -> Iterator[EagerNamespace]:
+    """Yield the namespace for a leaf. As in a kernel, overflow and 0/0 give no warning."""
+    backend, param = leaf.backend, job.arrays[leaf.index]
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(backend.on_device(param))
+        if job.inplace:
+            stack.enter_context(backend.untracked())
+        try:
+            yield EagerNamespace(backend, param, backend.working_dtype(param))
+        except Exception as error:
+            error.add_note(f"while updating {parameter(leaf.name)}")
+            raise
+
+
+class Eager(Runner):
+    """Computes every result before it writes one, since a rule may raise on any parameter."""
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+        self._leaves = leaves
+        self._overwritten = [
+            (leaf.backend, leaf.written)
+            for leaf in leaves
+            if job.inplace and leaf.backend.is_mutable(job.arrays[leaf.index])
+        ]
+
+    def prepare(self, job: Job) -> Commit:
+        results: dict[int, Array] = {}
+        for leaf in self._leaves:
+            results.update(zip(leaf.written, _update(leaf, job), strict=True))
+
+        def commit() -> None:
+            for backend, positions in self._overwritten:
+                for position in positions:
+                    backend.write(job.arrays[position], results.pop(position))
+            job.results.update(results)
+
+        return commit
+
+
+def _update(leaf: Leaf, job: Job) -> list[Array]:
+    backend, arrays, lazy = leaf.backend, leaf.take(job), job.sparse.get(leaf.index)
+    with computing(leaf, job) as xp:
+        if lazy is not None:
+            arrays[1] = _sparse.dense(backend, lazy, arrays[0])
+        formula, delta = job.formula(leaf), job.mode == "delta"
+        *scalars, t = map(xp.number, (*formula.scalars, job.counts[leaf.count]))
+        given = [xp.hand_over(x) for x in arrays]
+        new = advance(formula, xp, scalars, t, leaf.slot_names, given, delta)
+        results: list[Array] = []
+        listed = None if lazy is None else _sparse.listed_rows(backend, lazy, arrays[0])
+        for x, old in zip(map(xp.array, new), (arrays[0], *arrays[2:]), strict=True):
+            if listed is not None and old.shape == arrays[0].shape:
+                is_change = delta and not results
+                x = backend.xp.where(listed, x, backend.xp.zeros_like(old) if is_change else old)
+            results.append(backend.result(x, [*arrays, *results]))
+    return results

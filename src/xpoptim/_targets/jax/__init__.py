@@ -1,0 +1,103 @@
+"""The eager path under `jax.jit`, with scalars as inputs so that new values never recompile."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends import backend_of
+from xpoptim._backends.jax import JAX
+from xpoptim._cache import Cache
+from xpoptim._lists import picker
+from xpoptim._targets.jax.program import Program
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, fusion_refusal
+
+_BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
+_SHARED = Cache(1 << 12)
+
+
+def route(leaf: Leaf, job: Job) -> Route | str:
+    place = JAX.place(leaf.take(job))
+    return fusion_refusal(job) or Route(_build, "jit", "compiled by jax.jit", place, True)
+
+
+def _build(leaves: Sequence[Leaf], job: Job) -> Runner:
+    return Jitted(leaves, job) if job.recurs else Bundled(leaves, job)
+
+
+class Jitted(Runner):
+    """One call for leaves that share their devices. It nests in a user's own transformation.
+
+    It advances the counters too, which saves a compilation and a dispatch, unless that would tie
+    them to some parameters' devices.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job, program: Program | None = None) -> None:
+        self._written = [position for leaf in leaves for position in leaf.written]
+        self._pick_written = picker(self._written)
+        self._pick_grads = picker([leaf.arrays[1] for leaf in leaves])
+        choices = [job.choices[leaf.index] for leaf in leaves]
+        self._pick_formulas = picker(distinct := list(dict.fromkeys(choices)))
+        rows = [leaf.count for leaf in leaves]
+        self.advances_counters = (
+            job.recurs
+            and len(leaves) == len(job.counters[1])
+            and all(backend_of(x) is JAX for x in job.counters)
+            and not JAX.place([*(x for leaf in leaves for x in leaf.take(job)), *job.counters])
+        )
+        self._rows = None if self.advances_counters else np.array(rows, np.int32)
+        if program is None:
+            local = dict(zip(distinct, range(len(distinct)), strict=True))
+            order = rows if self.advances_counters else range(len(rows))
+            members = [
+                (local[choice], leaf.slot_names, len(leaf.written), row)
+                for leaf, choice, row in zip(leaves, choices, order, strict=True)
+            ]
+            blank = np.zeros(len(job.counters[1]), np.int32)
+            program = Program(members, job.mode, *self._arguments(job, blank))
+        self.program = program
+
+    def _arguments(self, job: Job, counts: object) -> tuple[Any, ...]:
+        return (
+            self._pick_formulas(job.formulas),
+            self._pick_written(job.arrays),
+            self._pick_grads(job.arrays),
+            job.counters if self.advances_counters else [counts, self._rows],
+        )
+
+    def prepare(self, job: Job) -> Commit:
+        run = self.program.prepare(*self._arguments(job, job.counts))
+
+        def commit() -> None:
+            new, counters = run()
+            job.results.update(zip(self._written, new, strict=True))
+            job.counters = counters or job.counters
+
+        return commit
+
+
+class Bundled(Runner):
+    """Calls on a few like parameters each, whose programs serve any choice among them."""
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+        alike: dict[Hashable, list[Leaf]] = defaultdict(list)
+        for leaf in leaves:
+            alike[job.choices[leaf.index], leaf.kind].append(leaf)
+        self._calls = []
+        for members in alike.values():
+            kind = (job.formula(members[0]).key, members[0].kind, job.mode, JAX.modes())
+            while members:
+                size = _BUNDLE if len(members) >= _BUNDLE else 1
+                bundle = [members.pop() for _ in range(size)]
+                program = _SHARED.get((kind, size), lambda: Jitted(bundle, job).program)  # noqa: B023
+                self._calls.append(Jitted(bundle, job, program))
+
+    def prepare(self, job: Job) -> Commit:
+        commits = [call.prepare(job) for call in self._calls]
+
+        def commit() -> None:
+            for finish in commits:
+                finish()
+
+        return commit

@@ -1,0 +1,138 @@
+"""The function that `jax.jit` compiles: the updates of a fixed list of parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xpoptim._backends.jax import JAX, is_traced
+from xpoptim._backends.namespace import EagerNamespace, Number
+from xpoptim._ir.formula import Formula, advance
+from xpoptim._ir.trace import UntraceableError
+from xpoptim._state import ticked
+from xpoptim._targets.jax.tape import Tape, TapeReader, item
+from xpoptim._targets.job import Mode
+from xpoptim._typing import Array
+
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
+"""What tracing raises for a rule that works, but only on concrete arrays."""
+
+
+class Program:
+    """Making one traces it.
+
+    Args:
+        members: For each parameter: the position of its formula, the names of its slots, how many
+            arrays it writes, and the position of its count.
+        arguments: Any that `prepare` will take.
+    """
+
+    def __init__(
+        self, members: Sequence[tuple[int, tuple[str, ...], int, int]], mode: Mode, *arguments: Any
+    ) -> None:
+        formulas, written, grads, counters = arguments
+        self._members, self._delta = members, mode == "delta"
+        self._advances = not counters[0].shape
+        self._starts = [0, *accumulate(len(formula.scalars) for formula in formulas)]
+        self._tape = Tape(self._starts[-1])
+        donates = mode == "inplace" and not any(map(is_traced, (*written, *grads)))
+        self._all = jax.jit(self._update_all, donate_argnums=(0,) if donates else ())
+        inputs = (written, grads, counters, self._traced_scalars(formulas))
+        try:
+            self._all.trace(*inputs, self._tape.blank())
+            if self._tape.grow():
+                self._all.trace(*inputs, self._tape.blank())
+        except _NEEDS_VALUES as error:
+            raise UntraceableError("the rule reads values, which jax.jit does not allow") from error
+
+    def _traced_scalars(self, formulas: Sequence[Formula]) -> list[dict[int, Array]]:
+        self._fills = [formula._replace(scalars=()) for formula in formulas]  # JAX may trace again
+        return [{i: x for i, x in enumerate(f.scalars) if type(x) is not float} for f in formulas]
+
+    def prepare(self, formulas: Sequence[Formula], *arrays: Any) -> Callable[[], Any]:
+        """Return the call that gives the new arrays, and the new counters if it advances them.
+
+        Args:
+            arrays: Those to write; the gradients; and either the state's two counters, or a vector
+                of new counts and where the members are in it.
+        """
+        known = [x if type(x) is float else 0.0 for formula in formulas for x in formula.scalars]
+        vector = self._tape.vector((*known,))
+        return partial(self._all, *arrays, self._traced_scalars(formulas), vector)
+
+    def _update_all(
+        self,
+        written: Sequence[Array],
+        grads: Sequence[Array],
+        counters: list[Array],
+        traced: Any,
+        vector: Array,
+    ) -> tuple[list[Array], list[Array]]:
+        if self._advances:
+            counters = list(ticked(jnp, counters[0], counters[1], True))
+        counts = counters[1] if self._advances else counters[0][counters[1]]
+        unknown = jnp.ravel(counters[0])[0].astype(np.int32)  # to XLA: any input would do
+
+        remaining, calls, kinds = iter(written), [], {}
+        for (formula, slot_names, size, row), grad in zip(self._members, grads, strict=True):
+            param, *slots = islice(remaining, size)
+            arrays = [param, grad, *slots]
+            calls.append(
+                (formula, slot_names, arrays, traced[formula], _HiddenRow.of(row, unknown))
+            )
+            kinds[formula, *((x.shape, x.dtype) for x in arrays)] = calls[-1]
+
+        # One trace for each shape. Taking the vector apart in there would give XLA that work to
+        # do again for every parameter.
+        items = jnp.unstack(vector)
+        one = jax.jit(partial(self._update_one, items), static_argnums=(0, 1))
+        blank = np.zeros((len(calls), len(items)), vector.dtype)
+        for arguments in kinds.values():  # finds out what the table has to hold
+            one.trace(*arguments, blank)
+        table = self._tape.table(counts, items)
+        new = [x for arguments in calls for x in one(*arguments, table)]
+        return new, counters if self._advances else []
+
+    def _update_one(
+        self,
+        vector: Sequence[Array],
+        formula: int,
+        slot_names: tuple[str, ...],
+        arrays: list[Array],
+        traced: dict[int, Array],
+        row: "_HiddenRow",
+        table: Array,
+    ) -> list[Array]:
+        host = TapeReader(self._tape, vector, table, row.number())
+        xp = EagerNamespace(JAX, arrays[0], JAX.working_dtype(arrays[0]), host)
+        symbols = self._tape.xp.scalars[self._starts[formula] : self._starts[formula + 1]]
+        scalars = [
+            xp.number(traced[i]) if i in traced else Number(xp, symbol)
+            for i, symbol in enumerate(symbols)
+        ]
+        t = Number(xp, self._tape.xp.t)
+        new = advance(self._fills[formula], xp, scalars, t, slot_names, arrays, self._delta)
+        return [xp.array(x) for x in new]
+
+
+class _HiddenRow(NamedTuple):
+    """A parameter's row of the table, in a form that keeps compilation short.
+
+    XLA compiles equal kernels once. It would copy a plain row number into each parameter's kernel,
+    and so make them all different: seven times the compile time for a hundred parameters. But a
+    constant matrix stays an input, as long as its items differ and the index is not known.
+    """
+
+    twice: Array
+    unknown: Array
+
+    @classmethod
+    def of(cls, number: int, unknown: Array) -> "_HiddenRow":
+        return cls(np.array([[number, -1], [number, -1]], np.int32), unknown)
+
+    def number(self) -> Array:
+        return item(self.twice, self.unknown, 0)

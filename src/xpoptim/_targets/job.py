@@ -1,0 +1,192 @@
+"""What a target is given, and what it gives back."""
+
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from xpoptim._backends import Backend
+from xpoptim._ir.formula import Formula
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.passes import split
+from xpoptim._messages import parameter
+from xpoptim._sparse import RowSparse
+from xpoptim._typing import Array
+
+Ints = npt.NDArray[np.int64]
+Commit = Callable[[], None]
+
+Mode = Literal["inplace", "pure", "delta"]
+"""With "delta", a step is pure, and the result for a parameter is its change."""
+
+IDLE = -1
+"""In place of a formula's position: the parameter is frozen, or has no gradient."""
+
+NO_MEMORY = "no memory"
+"""A value of `Job.fuse`, for when an array has turned out to have none of its own."""
+
+
+@dataclass(slots=True)
+class Job:
+    """The data of one step. A plan keeps none of it.
+
+    Attributes:
+        arrays: The parameters, their gradients, and the state's arrays. An empty slice of its
+            values stands for a sparse gradient. Those of an idle parameter are never looked at.
+        counters: The state's count of steps, and its vector of counts per parameter.
+        choices: For each parameter, the position of its formula, or `IDLE`.
+        sparse: The sparse gradients, by the position of their parameter.
+        fuse: The value of XPOPTIM_FUSE.
+        complete: Whether every parameter that has a rule has a gradient too.
+        recurs: Whether this choice of parameters is likely to come again, and so worth compiling.
+        counts_on_host: Whether the host can read the counters.
+        results: Where runners put each new array, under the position of the old one.
+        counts: The vector of counts after this step: a NumPy array if it is on the host.
+        addresses: A list of int64 that starts with 0, and has the address of every array with one.
+        places: Each array's place in that list. It is there while runners are being built.
+    """
+
+    arrays: list[Array]
+    counters: list[Array]
+    formulas: list[Formula]
+    choices: tuple[int, ...]
+    sparse: dict[int, RowSparse]
+    mode: Mode
+    fuse: str
+    complete: bool = True
+    recurs: bool = True
+    counts_on_host: bool = True
+    results: dict[int, Array] = field(default_factory=dict)
+    counts: Array = None
+    addresses: bytes = b""
+    places: Any = None
+
+    @property
+    def inplace(self) -> bool:
+        return self.mode == "inplace"
+
+    def formula(self, leaf: "Leaf") -> Formula:
+        return self.formulas[self.choices[leaf.index]]
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """One parameter, validated.
+
+    Attributes:
+        index: Its position among the parameters, and so in `Job.arrays`.
+        count: Its position in `Job.counts`.
+        size: Its number of elements.
+        arrays: The positions of the parameter, its gradient, its slots and any residual.
+        kind: The same object for leaves whose slots and arrays are alike.
+        graph: The trace of its update, or the reason why there is none.
+        row: `count`, `size` and `arrays` as int64, which join into a table in no time.
+    """
+
+    name: str
+    index: int
+    count: int
+    size: int
+    backend: Backend
+    slot_names: tuple[str, ...]
+    arrays: tuple[int, ...]
+    kind: object = None
+    graph: Graph | str = ""
+    row: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        row = array("q", (self.count, self.size, *self.arrays))
+        object.__setattr__(self, "row", row.tobytes())
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return (self.index, *self.arrays[2:])
+
+    @property
+    def traced(self) -> Graph:
+        assert isinstance(self.graph, Graph)
+        return self.graph
+
+    def label(self, position: int) -> str:
+        """Refer to one of its arrays in a message."""
+        kinds = ["", "the gradient of ", *(f"slot {n!r} of " for n in self.slot_names)]
+        kinds.append("the rounding residual of ")
+        return kinds[self.arrays.index(position)] + parameter(self.name)
+
+    def take(self, job: Job) -> list[Array]:
+        return [job.arrays[position] for position in self.arrays]
+
+
+class Runner:
+    """Updates a fixed set of parameters, in two phases so that a step is all or nothing."""
+
+    advances_counters = False
+    """Whether it sets `Job.counters` itself, and needs no `Job.counts`."""
+
+    def prepare(self, job: Job) -> Commit:
+        """Do whatever may fail, writing to no input, and return the function that finishes."""
+        raise NotImplementedError
+
+
+class Route(NamedTuple):
+    """A target's offer to take a leaf. Leaves with equal routes go to one runner.
+
+    Attributes:
+        build: Makes the runner. If it raises `UntraceableError`, the leaves run eagerly.
+        path: A word for the way taken.
+        reason: Why, as `explain` prints it.
+        batch: Whatever else the leaves of one runner must have in common.
+        mixes_formulas: Whether one runner takes leaves with different formulas.
+    """
+
+    build: Callable[[Sequence[Leaf], Job], Runner]
+    path: str
+    reason: str
+    batch: Hashable = None
+    mixes_formulas: bool = False
+
+
+# What the targets that lower a graph have in common
+
+
+def fusion_refusal(job: Job) -> str | None:
+    return {"0": "XPOPTIM_FUSE is 0", NO_MEMORY: "an array has no memory of its own"}.get(job.fuse)
+
+
+def graph_refusal(leaf: Leaf, job: Job) -> str | None:
+    """Say why no lowering of its graph can take a leaf, whatever its layout."""
+    if reason := fusion_refusal(job) or leaf.backend.obstacle(leaf.take(job), job.inplace):
+        return reason
+    if isinstance(leaf.graph, str):
+        return leaf.graph
+    if not job.counts_on_host or any(type(x) is not float for x in job.formula(leaf).scalars):
+        return "a hyperparameter or the count is traced or on a device"
+    return None
+
+
+def layout_refusal(leaf: Leaf, job: Job) -> str | None:
+    """Say why a kernel cannot take the arrays of a leaf for flat vectors, if it cannot."""
+    orders = set()
+    for position in leaf.arrays:
+        layout = leaf.backend.layout(job.arrays[position])
+        assert layout is not None
+        if (order := layout.order()) is None:
+            return f"{leaf.label(position)} is a strided view"
+        if layout.shape:
+            orders.add(order)
+        if len(orders) > 1:
+            return f"{leaf.label(position)} is in another memory order"
+    return None
+
+
+def kernel_of(leaf: Leaf, job: Job) -> Hashable:
+    """Return what is equal for leaves that can share a kernel."""
+    return leaf.backend, leaf.backend.place(leaf.take(job)), leaf.graph
+
+
+def passes_of(leaf: Leaf) -> str:
+    count = len(split(leaf.traced))
+    return f"{count} pass{'es' * (count > 1)}"

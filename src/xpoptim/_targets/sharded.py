@@ -1,0 +1,180 @@
+"""Parameters that are DTensors.
+
+Every process must make the same collective calls in the same order. So what decides on one is
+only ever a fact of the whole tensors, never the size or the layout of this process's part.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from xpoptim._backends import dtensor
+from xpoptim._backends.torch import TORCH
+from xpoptim._ir import sparsity
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.passes import Pass
+from xpoptim._targets import cpu, foreach
+from xpoptim._targets.device import Columns, Uniforms
+from xpoptim._targets.eager import Eager, eagerly
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, graph_refusal, layout_refusal
+from xpoptim._typing import Array
+
+SEES_SPARSE = True  # to refuse it
+
+
+def route(leaf: Leaf, job: Job) -> Route | str:
+    _check(leaf, job)
+    param, moved, reason = job.arrays[leaf.index], _misplaced(leaf, job), graph_refusal(leaf, job)
+    if slots := [position for position in moved if position != leaf.arrays[1]]:
+        reason = f"{leaf.label(slots[0])} is not sharded as its parameter is"
+    elementwise = isinstance(leaf.graph, Graph) and sparsity.is_elementwise(leaf.graph)
+    if reason is not None:
+        if elementwise and not moved:
+            return eagerly(reason)
+        summary = f"eager on the whole tensor, since {reason}"
+        return Route(Gathered, "gathered", summary, mixes_formulas=True)
+    where = ", on the local shard" + ("" if elementwise else ", with reductions all-reduced")
+    batch = (dtensor.split_of(param), param.device, leaf.graph)
+    if param.is_cpu and job.fuse != "foreach" and not moved and cpu.missing_compiler() is None:
+        return Route(ShardedOnCpu, "fused", cpu.summary(leaf) + where, batch)
+    return Route(Sharded, "foreach", foreach.summary(leaf) + where, batch)
+
+
+def _check(leaf: Leaf, job: Job) -> None:
+    """Raise unless the arrays of a leaf, of which one is a DTensor, describe one whole update."""
+    param, label = job.arrays[leaf.index], leaf.label(leaf.index)
+    if leaf.index in job.sparse:
+        raise TypeError(f"{label} is a DTensor, which cannot take a sparse gradient")
+    home = dtensor.placement(param)
+    for position in leaf.arrays:
+        x, name = job.arrays[position], leaf.label(position)
+        if (place := dtensor.placement(x)) is None:
+            # Nothing says whether the processes agree on it. A slot they have computed alike.
+            if position == leaf.arrays[1] and home is not None:
+                raise TypeError(f"{name} is a plain tensor, expected a DTensor")
+        elif home is None:
+            raise TypeError(f"{name} is a DTensor, but {label} is a plain tensor")
+        elif place[0] != home[0]:
+            raise ValueError(f"{name} is on {place[0]}, expected {home[0]}")
+        elif dtensor.is_partial(x) and position != leaf.arrays[1]:
+            raise ValueError(f"{name} is placed as {place[1]}, expected shards or replicas")
+
+
+def _misplaced(leaf: Leaf, job: Job) -> list[int]:
+    """List the arrays of a leaf whose parts do not line up with the parameter's."""
+    param = job.arrays[leaf.index]
+    return [
+        position
+        for position, x in zip(leaf.arrays, leaf.take(job), strict=True)
+        if x.shape == param.shape and dtensor.placement(x) != dtensor.placement(param)
+    ]
+
+
+class ForeachOnShards(foreach.Foreach):
+    def __init__(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> None:
+        super().__init__(leaves, job)
+        self._shards = shards
+        self.sizes = np.array(shards.sizes)
+
+    def _reduce(self, work: Pass, sources: Columns, uniforms: Uniforms) -> list[Array]:
+        ops = [self.graph.nodes[node].op for node in work.reductions]
+        return self._shards.combined(super()._reduce(work, sources, uniforms), ops)
+
+
+class KernelOnShards(cpu.Kernel):
+    def __init__(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> None:
+        super().__init__(leaves, job)
+        self._shards = shards
+        self._uniforms[:, leaves[0].traced.inputs["size"]] = shards.sizes
+
+    def _reduced(self, work: Pass, uniforms: npt.NDArray[np.float64]) -> None:
+        columns = [torch.from_numpy(uniforms[:, node]) for node in work.reductions]
+        ops = [self._nodes[node].op for node in work.reductions]
+        torch._foreach_copy_(columns, self._shards.combined(columns, ops))
+
+
+class Sharded(Runner):
+    """Runs a graph on the local parts, and all-reduces the totals of each pass together.
+
+    The leaves share a formula, a graph and a device, and are cut alike over a mesh.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+        self._positions = [position for leaf in leaves for position in leaf.arrays]
+        self._written = [position for leaf in leaves for position in leaf.written]
+        # Such as the unreduced gradient of a norm's weight under tensor parallelism.
+        self._moved = [(leaf.arrays[1], leaf.index) for leaf in leaves if _misplaced(leaf, job)]
+        shards = dtensor.Shards([job.arrays[leaf.index] for leaf in leaves])
+        local = self._local(job)
+        parts = [replace(leaf, size=local.arrays[leaf.index].numel()) for leaf in leaves]
+        self._runner = self._local_runner(parts, local, shards)
+
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
+        return ForeachOnShards(leaves, job, shards)
+
+    def _local(self, job: Job) -> Job:
+        arrays = list(job.arrays)
+        for position in self._positions:
+            arrays[position] = dtensor.local(arrays[position])
+        return replace(job, arrays=arrays, results={})
+
+    def prepare(self, job: Job) -> Commit:
+        local = self._local(job)
+        for grad, param in self._moved:
+            placed = dtensor.placed_like(job.arrays[grad].detach(), job.arrays[param])
+            local.arrays[grad] = dtensor.local(placed)
+        finish = self._runner.prepare(local)
+
+        def commit() -> None:
+            finish()
+            if job.inplace:
+                TORCH.mark_written([job.arrays[position] for position in self._written])
+            for position, part in local.results.items():
+                job.results[position] = dtensor.from_part(part, job.arrays[position])
+
+        return commit
+
+
+class ShardedOnCpu(Sharded):
+    """Prefers the compiled kernel. Both runners make the same collective calls."""
+
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
+        if any(layout_refusal(leaf, job) for leaf in leaves):
+            return super()._local_runner(leaves, job, shards)
+        return KernelOnShards(leaves, job, shards)
+
+
+class Gathered(Runner):
+    """Runs any rule on the whole tensors, a parameter at a time, and keeps this process's part."""
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+        self._leaves = leaves
+
+    def prepare(self, job: Job) -> Commit:
+        inplace = job.inplace
+        pure = replace(job, mode="pure" if inplace else job.mode, arrays=list(job.arrays))
+        results: dict[int, Array] = {}
+        with torch.no_grad() if inplace else nullcontext():
+            for leaf in self._leaves:
+                pure.results = {}
+                for position in leaf.arrays:
+                    pure.arrays[position] = dtensor.gathered(job.arrays[position])
+                Eager([leaf], pure).prepare(pure)()
+                for position in leaf.arrays:
+                    pure.arrays[position] = None
+                for position, new in pure.results.items():
+                    results[position] = dtensor.placed_like(new, job.arrays[position])
+
+        def commit() -> None:
+            if not inplace:
+                job.results.update(results)
+                return
+            for position, new in results.items():
+                TORCH.write(dtensor.local(job.arrays[position]), dtensor.local(new))
+            TORCH.mark_written([job.arrays[position] for position in results])
+
+        return commit
