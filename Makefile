@@ -7,7 +7,8 @@ HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/re
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
 	$(BIN)/python examples/digits.py --plot out/digits.png
-	$(BIN)/python -m xpoptim conformance --backend numpy --html out/conformance.html
+	$(BIN)/python -m xpoptim conformance --backend numpy torch jax --path fused jit \
+		--dtype float32 --check recordings agreement --html out/conformance.html
 
 test: .venv/ready  ## the test suite
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile

@@ -27,23 +27,10 @@ from xpoptim.adapters._shared.settings import as_rate, rules_in, shared_scalars
 from xpoptim.adapters._shared.store import Overrides, Store
 from xpoptim.adapters._shared.variables import Variable, access_to, refuse_traces
 from xpoptim.like import mindspore as like
-from xpoptim.like._options import refuse
+from xpoptim.like._options import halves, refuse
 
-__all__ = [
-    "ASGD",
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "NAdam",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "wrap",
-]
+__all__ = ["Optimizer", "wrap"]
+__all__ += like.__all__
 
 _Group = dict[str, Any]
 _RESPELLED = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
@@ -137,7 +124,7 @@ class Optimizer:
                         "rule inside it: give it to the optimizer instead"
                     )
         if "betas" in changes:
-            changes |= like._betas(changes.pop("betas"))
+            changes |= halves("a parameter group", "betas", changes.pop("betas"))
         if "lr" in changes:
             changes["lr"] = as_rate(changes["lr"])
         return self._opt.replace(**changes)

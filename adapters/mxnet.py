@@ -91,6 +91,9 @@ class Optimizer:
         """The same as `update`: the state says whether rounding errors are carried."""
         self.update(index, weight, grad, state)
 
+    def _name(self, index: Hashable) -> str:
+        return str(self.idx2name.get(index, index))
+
     def _multiplier(self, kind: str, index: Hashable) -> float:
         if index in self.param_dict:
             return float(getattr(self.param_dict[index], kind))
@@ -231,7 +234,7 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
         )
         held = state if isinstance(state, tuple) else (state,)
         accesses = [access_to(part, f"the state of {index!r}") for part in held]
-        name = str(self.idx2name.get(index, index))
+        name = self._name(index)
         accumulator, *residual = (a.read(part) for a, part in zip(accesses, held, strict=True))
         core = pack(min(number - 1, LARGEST), {name: Record(0, {"sum": accumulator}, *residual)})
         params, core = rule.step({name: weight}, {name: grad}, core, inplace=True)
@@ -274,9 +277,6 @@ class _Wrapped(Optimizer):
 
     def set_learning_rate(self, lr: Any) -> None:
         self._opt = self._opt.replace(lr=as_rate(lr))
-
-    def _name(self, index: Hashable) -> str:
-        return str(self.idx2name.get(index, index))
 
     def create_state(self, index: Hashable, weight: Variable) -> _Opaque:
         value = _value_of(index, weight)

@@ -28,21 +28,8 @@ from xpoptim.adapters._shared.store import Store
 from xpoptim.adapters._shared.variables import Variable, refuse_traces
 from xpoptim.like import tensorlayer as like
 
-__all__ = [
-    "LARS",
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "Adamax",
-    "Ftrl",
-    "Lamb",
-    "Momentum",
-    "Nadam",
-    "Optimizer",
-    "RMSprop",
-    "wrap",
-]
+__all__ = ["Optimizer", "wrap"]
+__all__ += like.__all__
 
 _Pairs = Iterable[tuple[Any, Variable]]
 

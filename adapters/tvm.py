@@ -179,11 +179,7 @@ class Optimizer:
 
     def _options(self, param: Array) -> dict[str, Any]:
         backend, storage = require_array(param, "a parameter"), self._precision
-        dtype = (
-            storage.chosen(backend, backend.dtype_name(param))
-            if storage.narrow
-            else storage.state_dtype
-        )
+        dtype = storage.chosen(backend, backend.dtype_name(param))
         return {"state_dtype": dtype, "compensate": storage.compensate}
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:

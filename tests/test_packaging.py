@@ -50,6 +50,14 @@ def test_no_dialect_imports_a_framework(name):
 
 @pytest.mark.parametrize("name", [name for name in SOURCES if ">>> " in SOURCES[name].read_text()])
 def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(name.removesuffix(".__init__")))
-    assert result.attempted
-    assert not result.failed
+    # doctest's own finder would pass over the public classes, whose `__module__` is "xpoptim".
+    module, runner = (
+        importlib.import_module(name.removesuffix(".__init__")),
+        doctest.DocTestRunner(),
+    )
+    for node in ast.walk(ast.parse(SOURCES[name].read_text())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text, label = ast.get_docstring(node) or "", getattr(node, "name", name)
+            runner.run(doctest.DocTestParser().get_doctest(text, vars(module), label, name, 0))
+    assert runner.tries
+    assert not runner.failures

@@ -80,12 +80,8 @@ class Store:
         # A copy or pickle of a model together with its optimizer keeps the two connected.
         self._forget_the_dead()
         held = [(e.key, e.name, e.reference()) for e in self._entries.values()]
-        return {
-            "precision": self._storage,
-            "state": self._state,
-            "variables": held,
-            "whole": self._whole,
-        }
+        fixed = {"precision": self._storage, "whole": self._whole}
+        return fixed | {"state": self._state, "variables": held}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._storage: Storage = saved["precision"]
@@ -215,9 +211,8 @@ class Store:
         rules: list[Rule | None] = [None] * len(params)
         for share in shares.values():
             opt: Any = overrides[id(variables[share[0]])]
-            names, positions = zip(
-                *((e.name, e.position) for e in pick(entries, share)), strict=True
-            )
+            names = [entries[i].name for i in share]
+            positions = [entries[i].position for i in share]
             for i, rule in zip(positions, opt._assign(names, pick(params, positions)), strict=True):
                 rules[i] = rule
         return rules
@@ -271,12 +266,8 @@ class Store:
         params = [entry.access.read(v) for entry, v in zip(entries, variables, strict=True)]
         in_order = [replace(entry, position=i) for i, entry in enumerate(entries)]
         rules = self._overruled(overrides, in_order, variables, params)
-        return (
-            self._bind(opt, list(named), entries, params, rules, host_counts),
-            entries,
-            variables,
-            params,
-        )
+        stepper = self._bind(opt, list(named), entries, params, rules, host_counts)
+        return stepper, entries, variables, params
 
     def _remember(
         self, opt: Optimizer | None, entries: Sequence[_Entry], variables: Sequence[Variable]
@@ -310,13 +301,9 @@ class Store:
         for position, entry in enumerate(self._entries.values()):
             entry.position = position
         alive, (step, records) = {e.key for e in self._entries.values()}, unpack(self._state)
-        self._stepper, self._held = (
-            None,
-            pack(step, {k: x for k, x in records.items() if k in alive}),
-        )
-        views = [
-            e.key for e in old if e.key in records and e.key not in alive and e.base() is not None
-        ]
+        self._stepper = None
+        self._held = pack(step, {key: x for key, x in records.items() if key in alive})
+        views = {e.key for e in old if e.base() is not None} & records.keys() - alive
         lost = any(records[key].updates == 1 or key in self._unused for key in views)
         self._unused &= alive
         if lost:

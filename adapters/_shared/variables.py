@@ -5,17 +5,17 @@ A framework is looked at only if it is already imported.
 
 import importlib
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpoptim import _tree
 from xpoptim._backends import NUMPY, backend_of, is_a
 from xpoptim._checkpoint.saving import may_hold_weights
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
+from xpoptim._tree import flatten
 from xpoptim._typing import Array, Tree
 
 Variable: TypeAlias = Any
@@ -216,22 +216,15 @@ def swapped(label: str) -> ValueError:
 
 def by_name(tree: Tree) -> dict[str, Variable]:
     """Return the variables of a tree under the names that the core gives to their arrays."""
-    named: dict[str, Variable] = {}
-    for name, variable in _walk(tree, ()):
-        if name in named:
-            raise ValueError(f"two paths in the tree give the name {name!r}: rename one of them")
-        named[name] = variable
-    return named
+    leaves = flatten(tree, _is_variable).by_name()
+    for name, x in leaves.items():
+        if not _is_variable(x) and (not name or hasattr(x, "shape") or may_hold_weights(x)):
+            raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(x)}")
+    return {name: leaf for name, leaf in leaves.items() if _is_variable(leaf)}
 
 
-def _walk(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[str, Variable]]:
-    if backend_of(tree) is not None or holder_of(tree) is not None:
-        yield ".".join(path), tree
-    elif (opened := _tree.open_node(tree)) is not None:
-        for key, child in zip(opened[0], opened[1], strict=True):
-            yield from _walk(child, (*path, str(key)))
-    elif not path or hasattr(tree, "shape") or may_hold_weights(tree):
-        raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(tree)}")
+def _is_variable(value: Any) -> bool:
+    return backend_of(value) is not None or holder_of(value) is not None
 
 
 @cache

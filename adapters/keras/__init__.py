@@ -19,25 +19,11 @@ from xpoptim._typing import Array, DType, State
 from xpoptim.adapters.keras._base import Stepped, names_of
 from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, described, kind_of, links, state_of
 from xpoptim.adapters.keras._wrap import Wrapped
+from xpoptim.like import keras as _dialect
 from xpoptim.like._options import refuse
 
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Ftrl",
-    "Lamb",
-    "Lion",
-    "Muon",
-    "Nadam",
-    "RMSprop",
-    "adopt",
-    "wrap",
-]
+__all__ = ["adopt", "wrap"]
+__all__ += _dialect.__all__
 
 
 def wrap(
@@ -157,69 +143,40 @@ def _clipped(opt: Optimizer, optimizer: Any) -> Optimizer:
     return opt
 
 
-_saved = keras.saving.register_keras_serializable("xpoptim")
+class SGD(Named, keras.optimizers.SGD): ...  # type: ignore[misc]
 
 
-@_saved
-class SGD(Named, keras.optimizers.SGD):  # type: ignore[misc]
-    """`keras.optimizers.SGD`, stepped by `xo.like.keras.SGD`."""
+class Adadelta(Named, keras.optimizers.Adadelta): ...  # type: ignore[misc]
 
 
-@_saved
-class Adadelta(Named, keras.optimizers.Adadelta):  # type: ignore[misc]
-    """`keras.optimizers.Adadelta`, stepped by `xo.like.keras.Adadelta`."""
+class Adafactor(Named, keras.optimizers.Adafactor): ...  # type: ignore[misc]
 
 
-@_saved
-class Adafactor(Named, keras.optimizers.Adafactor):  # type: ignore[misc]
-    """`keras.optimizers.Adafactor`, stepped by `xo.like.keras.Adafactor`."""
+class Adagrad(Named, keras.optimizers.Adagrad): ...  # type: ignore[misc]
 
 
-@_saved
-class Adagrad(Named, keras.optimizers.Adagrad):  # type: ignore[misc]
-    """`keras.optimizers.Adagrad`, stepped by `xo.like.keras.Adagrad`."""
+class Adam(Named, keras.optimizers.Adam): ...  # type: ignore[misc]
 
 
-@_saved
-class Adam(Named, keras.optimizers.Adam):  # type: ignore[misc]
-    """`keras.optimizers.Adam`, stepped by `xo.like.keras.Adam`."""
+class AdamW(Named, keras.optimizers.AdamW): ...  # type: ignore[misc]
 
 
-@_saved
-class AdamW(Named, keras.optimizers.AdamW):  # type: ignore[misc]
-    """`keras.optimizers.AdamW`, stepped by `xo.like.keras.AdamW`."""
+class Adamax(Named, keras.optimizers.Adamax): ...  # type: ignore[misc]
 
 
-@_saved
-class Adamax(Named, keras.optimizers.Adamax):  # type: ignore[misc]
-    """`keras.optimizers.Adamax`, stepped by `xo.like.keras.Adamax`."""
+class Ftrl(Named, keras.optimizers.Ftrl): ...  # type: ignore[misc]
 
 
-@_saved
-class Ftrl(Named, keras.optimizers.Ftrl):  # type: ignore[misc]
-    """`keras.optimizers.Ftrl`, stepped by `xo.like.keras.Ftrl`."""
+class Lamb(Named, keras.optimizers.Lamb): ...  # type: ignore[misc]
 
 
-@_saved
-class Lamb(Named, keras.optimizers.Lamb):  # type: ignore[misc]
-    """`keras.optimizers.Lamb`, stepped by `xo.like.keras.Lamb`."""
+class Lion(Named, keras.optimizers.Lion): ...  # type: ignore[misc]
 
 
-@_saved
-class Lion(Named, keras.optimizers.Lion):  # type: ignore[misc]
-    """`keras.optimizers.Lion`, stepped by `xo.like.keras.Lion`."""
+class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]
 
 
-@_saved
-class Muon(Named, keras.optimizers.Muon):  # type: ignore[misc]
-    """`keras.optimizers.Muon`, stepped by `xo.like.keras.Muon`."""
+class Nadam(Named, keras.optimizers.Nadam): ...  # type: ignore[misc]
 
 
-@_saved
-class Nadam(Named, keras.optimizers.Nadam):  # type: ignore[misc]
-    """`keras.optimizers.Nadam`, stepped by `xo.like.keras.Nadam`."""
-
-
-@_saved
-class RMSprop(Named, keras.optimizers.RMSprop):  # type: ignore[misc]
-    """`keras.optimizers.RMSprop`, stepped by `xo.like.keras.RMSprop`."""
+class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]

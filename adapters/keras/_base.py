@@ -126,10 +126,8 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _backend_update_step(
         self, grads: Sequence[Array], variables: Sequence[Variable], learning_rate: Any
     ) -> None:
-        memo, given = (
-            self._memo,
-            dict(zip(map(self._get_variable_index, variables), grads, strict=True)),
-        )
+        memo = self._memo
+        given = dict(zip(map(self._get_variable_index, variables), grads, strict=True))
         names, every = pick(memo.names, memo.stepped), pick(self._trainable_variables, memo.stepped)
         params = [variable.value for variable in every]
         grads = [_tensor(given.get(i), v) for i, v in zip(memo.stepped, every, strict=True)]

@@ -128,6 +128,8 @@ class Named(Stepped):
             native = getattr(keras.optimizers, cls.__name__)
             cls._native = Binder(partial(native.__init__, None), ValueError)
             cls.__signature__ = cls._native.signature
+            cls.__doc__ = getattr(dialect, cls.__name__).__doc__
+            keras.saving.register_keras_serializable("xpoptim")(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._native.arguments(

@@ -28,37 +28,11 @@ from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.binder import Binder
 from xpoptim.adapters.optax import _state
-from xpoptim.adapters.optax._transform import (
-    Named,
-    Wrapped,
-    WrappedState,
-    as_jax,
-    widened,
-)
+from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
 from xpoptim.like import optax as _dialect
 
-__all__ = [
-    "adadelta",
-    "adafactor",
-    "adagrad",
-    "adam",
-    "adamax",
-    "adamaxw",
-    "adamw",
-    "adopt",
-    "amsgrad",
-    "lamb",
-    "lars",
-    "lion",
-    "muon",
-    "nadam",
-    "nadamw",
-    "radam",
-    "rmsprop",
-    "rprop",
-    "sgd",
-    "wrap",
-]
+__all__ = ["adopt", "wrap"]
+__all__ += _dialect.__all__
 
 _P = ParamSpec("_P")
 _INJECTED = {

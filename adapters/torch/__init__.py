@@ -30,32 +30,11 @@ from xpoptim.adapters.torch._optimizer import ByGroup, Group
 from xpoptim.adapters.torch._wrap import WholeModel, Wrapped
 from xpoptim.like import torch as _like
 
-__all__ = [
-    "ASGD",
-    "FTRL",
-    "LAMB",
-    "LARS",
-    "SGD",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "adopt",
-    "wrap",
-]
+__all__ = ["FTRL", "LAMB", "LARS", "Lion", "adopt", "wrap"]
+__all__ += _like.__all__
 
 
 class SGD(Named, dialect=_like.SGD):
-    """A drop-in for `torch.optim.SGD`."""
-
     _counted = False
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
@@ -64,55 +43,42 @@ class SGD(Named, dialect=_like.SGD):
         return rule.replace(nesterov=True) if group["nesterov"] else rule
 
 
-class Adam(Named, dialect=_like.Adam):
-    """A drop-in for `torch.optim.Adam`."""
+class Adam(Named, dialect=_like.Adam): ...
 
 
 class AdamW(Adam, dialect=_like.AdamW):
-    """A drop-in for `torch.optim.AdamW`."""
-
     def _implied(self) -> Group:
         return {"decoupled_weight_decay": True}
 
 
-class NAdam(Named, dialect=_like.NAdam):
-    """A drop-in for `torch.optim.NAdam`."""
+class NAdam(Named, dialect=_like.NAdam): ...
 
 
-class Adamax(Named, dialect=_like.Adamax):
-    """A drop-in for `torch.optim.Adamax`."""
+class Adamax(Named, dialect=_like.Adamax): ...
 
 
-class RAdam(Named, dialect=_like.RAdam):
-    """A drop-in for `torch.optim.RAdam`."""
+class RAdam(Named, dialect=_like.RAdam): ...
 
 
 class Adagrad(Named, dialect=_like.Adagrad):
-    """A drop-in for `torch.optim.Adagrad`."""
-
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
         key = "initial_accumulator_value"  # torch reads the constructor's, and never a group's
         return super()._rule_of(group | {key: self.defaults[key]}, names)
 
 
-class Adadelta(Named, dialect=_like.Adadelta):
-    """A drop-in for `torch.optim.Adadelta`."""
+class Adadelta(Named, dialect=_like.Adadelta): ...
 
 
-class RMSprop(Named, dialect=_like.RMSprop):
-    """A drop-in for `torch.optim.RMSprop`."""
+class RMSprop(Named, dialect=_like.RMSprop): ...
 
 
-class Rprop(Named, dialect=_like.Rprop):
-    """A drop-in for `torch.optim.Rprop`."""
+class Rprop(Named, dialect=_like.Rprop): ...
 
 
-class ASGD(Named, dialect=_like.ASGD):
-    """A drop-in for `torch.optim.ASGD`."""
+class ASGD(Named, dialect=_like.ASGD): ...
 
 
-class Adafactor(Named, dialect=_like.Adafactor):
-    """A drop-in for `torch.optim.Adafactor`."""
+class Adafactor(Named, dialect=_like.Adafactor): ...
 
 
 class Muon(Named, dialect=_like.Muon):

@@ -8,15 +8,10 @@ from torch import Tensor
 from xpoptim._fields import Field
 from xpoptim._optimizer import Optimizer, hashable, map_rules
 from xpoptim.adapters.torch._optimizer import Group, unboxed
-from xpoptim.like.torch import _split
+from xpoptim.like._options import PAIRS, halves
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-_BETAS = ("beta1", "beta2")
-_OTHER_PAIRS = {
-    "etas": ("eta_minus", "eta_plus"),
-    "step_sizes": ("step_size_min", "step_size_max"),
-    "eps": ("eps1", "eps2"),
-}
+_BETAS = PAIRS["betas"]
 
 
 def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
@@ -48,9 +43,9 @@ def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
 def unpaired(opt: Optimizer | None, group: Group) -> Group:
     """Return `group` with the pairs of torch's Rprop and Adafactor under the names of `opt`."""
     fields = {} if opt is None else _fields(opt)
-    for key, halves in _OTHER_PAIRS.items():
-        if key not in fields and halves[0] in fields and type(group.get(key)) in (tuple, list):
-            group = group | _split(f"{type(opt).__name__}: {key}", group[key], *halves)
+    for key in PAIRS.keys() - {"betas", *fields}:
+        if PAIRS[key][0] in fields and type(group.get(key)) in (tuple, list):
+            group = group | halves(type(opt).__name__, key, group[key])
             del group[key]
     return group
 
@@ -72,10 +67,7 @@ def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, An
     name, fields = type(opt).__name__, _fields(opt)
     given = {key: unboxed(group[key]) for key in fields if key in group}
     if "betas" in group and all(key in fields for key in _BETAS):
-        betas = unboxed(group["betas"])
-        if type(betas) is not tuple or len(betas) != 2:
-            raise ValueError(f"{name}: betas must be a pair, found {betas!r}")
-        given = dict(zip(_BETAS, betas, strict=True)) | given
+        given = halves(name, "betas", unboxed(group["betas"])) | given
     # Trainers put this key into the groups of whatever optimizer they are given.
     if group.get("weight_decay") and "weight_decay" not in (*fields, *defaults):
         raise ValueError(f"a group has weight_decay={group['weight_decay']}, but {name} has none")

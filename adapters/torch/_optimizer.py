@@ -100,11 +100,8 @@ class Base(torch.optim.Optimizer):
         # and drop group keys. So it gets only the groups, after the user's hooks have seen all.
         def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             groups, params = self._merged(saved["param_groups"])
-            entries.update(
-                self._admit(
-                    groups, {params[i]: e for i, e in saved["state"].items() if i in params}
-                )
-            )
+            held = {params[i]: entry for i, entry in saved["state"].items() if i in params}
+            entries.update(self._admit(groups, held))
             ids = (group["params"] for group in saved["param_groups"])
             return {
                 "state": {key: e for key, e in saved["state"].items() if key not in params},
@@ -211,9 +208,7 @@ class ByGroup(Base):
         return list(members.values())
 
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
-        is_subclass = not type(self).__module__.startswith(
-            "xpoptim."
-        )  # it may keep slots of its own
+        is_subclass = not type(self).__module__.startswith("xpoptim.")  # with slots of its own
         return self._admitted(groups, saved, lambda key: is_subclass or key not in _TELLTALES)
 
     def _admitted(

@@ -132,11 +132,7 @@ class StateView:
             (itemgetter(key), picker([rows[id(new[name][0])] for name in names]))
             for key, names in columns.items()
         ]
-        order = [
-            ("step",),
-            ("counts",),
-            *((key, n) for key, names in columns.items() for n in names),
-        ]
+        order = [("step",), ("counts",), *((k, n) for k, names in columns.items() for n in names)]
         self._pick_arrays = picker(list(map(dict(zip(order, count())).__getitem__, wanted)))
 
 

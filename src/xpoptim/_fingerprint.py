@@ -28,13 +28,13 @@ def fingerprint(value: Any) -> Hashable:
         return kind, *map(fingerprint, value.items())
     if (backend := backend_of(value)) is not None:
         if (host := backend.host_view(value)) is None:
-            return _Same(value)
+            return Same(value)
         digest = hashlib.sha256(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data).digest()
         return kind, host.dtype, host.shape, digest
-    return (kind, value) if isinstance(value, Hashable) else _Same(value)
+    return (kind, value) if isinstance(value, Hashable) else Same(value)
 
 
-class _Same:
+class Same:
     """Equals only what stands for the very same object, and only while that lives."""
 
     def __init__(self, value: object) -> None:
@@ -45,7 +45,7 @@ class _Same:
             self._reference = lambda: value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._reference() is other._reference() is not None
+        return isinstance(other, Same) and self._reference() is other._reference() is not None
 
     def __hash__(self) -> int:
         return self._id

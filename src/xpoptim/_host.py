@@ -8,7 +8,7 @@ from xpoptim._dtypes import FLOATS
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
-from xpoptim._state import Record, Schema, Storage, completed, pack, schema, unpack
+from xpoptim._state import USUAL, Record, Schema, Storage, completed, pack, schema, unpack
 from xpoptim._stepper import Arrays, RuleStepper, StateKey, Stepper, Then
 from xpoptim._targets.job import Mode
 from xpoptim._tree import flatten
@@ -19,7 +19,7 @@ __all__ = ["Mode", "Stepper", "Storage", "is_per_array"]
 
 def require_optimizer(opt: Any) -> Optimizer:
     if not isinstance(opt, Optimizer):
-        raise TypeError(f"expected an xo.Optimizer, found {type_name(opt)}")
+        raise TypeError(f"expected an xo.Optimizer (any xpoptim optimizer), found {type_name(opt)}")
     return opt
 
 
@@ -29,7 +29,7 @@ def bind(
     params: Arrays,
     *,
     rules: Sequence[Rule | None] | None = None,
-    storage: Storage = Storage(),  # noqa: B008
+    storage: Storage = USUAL,
     aliases: Sequence[str] | None = None,
     host_counts: bool = False,
 ) -> Stepper:
@@ -77,7 +77,7 @@ def routes(
 ) -> dict[str, tuple[str, str]]:
     """Return the path that each parameter's rule would take, and why. No step is taken."""
     arrays = list(params.values())
-    stepper = opt._stepper(list(params), arrays)
+    stepper = opt._stepper(list(params), arrays, USUAL)
     return stepper.routes(arrays, grads, stepper.borrow(state), mode)
 
 
@@ -155,9 +155,8 @@ class _OwnStepper(Stepper):
             saved = flatten(state).by_name()
             if odd := saved.keys() ^ set(self._skeleton.names):
                 raise ValueError(f"the state is another model's or optimizer's: see {min(odd)!r}")
-            return list(
-                map(_converted, self._skeleton.names, map(saved.get, self._skeleton.names), fresh)
-            )
+            names = self._skeleton.names
+            return list(map(_converted, names, map(saved.get, names), fresh))
         pairs = zip(self.borrow(state), self._skeleton.names, strict=True)
         return [
             x if backend_of(x) is None else moved(x, params[0], f"state {name!r}")

@@ -1,7 +1,7 @@
 """Pieces shared by error messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -20,3 +20,8 @@ def type_name(value: object) -> str:
     """Name the type of `value`, with its top-level package."""
     package = type(value).__module__.partition(".")[0]
     return type(value).__name__ if package == "builtins" else f"{package}.{type(value).__name__}"
+
+
+def some(names: Sequence[str]) -> str:
+    """List the first few of `names`."""
+    return ", ".join(map(repr, names[:4])) + f" and {len(names) - 4} more" * (len(names) > 4)

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from xpoptim._backends import backend_of
-from xpoptim._messages import parameter, suggest, type_name
+from xpoptim._messages import parameter, some, suggest, type_name
 from xpoptim._tree import Flat, all_arrays, flatten
 from xpoptim._typing import Array, Tree
 
@@ -62,7 +62,7 @@ class Model(NamedTuple):
                     )
             elif grad is not None or name not in branches:
                 what = f"a gradient named {name!r}" if name else f"one bare {type_name(grad)}"
-                hint = suggest(name, self.names) or f" The names are {_some(self.names)}."
+                hint = suggest(name, self.names) or f" The names are {some(self.names)}."
                 raise ValueError(f"grads has {what}, but there is no such parameter.{hint}")
 
     def rebuild(self, params: Sequence[Array]) -> Tree:
@@ -73,10 +73,6 @@ class Model(NamedTuple):
 
     def by_name(self) -> dict[str, Array]:
         return dict(zip(self.names, self.params, strict=True))
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
 
 
 def _ancestors(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from xpoptim._backends import backend_of
 from xpoptim._fields import Field, read_fields
+from xpoptim._fingerprint import Same
 from xpoptim._messages import suggest
 from xpoptim._typing import DType, State, Tree
 
@@ -180,19 +181,6 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Identity:
-    """Stands for an unhashable object in a key, and keeps its id from being reused."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-
 _ATOMS = {bool, int, float, str, type(None), object}
 
 
@@ -207,12 +195,12 @@ def hashable(value: Any) -> Any:
     if (backend := backend_of(value)) is not None:
         host = backend.host_view(value)
         if host is None:
-            return Identity(value)
+            return Same(value)
         return host.item() if host.ndim == 0 else (backend, host.dtype, host.shape, host.tobytes())
     try:
         hash(value)
     except TypeError:
-        return Identity(value)
+        return Same(value)
     return value
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeGuard
 from xpoptim._backends.dynamo import untraced
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
-from xpoptim._state import Storage
-from xpoptim._stepper import Clip, RuleStepper
+from xpoptim._state import USUAL, Storage
+from xpoptim._stepper import Arrays, Clip, RuleStepper
 from xpoptim._template import Template
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
 
@@ -37,12 +37,7 @@ class PerArray(Optimizer):
     def _steps_itself(self) -> bool:
         return type(self).step is not PerArray.step
 
-    def _stepper(
-        self,
-        names: Sequence[str],
-        params: Sequence[Array],
-        storage: Storage = Storage(),  # noqa: B008
-    ) -> RuleStepper:
+    def _stepper(self, names: Sequence[str], params: Arrays, storage: Storage) -> RuleStepper:
         stepper = RuleStepper(names, storage)
         stepper.assign(self, params)
         return stepper
@@ -70,7 +65,7 @@ def _step(
     opt: PerArray, params: Tree, grads: Tree, state: State, inplace: bool
 ) -> tuple[Tree, State]:
     model = Model.of(params)
-    stepper, mode = opt._stepper(model.names, model.params), "inplace" if inplace else "pure"
+    stepper, mode = opt._stepper(model.names, model.params, USUAL), "inplace" if inplace else "pure"
     new, after = stepper.step_state(model.params, model.gradients(grads), state, mode)  # type: ignore[arg-type]
     return (params, state) if after is state else (model.rebuild(new), {**state, **after})
 

@@ -80,10 +80,8 @@ def check_counters(step: Array, counts: Array, size: int) -> None:
     """Raise unless these have the dtype and shape of the counters for `size` parameters."""
     if (found := spec_of(step, "state['step']")) not in (("int32", ()), ("int64", ())):
         raise ValueError(f"state['step'] must be one integer, an int32 of shape (), found {found}")
-    if (found := spec_of(counts, "state['counts']")) not in (
-        ("int32", (size,)),
-        ("int64", (size,)),
-    ):
+    found = spec_of(counts, "state['counts']")
+    if found not in (("int32", (size,)), ("int64", (size,))):
         raise ValueError(
             f"the state has slots for {size} parameters, but counts that are {found[0]} of shape "
             f"{found[1]}, expected int32 of shape ({size},). Is this the state of another model?"
@@ -111,9 +109,8 @@ def unpack(state: State, *, wait: bool = False) -> tuple[Any, dict[str, Record]]
         name: counts[i] if host is None else as_count(host[i], f"the count of {parameter(name)}")
         for name, i in count_positions(layout.names).items()
     }
-    return step, {
-        n: Record(numbers[n], dict(x), residuals.get(n)) for n, x in state["slots"].items()
-    }
+    held = state["slots"].items()
+    return step, {name: Record(numbers[name], dict(x), residuals.get(name)) for name, x in held}
 
 
 def pack(step: Any, records: Mapping[str, Record], like: Sequence[Array] = ()) -> State:
@@ -224,6 +221,9 @@ class Storage(NamedTuple):
         return usual if FLOATS[stored] == 2 and stored != slot[0] else stored
 
 
+USUAL = Storage()
+
+
 class Schema(NamedTuple):
     """The slots that the rule named `rule` keeps for a parameter like `param`."""
 
@@ -308,9 +308,7 @@ def completed(
         residual = old.residual if FLOATS[spec[0]] == 2 else None
         if residual is None and storage.compensate and FLOATS[spec[0]] == 2:
             residual = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
-    return Record(
-        old.updates, {slot: old.slots.get(slot, x) for slot, x in slots.items()}, residual
-    )
+    return Record(old.updates, {key: old.slots.get(key, x) for key, x in slots.items()}, residual)
 
 
 def _new_slots(formula: Formula, param: Array) -> Slots:

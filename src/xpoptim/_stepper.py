@@ -1,7 +1,7 @@
 """An optimizer bound to a model's names: what `Optimizer.step` and every host step through."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
@@ -114,23 +114,15 @@ class RuleStepper(Stepper):
     """
 
     def __init__(
-        self,
-        names: Sequence[str],
-        storage: Storage = Storage(),  # noqa: B008
-        aliases: Sequence[str] | None = None,
-        host_counts: bool = False,
+        self, names: Sequence[str], storage: Storage, aliases: Any = None, host_counts: bool = False
     ) -> None:
         self.names, self.storage = tuple(names), storage
         self._aliases, self._host_counts = aliases or self.names, host_counts
 
     @property
     def keys(self) -> list[StateKey]:
-        layout = self._layout
-        slots = [
-            ("slots", n, slot)
-            for n, x in zip(layout.names, layout.slots, strict=True)
-            for slot in x
-        ]
+        layout, pairs = self._layout, zip(self._layout.names, self._layout.slots, strict=True)
+        slots = [("slots", name, slot) for name, held in pairs for slot in held]
         return [("step",), *slots, ("counts",), *(("residuals", name) for name in layout.residuals)]
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
@@ -161,12 +153,12 @@ class RuleStepper(Stepper):
             self._clips.append((clip._replace(positions=positions), set(own.values())))
         self._choices = tuple(choices)
 
-    def _formulas(self, step: Any, params: Arrays) -> list[Formula | None]:
-        """Return each parameter's formula, or None where it is frozen."""
+    def _each(self, step: Any, params: Arrays) -> Iterator[tuple[str, Array, Formula | None]]:
+        """List each parameter with its name and its formula, which is None if it is frozen."""
         if type(step) is int and not self._host_counts:  # a schedule may be written for one backend
             step = _state.pack(step, {}, params)["step"]
         formulas = [*(template.at(step) for template in self._templates), None]
-        return list(map(formulas.__getitem__, self._choices))
+        return zip(self.names, params, pick(formulas, self._choices), strict=True)
 
     def _packed(self, step: Any, records: dict[str, Record], params: Arrays) -> list[Array]:
         return self.borrow(_state.pack(step, records, () if self._host_counts else params))
@@ -176,9 +168,7 @@ class RuleStepper(Stepper):
     ) -> list[Array]:
         step, old = (0, {}) if state is None else _state.unpack(state)
         records = {}
-        for name, param, formula in zip(
-            self.names, params, self._formulas(step, params), strict=True
-        ):
+        for name, param, formula in self._each(step, params):
             record = old.get(name)
             if record is not None and recycle:
                 record = _recycled(formula, name, param, record, self.storage)
@@ -191,33 +181,17 @@ class RuleStepper(Stepper):
     def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
         step, saved = _state.unpack(state, wait=True)
         for name in saved.keys() - set(self.names) if convert else ():
-            hint = suggest(name, self.names)
-            raise ValueError(
-                f"the state has {parameter(name)}, which is not among the variables.{hint}"
-            )
+            what, hint = parameter(name), suggest(name, self.names)
+            raise ValueError(f"the state has {what}, which is not among the variables.{hint}")
         records = {}
-        for name, param, formula in zip(
-            self.names, params, self._formulas(step, params), strict=True
-        ):
+        for name, param, formula in self._each(step, params):
             if formula is None:
                 continue
             wanted, label = _state.schema(formula, name, param), f"the state of {parameter(name)}"
-            record = _state.fit(
-                wanted,
-                name,
-                saved.get(name),
-                may_keep=lambda slot: False,
-                advice="Is this the state of another rule?",
-            )
-            slots = {
-                slot: moved(
-                    x,
-                    param,
-                    label,
-                    self.storage.loaded_dtype(param, spec_of(x)) if convert else None,
-                )
-                for slot, x in record.slots.items()
-            }
+            record, slots = _state.fit(wanted, name, saved.get(name), may_keep=lambda _: False), {}
+            for slot, x in record.slots.items():
+                dtype = self.storage.loaded_dtype(param, spec_of(x)) if convert else None
+                slots[slot] = moved(x, param, label, dtype)
             residual = None if record.residual is None else moved(record.residual, param, label)
             records[name] = Record(record.updates, slots, residual)
             if convert:
@@ -285,9 +259,7 @@ class RuleStepper(Stepper):
         for clip, scaled in self._clips:
             grads = _clipped(clip, scaled, self.names, grads, arrays[0], formulas)
         job.arrays[size : 2 * size] = grads
-        for i, grad in enumerate(
-            () if is_dense or RowSparse not in set(map(type, grads)) else grads
-        ):
+        for i, grad in enumerate(() if is_dense or RowSparse not in map(type, grads) else grads):
             if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
                 job.sparse[i] = replace(grad, lazy=grad.lazy or formulas[job.choices[i]].lazy)
                 job.arrays[size + i] = grad.values[:0, ...]

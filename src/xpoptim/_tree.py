@@ -42,7 +42,7 @@ def _all_leaves(values: Iterable[Any]) -> bool:
     return BACKENDS.keys() >= set(map(type, values)) - {type(None)}
 
 
-def flatten(tree: Tree) -> Flat:
+def flatten(tree: Tree, is_leaf: Callable[[Any], object] = backend_of) -> Flat:
     """List the leaves of `tree` in order, with their names.
 
     >>> flatten({"encoder": [{"weight": 1.0}], "scale": None}).names
@@ -55,7 +55,7 @@ def flatten(tree: Tree) -> Flat:
         return Flat(keys, list(tree.values()), lambda new: dict(zip(keys, new, strict=True)))
     names: list[str] = []
     leaves: list[Any] = []
-    build = _walk(tree, None, names, leaves)
+    build = _walk(tree, None, names, leaves, is_leaf)
     if len(set(names)) < len(names):
         name = Counter(names).most_common(1)[0][0]
         raise ValueError(f"two paths in the tree give the name {name!r}: rename one of them")
@@ -67,8 +67,8 @@ def _positions(length: int) -> tuple[str, ...]:
     return tuple(map(str, range(length)))
 
 
-def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any]) -> _Build:
-    opened = None if backend_of(node) is not None else open_node(node)
+def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any], is_leaf: Any) -> _Build:
+    opened = None if is_leaf(node) else open_node(node)
     if opened is None:
         names.append(path or "")
         leaves.append(node)
@@ -76,7 +76,7 @@ def _walk(node: Any, path: str | None, names: list[str], leaves: list[Any]) -> _
     keys, children, close = opened
     prefix = "" if path is None else f"{path}."
     builds = [
-        _walk(child, path if key is _UNNAMED else f"{prefix}{key}", names, leaves)
+        _walk(child, path if key is _UNNAMED else f"{prefix}{key}", names, leaves, is_leaf)
         for key, child in zip(keys, children, strict=True)
     ]
     return lambda new: close([build(new) for build in builds])

@@ -251,6 +251,7 @@ def test_the_state_agrees_with_the_weights_after_ctrl_c(steps, completes, monkey
         return [*prepare(*args), interrupt] if completes else interrupt()
 
     monkeypatch.setattr(_engine.Selection, "prepare", interrupted)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     assert_same(snapshot(optimizer), snapshot(reference))

@@ -172,7 +172,9 @@ def test_views_are_refused_exactly_when_they_share_memory():
     rng, base, verdicts = random.Random(0), np.zeros((6, 8)), set()
 
     def view():
-        cuts = (slice(rng.randrange(n), rng.randrange(n) + 1, rng.choice([1, 2, 3])) for n in (6, 8))
+        cuts = (
+            slice(rng.randrange(n), rng.randrange(n) + 1, rng.choice([1, 2, 3])) for n in (6, 8)
+        )
         return rng.choice([base, base[::-1], base[:, ::-1], base.reshape(8, 6)])[tuple(cuts)]
 
     for _ in range(400):

@@ -6,22 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends.base import Backend, Host
-from xpoptim._backends.numpy import NUMPY
+from xpoptim._backends.base import Host
+from xpoptim._backends.numpy import NUMPY, WithNumPyDtypes
 from xpoptim._typing import Array, DType
 
 
-class Autograd(Backend):
+class Autograd(WithNumPyDtypes):
     wraps_numpy = True
-
-    def dtype(self, name: str) -> DType:
-        return NUMPY.dtype(name)
-
-    def name_of(self, dtype: DType) -> str:
-        return NUMPY.name_of(dtype)
-
-    def widest_float(self, x: Array) -> DType:
-        return np.dtype("float64")
 
     def device(self, x: Array) -> Any:
         return None

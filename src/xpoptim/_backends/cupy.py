@@ -10,23 +10,14 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._backends.base import Backend, Host, Layout
-from xpoptim._backends.numpy import NUMPY
-from xpoptim._typing import Array, DType
+from xpoptim._backends.base import Host, Layout
+from xpoptim._backends.numpy import WithNumPyDtypes
+from xpoptim._typing import Array
 
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "device.id")
 
 
-class CuPy(Backend):
-    def dtype(self, name: str) -> DType:
-        return NUMPY.dtype(name)
-
-    def name_of(self, dtype: DType) -> str:
-        return NUMPY.name_of(dtype)
-
-    def widest_float(self, x: Array) -> DType:
-        return np.dtype("float64")
-
+class CuPy(WithNumPyDtypes):
     def describe(self, x: Array) -> Hashable:
         return _FACTS(x)
 

@@ -113,18 +113,9 @@ class Jax(Backend):
         return jnp.array(x, copy=True)
 
     # One dispatch for all the gradients, where the defaults would take several for each.
-
-    @partial(jax.jit, static_argnums=0)
-    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
-        return super().sum_of_squares(arrays)
-
-    @partial(jax.jit, static_argnums=0)
-    def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
-        return super().scaled(arrays, factor)
-
-    @partial(jax.jit, static_argnums=0)
-    def all_finite(self, arrays: Sequence[Array]) -> Array:
-        return super().all_finite(arrays)
+    sum_of_squares = jax.jit(Backend.sum_of_squares, static_argnums=0)
+    scaled = jax.jit(Backend.scaled, static_argnums=0)
+    all_finite = jax.jit(Backend.all_finite, static_argnums=0)
 
     def argument(self, x: Array) -> Array:
         return jnp.asarray(x)

@@ -43,8 +43,8 @@ def _name_of(dtype: DType) -> str:
     return str(np.dtype(dtype).name)
 
 
-class NumPy(Backend):
-    defers = True
+class WithNumPyDtypes(Backend):
+    """A library whose dtypes are NumPy's."""
 
     def dtype(self, name: str) -> DType:
         return in_numpy(name)
@@ -54,6 +54,10 @@ class NumPy(Backend):
 
     def widest_float(self, x: Array) -> DType:
         return np.dtype("float64")
+
+
+class NumPy(WithNumPyDtypes):
+    defers = True
 
     def device(self, x: Array) -> Any:
         return None

@@ -1,6 +1,7 @@
 """PyTorch."""
 
 import ctypes
+import importlib
 import mmap
 import sys
 from collections import defaultdict
@@ -46,11 +47,11 @@ def _has_dtensor(arrays: Sequence[Array]) -> bool:
 
 def _parts(arrays: Sequence[Array]) -> Sequence[Array]:
     """Return the tensors that have the memory: for a DTensor, this process's part of it."""
-    if not _has_dtensor(arrays):
-        return arrays
-    from xpoptim._backends import dtensor
+    return list(map(_dtensor().local, arrays)) if _has_dtensor(arrays) else arrays
 
-    return list(map(dtensor.local, arrays))
+
+def _dtensor() -> Any:
+    return importlib.import_module("xpoptim._backends.dtensor")  # which loads torch.distributed
 
 
 @cache
@@ -115,9 +116,7 @@ class Torch(Backend):
 
     def describe(self, x: Array) -> Hashable:
         if type(x) not in _PLAIN and _has_dtensor([x]):
-            from xpoptim._backends import dtensor
-
-            return x.shape, x.requires_grad, dtensor.placement(x), self.describe(dtensor.local(x))
+            return x.shape, x.requires_grad, _dtensor().placement(x), self.describe(*_parts([x]))
         return _FACTS(x), x.layout is torch.strided and x.stride(), x.is_neg()
 
     def guard(self, arrays: Sequence[Array]) -> Guard | None:
@@ -177,10 +176,8 @@ class Torch(Backend):
         return Layout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        found = list(map(torch.Tensor.data_ptr, arrays))
-        return (
-            found if all(found) else list(map(torch.Tensor.data_ptr, _parts(arrays)))
-        )  # a DTensor's is 0
+        found = list(map(torch.Tensor.data_ptr, arrays))  # a DTensor's is 0
+        return found if all(found) else list(map(torch.Tensor.data_ptr, _parts(arrays)))
 
     def is_freed(self, x: Array) -> bool:
         x = _parts([x])[0]
@@ -205,9 +202,7 @@ class Torch(Backend):
 
     def beside(self, x: Array, like: Array) -> Array:
         if _has_dtensor([x]):
-            from xpoptim._backends import dtensor
-
-            x = dtensor.gathered(x)
+            x = _dtensor().gathered(x)
         return x.to(like.device)
 
     def threads(self) -> Threads:
@@ -227,9 +222,7 @@ class Torch(Backend):
 
     def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
         if _has_dtensor(arrays):
-            from xpoptim._backends import dtensor
-
-            return dtensor.total(arrays, self.sum_of_squares)
+            return _dtensor().total(arrays, self.sum_of_squares)
         if is_recording() or not all(map(_takes_foreach_norm, arrays)):
             return super().sum_of_squares(arrays)
         dtype = self.dtype(max(map(self.working_dtype, arrays)))
@@ -248,9 +241,7 @@ class Torch(Backend):
     def all_finite(self, arrays: Sequence[Array]) -> Array:
         if not _has_dtensor(arrays):
             return super().all_finite(arrays)
-        from xpoptim._backends import dtensor
-
-        return dtensor.total(arrays, lambda parts: (~self.all_finite(parts)).float()) == 0
+        return _dtensor().total(arrays, lambda parts: (~self.all_finite(parts)).float()) == 0
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         return x.clone() if x._base is not None or any(x is y for y in others) else x
@@ -278,9 +269,7 @@ class Torch(Backend):
     def put(self, values: Host, like: Array) -> Array:
         made = _from_numpy(np.asarray(values, order="C"))
         if _has_dtensor([like]):
-            from xpoptim._backends import dtensor
-
-            return dtensor.distributed(made, like)
+            return _dtensor().distributed(made, like)
         device = "cpu" if like.is_meta else like.device
         if made.shape != like.shape or like.is_contiguous() or 0 in like.stride():
             return made.to(device)

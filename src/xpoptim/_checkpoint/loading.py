@@ -15,7 +15,7 @@ from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._checkpoint.saving import arrays_of, misfit
 from xpoptim._dtypes import FLOATS
 from xpoptim._host import rules_of
-from xpoptim._messages import parameter, suggest, type_name
+from xpoptim._messages import parameter, some, suggest, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._state import Record, pack
 from xpoptim._tree import flatten
@@ -140,8 +140,8 @@ def _check_template(
     absent = [name for name in templates if name not in saved]
     unwanted = [name for name in saved if name not in templates]
     if absent or unwanted:
-        parts = [f"only like has {_some(absent)}"] if absent else []
-        parts += [f"only the file has {_some(unwanted)}"] if unwanted else []
+        parts = [f"only like has {some(absent)}"] if absent else []
+        parts += [f"only the file has {some(unwanted)}"] if unwanted else []
         hint = suggest(absent[0], unwanted) if absent else ""
         cure = " rename={saved: new} maps one name to another." if absent and unwanted else ""
         raise reader.error(f"does not fit like: {', and '.join(parts)}.{hint}{cure}")
@@ -158,11 +158,6 @@ def _check_template(
                 f"does not fit like: {parameter(name)} was saved as {stored.dtype} and like has "
                 f"{dtype}. A float can be widened, but load will not narrow or convert a dtype"
             )
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(map(repr, names[:4])) + more
 
 
 def _restore(

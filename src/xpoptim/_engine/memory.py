@@ -14,7 +14,7 @@ import numpy as np
 from xpoptim._backends import Backend, Layout, require_array
 from xpoptim._engine.checks import write_refusal
 from xpoptim._lists import picker
-from xpoptim._targets.job import Ints, Job, Leaf
+from xpoptim._targets.job import Ints, Job, Leaf, joined
 
 _FEW = 64  # arrays, up to which plain Python is quicker than NumPy
 NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
@@ -60,12 +60,8 @@ class Memory:
         self._refusal = next(filter(None, refusals), None)
         self._opaque = list(chain.from_iterable(opaque))
         self._pick_opaque = picker(self._opaque)
-        tables = {
-            backend: np.frombuffer(
-                b"".join([x.get(backend, b"") for x in spans]), np.int64
-            ).reshape(-1, 4)
-            for backend in dict.fromkeys(chain.from_iterable(spans))
-        }
+        backends = dict.fromkeys(chain.from_iterable(spans))
+        tables = {b: joined([x.get(b, b"") for x in spans], 4) for b in backends}
         self._readers = [(b.addresses, picker(table[:, 0].tolist())) for b, table in tables.items()]
         table = np.concatenate([np.zeros((0, 4), np.int64), *tables.values()]).T.copy()
         self._positions, self._writes, self._spans = table[0], table[1] != 0, table[2:]
@@ -94,10 +90,8 @@ class Memory:
             spans.sort()
             meet = (starts[1:] < ends[:-1]).any()
         else:
-            starts, ends = (
-                sorted(map(add, found, self._firsts)),
-                sorted(map(add, found, self._lasts)),
-            )
+            starts = sorted(map(add, found, self._firsts))
+            ends = sorted(map(add, found, self._lasts))
             meet = any(map(lt, starts[1:], ends))
         doubtful = found and starts[0] < NEAR_NULL
         for position, address in zip(self._positions, found, strict=True) if doubtful else ():
@@ -132,9 +126,8 @@ class Memory:
             for near in _crowds(lows, highs, self._writes[crowd], np.arange(len(crowd))):
                 near = crowd[near]
                 for i in near[self._writes[near]]:
-                    for j in near[
-                        (starts[near] < ends[i]) & (ends[near] > starts[i]) & (near != i)
-                    ]:
+                    meets = (starts[near] < ends[i]) & (ends[near] > starts[i]) & (near != i)
+                    for j in near[meets]:
                         if np.shares_memory(*(_ghost(bases[k], layouts[k]) for k in (i, j))):
                             first, second = sorted(self._positions[[i, j]])
                             raise self._conflict(first, second, "share memory")

@@ -61,7 +61,7 @@ class Norms:
     def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
         """Return the total, or None if an array turns out to have no memory."""
         found = self.backend.addresses(arrays)
-        for position in np.flatnonzero(self._filled) if min(found) < NEAR_NULL else ():
+        for position in np.flatnonzero(self._filled).tolist() if min(found) < NEAR_NULL else ():
             if found[position] < NEAR_NULL and self.backend.is_freed(arrays[position]):
                 raise ValueError("the storage of a gradient has been freed")
             if not found[position]:

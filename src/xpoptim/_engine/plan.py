@@ -1,6 +1,7 @@
 """Plans: all that can be worked out once about a model, whichever parameters a step picks."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import compress, count
 from operator import attrgetter
 from types import SimpleNamespace
@@ -44,10 +45,8 @@ class Plan:
     def __init__(self, names: tuple[str, ...], layout: StateLayout) -> None:
         self._names, self._layout = names, layout
         self.counts = 1 + sum(map(len, layout.slots))
-        positions, counts = (
-            layout.filled(count(2 * len(names))),
-            _state.count_positions(layout.names),
-        )
+        positions = layout.filled(count(2 * len(names)))
+        counts = _state.count_positions(layout.names)
         self._places = {
             name: Record(counts[name], held, positions.get("residuals", {}).get(name))
             for name in names
@@ -96,21 +95,23 @@ class Plan:
         self._first = job.choices if self._first is None else self._first
         job.recurs = job.complete or job.choices == self._first
 
+        validated = partial(self._validated, picked, job, modes)
+
         def make(known: list[Known]) -> Selection:
             _state.check_counters(job.counters[0], job.counters[1], len(self._layout.names))
             return Selection(known, job, signature, modes)
 
-        key = (self, _frozen(signature), describe(job.counters), *modes.items())
+        key = (self, signature, describe(job.counters), *modes.items())
         if job.recurs:  # other models may have these names, and so this plan
             key += (describe(pick(job.arrays, self._positions(picked))),)
-            selection = _CACHE.get(
-                key, lambda: make(self._validated(picked, job, modes)), len(picked)
-            )
+            selection = _CACHE.get(key, lambda: make(validated()), len(picked))
+            for one in selection.known:
+                self._known[one.leaf.index] = one
         elif (mark := hash(job.choices)) in self._seen:  # as when a caller steps layer by layer
-            known = self._validated(picked, job, modes)
+            known = validated()
             selection = _CACHE.get((*key, *known), lambda: make(known), len(picked))
         else:
-            selection = make(self._validated(picked, job, modes))
+            selection = make(validated())
             self._seen = self._seen if len(self._seen) < _SEEN else set()
             self._seen.add(mark)
         self._recent = [selection, *(x for x in self._recent if x is not selection)][:_RECENT]
@@ -153,9 +154,5 @@ class Plan:
 
 
 def _signature(job: Job) -> tuple[object, ...]:
-    lazy = [(index, grad.lazy) for index, grad in job.sparse.items()] if job.sparse else None
-    return job.choices, list(map(_KEY, job.formulas)), lazy, job.mode, job.fuse
-
-
-def _frozen(signature: tuple[object, ...]) -> Hashable:
-    return tuple(tuple(item) if isinstance(item, list) else item for item in signature)
+    lazy = tuple([(i, grad.lazy) for i, grad in job.sparse.items()]) if job.sparse else None
+    return job.choices, tuple(map(_KEY, job.formulas)), lazy, job.mode, job.fuse

@@ -42,13 +42,9 @@ class Selection:
     """
 
     def __init__(
-        self,
-        known: list[Known],
-        job: Job,
-        signature: object,
-        modes: dict[Backend, Hashable],
+        self, known: list[Known], job: Job, signature: object, modes: dict[Backend, Hashable]
     ) -> None:
-        self.signature, self._known, self._modes = signature, known, list(modes.items())
+        self.signature, self.known, self._modes = signature, known, list(modes.items())
         leaves = [one.leaf for one in known]
         self._counters = Counters(leaves, job)
         self._counters_fit = guard(job.counters)
@@ -86,9 +82,9 @@ class Selection:
             return False
         if self._quick is not None:
             return self._quick[0](*self._quick[1](job.arrays))
-        if alike := all(one.fits(*one.pick(job.arrays)) for one in self._known):
+        if alike := all(one.fits(*one.pick(job.arrays)) for one in self.known):
             # One guard for all is quicker, and worth making now that this has come again.
-            pick = picker([position for one in self._known for position in one.leaf.arrays])
+            pick = picker([position for one in self.known for position in one.leaf.arrays])
             self._quick = guard(pick(job.arrays)), pick
         return alike
 

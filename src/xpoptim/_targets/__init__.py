@@ -13,10 +13,8 @@ from xpoptim._targets.job import Job, Leaf, Route
 
 def choose(leaf: Leaf, job: Job) -> Route | None:
     """Return the route of a leaf, or None if its sparse gradient should be made dense first."""
-    reason, sparse = (
-        f"there is no kernel for {leaf.backend.name} arrays",
-        job.sparse.get(leaf.index),
-    )
+    reason = f"there is no kernel for {leaf.backend.name} arrays"
+    sparse = job.sparse.get(leaf.index)
     for name in leaf.backend.targets(leaf.take(job)):
         target = importlib.import_module(f"{__name__}.{name}")
         if sparse is None or getattr(target, "SEES_SPARSE", False):
@@ -25,6 +23,5 @@ def choose(leaf: Leaf, job: Job) -> Route | None:
             reason = found or reason
     if sparse is None:
         return eagerly(reason)
-    return (
-        eagerly("a lazy step, masked to the rows that the gradient lists") if sparse.lazy else None
-    )
+    masked = eagerly("a lazy step, masked to the rows that the gradient lists")
+    return masked if sparse.lazy else None

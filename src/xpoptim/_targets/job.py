@@ -120,6 +120,11 @@ class Leaf:
         return [job.arrays[position] for position in self.arrays]
 
 
+def joined(rows: Sequence[bytes], width: int) -> Ints:
+    """Make a table of rows of int64."""
+    return np.frombuffer(b"".join(rows), np.int64).reshape(-1, width)
+
+
 class Runner:
     """Updates a fixed set of parameters, in two phases so that a step is all or nothing."""
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import xpoptim as xo
-from xpoptim._rule import PerArray
 from xpoptim._typing import Array
 
 NORM_NAMES = ("*beta*", "*gamma*")
@@ -65,18 +64,13 @@ def each_rule(opt: Any, change: Callable[[Any], xo.Rule]) -> Any:
     """Return `opt` with every rule that it may choose passed through `change`."""
     if isinstance(opt, xo.Rule):
         return change(opt)
-    if isinstance(opt, xo.Clipped):
-        return xo.Clipped(each_rule(opt.inner, change), opt.max_norm)
-    if not isinstance(opt, xo.Groups):
+    if isinstance(opt, dict):
+        return {key: each_rule(member, change) for key, member in opt.items()}
+    if not isinstance(opt, xo.Groups | xo.Clipped):
         return opt
-    if callable(opt.members):
-        return xo.Groups(_Then(opt.members, change))
-    return xo.Groups(
-        {pattern: each_rule(member, change) for pattern, member in opt.members.items()},
-        by_ndim={ndim: each_rule(member, change) for ndim, member in opt.by_ndim.items()},
-        default=each_rule(opt.default, change),
-        require_match=opt.require_match,
-    )
+    if callable(select := getattr(opt, "members", None)):
+        return xo.Groups(_Then(select, change))
+    return opt._with(each_rule(opt._values(), change))
 
 
 @dataclass(frozen=True)
@@ -117,29 +111,3 @@ class _Filtered:
     def __call__(self, name: str, param: Array) -> xo.Optimizer:
         described = SimpleNamespace(name=name, shape=tuple(param.shape), ndim=len(param.shape))
         return self.accepted if self.accepts(described) else self.refused
-
-
-def lars(
-    optimizer: xo.Optimizer,
-    epsilon: Any,
-    coefficient: Any,
-    use_clip: bool,
-    lars_filter: Callable[[Any], bool] | None,
-) -> xo.Optimizer:
-    if not isinstance(optimizer, PerArray):
-        raise TypeError(f"LARS needs one of this library's optimizers first, found {optimizer!r}")
-    if isinstance(optimizer, xo.Clipped):  # the norm has to stay that of the whole model
-        inner = lars(optimizer.inner, epsilon, coefficient, use_clip, lars_filter)
-        return xo.Clipped(inner, optimizer.max_norm)
-    template = xo.LARS(
-        trust_coefficient=coefficient,
-        eps=epsilon,
-        momentum=None,
-        decay_mode="trust",
-        guard_zero_norms=False,
-        clip_ratio=use_clip,
-    )
-    scaled, plain = each_rule(optimizer, _Trusted(template)), each_rule(optimizer, _undecayed)
-    if lars_filter is not None:
-        return xo.Groups(_Filtered(lars_filter, scaled, plain))
-    return xo.Groups({"*LayerNorm*": plain, "*bias*": plain}, default=scaled, require_match=False)

@@ -9,6 +9,7 @@ nothing. `use_ema` and `gradient_accumulation_steps` belong to the training loop
 Adam(lr=0.1, decay_mode='decoupled', eps=1e-07, eps_before_debias=True)
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim._fields import Scalar
-from xpoptim._optimizer import Optimizer
+from xpoptim._optimizer import Optimizer, refuse_unknown
 from xpoptim._typing import Array
 from xpoptim.like._options import kept_on, refuse
 
@@ -38,10 +39,7 @@ __all__ = [
 ]
 
 
-def SGD(
-    learning_rate: Scalar = 0.01,
-    momentum: Scalar = 0.0,
-    nesterov: bool = False,
+def _common(
     weight_decay: Scalar | None = None,
     clipnorm: float | None = None,
     clipvalue: float | None = None,
@@ -52,35 +50,47 @@ def SGD(
     loss_scale_factor: float | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
-) -> Optimizer:
+) -> None:
+    """The arguments that every Keras optimizer has, after its own."""
+
+
+def _with_common(own: Callable[..., xo.Rule]) -> Callable[..., Optimizer]:
+    """Add those arguments to a function, and apply them and the learning rate to its rule."""
+    listed = dict(inspect.signature(own).parameters)
+    common = [x for key, x in inspect.signature(_common).parameters.items() if key not in listed]
+    signature = inspect.Signature([*listed.values(), *common], return_annotation=Optimizer)
+    defaults = {key: x.default for key, x in signature.parameters.items()}
+
+    @functools.wraps(own)
+    def function(*args: Any, **keywords: Any) -> Optimizer:
+        refuse_unknown(f"keras.{own.__name__}", keywords, defaults)
+        given = defaults | signature.bind(*args, **keywords).arguments
+        return _whole(own.__name__, _rule(own(*map(given.get, listed)), given), given)
+
+    vars(function)["__signature__"] = signature
+    return function
+
+
+@_with_common
+def SGD(learning_rate: Scalar = 0.01, momentum: Scalar = 0.0, nesterov: bool = False) -> xo.Rule:
     """`keras.optimizers.SGD`, whose momentum accumulates the learning rate too."""
     _check_momentum("SGD", momentum)
-    rule = xo.SGD(momentum=momentum, nesterov=nesterov, lr_in_momentum=True)
-    return _finished("SGD", rule, locals())
+    return xo.SGD(momentum=momentum, nesterov=nesterov, lr_in_momentum=True)
 
 
+@_with_common
 def Adam(
     learning_rate: Scalar = 0.001,
     beta_1: Scalar = 0.9,
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
     amsgrad: bool = False,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Adam`, which adds ε before it corrects the bias."""
-    rule = xo.Adam(beta1=beta_1, beta2=beta_2, eps=epsilon, eps_before_debias=True, amsgrad=amsgrad)
-    return _finished("Adam", rule, locals())
+    return xo.Adam(beta1=beta_1, beta2=beta_2, eps=epsilon, eps_before_debias=True, amsgrad=amsgrad)
 
 
+@_with_common
 def AdamW(
     learning_rate: Scalar = 0.001,
     weight_decay: Scalar = 0.004,
@@ -88,131 +98,66 @@ def AdamW(
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
     amsgrad: bool = False,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.AdamW`, which is its Adam with a default decay."""
     if weight_decay is None:
         raise ValueError("keras.AdamW: weight_decay must be a number, found None")
-    rule = xo.AdamW(
+    return xo.AdamW(
         beta1=beta_1, beta2=beta_2, eps=epsilon, eps_before_debias=True, amsgrad=amsgrad
     )
-    return _finished("AdamW", rule, locals())
 
 
+@_with_common
 def Adamax(
     learning_rate: Scalar = 0.001,
     beta_1: Scalar = 0.9,
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Adamax`, which adds ε after the maximum."""
-    rule = xo.Adamax(beta1=beta_1, beta2=beta_2, eps=epsilon, eps_outside_max=True)
-    return _finished("Adamax", rule, locals())
+    return xo.Adamax(beta1=beta_1, beta2=beta_2, eps=epsilon, eps_outside_max=True)
 
 
+@_with_common
 def Nadam(
     learning_rate: Scalar = 0.001,
     beta_1: Scalar = 0.9,
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Nadam`, whose momentum warms up 250 times as fast as the paper's."""
-    rule = xo.NAdam(beta1=beta_1, beta2=beta_2, eps=epsilon, momentum_decay=1.0)
-    return _finished("Nadam", rule, locals())
+    return xo.NAdam(beta1=beta_1, beta2=beta_2, eps=epsilon, momentum_decay=1.0)
 
 
+@_with_common
 def Adagrad(
-    learning_rate: Scalar = 0.001,
-    initial_accumulator_value: Scalar = 0.1,
-    epsilon: Scalar = 1e-7,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+    learning_rate: Scalar = 0.001, initial_accumulator_value: Scalar = 0.1, epsilon: Scalar = 1e-7
+) -> xo.Rule:
     """`keras.optimizers.Adagrad`, with ε under the root."""
-    rule = xo.Adagrad(
+    return xo.Adagrad(
         initial_accumulator_value=initial_accumulator_value, eps=0.0, eps_root=epsilon
     )
-    return _finished("Adagrad", rule, locals())
 
 
-def Adadelta(
-    learning_rate: Scalar = 0.001,
-    rho: Scalar = 0.95,
-    epsilon: Scalar = 1e-7,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+@_with_common
+def Adadelta(learning_rate: Scalar = 0.001, rho: Scalar = 0.95, epsilon: Scalar = 1e-7) -> xo.Rule:
     """`keras.optimizers.Adadelta`."""
-    rule = xo.Adadelta(rho=rho, eps=epsilon)
-    return _finished("Adadelta", rule, locals())
+    return xo.Adadelta(rho=rho, eps=epsilon)
 
 
+@_with_common
 def RMSprop(
     learning_rate: Scalar = 0.001,
     rho: Scalar = 0.9,
     momentum: Scalar = 0.0,
     epsilon: Scalar = 1e-7,
     centered: bool = False,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.RMSprop`, with ε under the root."""
     _check_momentum("RMSprop", momentum)
     if isinstance(epsilon, int | float) and epsilon <= 0:
         raise ValueError(f"keras.RMSprop: epsilon must be positive, found {epsilon}")
-    rule = xo.RMSprop(
+    return xo.RMSprop(
         alpha=rho,
         momentum=momentum,
         eps=0.0,
@@ -220,9 +165,9 @@ def RMSprop(
         centered=centered,
         lr_in_momentum=True,
     )
-    return _finished("RMSprop", rule, locals())
 
 
+@_with_common
 def Ftrl(
     learning_rate: Scalar = 0.001,
     learning_rate_power: Scalar = -0.5,
@@ -231,19 +176,9 @@ def Ftrl(
     l2_regularization_strength: Scalar = 0.0,
     l2_shrinkage_regularization_strength: Scalar = 0.0,
     beta: Scalar = 0.0,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Ftrl`."""
-    rule = xo.FTRL(
+    return xo.FTRL(
         lr_power=learning_rate_power,
         initial_accumulator_value=initial_accumulator_value,
         l1=l1_regularization_strength,
@@ -251,52 +186,28 @@ def Ftrl(
         l2_shrinkage=l2_shrinkage_regularization_strength,
         beta=beta,
     )
-    return _finished("Ftrl", rule, locals())
 
 
+@_with_common
 def Lamb(
     learning_rate: Scalar = 0.001,
     beta_1: Scalar = 0.9,
     beta_2: Scalar = 0.999,
     epsilon: Scalar = 1e-7,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Lamb`, which decays the weight before the step and not inside it."""
-    rule = xo.LAMB(beta1=beta_1, beta2=beta_2, eps=epsilon)
-    return _finished("Lamb", rule, locals())
+    return xo.LAMB(beta1=beta_1, beta2=beta_2, eps=epsilon)
 
 
-def Lion(
-    learning_rate: Scalar = 0.001,
-    beta_1: Scalar = 0.9,
-    beta_2: Scalar = 0.99,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+@_with_common
+def Lion(learning_rate: Scalar = 0.001, beta_1: Scalar = 0.9, beta_2: Scalar = 0.99) -> xo.Rule:
     """`keras.optimizers.Lion`."""
     if isinstance(beta_1, int | float) and beta_1 <= 0:
         raise ValueError(f"keras.Lion: beta_1 must be positive, found {beta_1}")
-    rule = xo.Lion(beta1=beta_1, beta2=beta_2)
-    return _finished("Lion", rule, locals())
+    return xo.Lion(beta1=beta_1, beta2=beta_2)
 
 
+@_with_common
 def Adafactor(
     learning_rate: Scalar = 0.001,
     beta_2_decay: Scalar = -0.8,
@@ -304,26 +215,15 @@ def Adafactor(
     epsilon_2: Scalar = 1e-3,
     clip_threshold: Scalar = 1.0,
     relative_step: bool = True,
-    weight_decay: Scalar | None = None,
-    clipnorm: float | None = None,
-    clipvalue: float | None = None,
-    global_clipnorm: float | None = None,
-    use_ema: bool = False,
-    ema_momentum: float = 0.99,
-    ema_overwrite_frequency: int | None = None,
-    loss_scale_factor: float | None = None,
-    gradient_accumulation_steps: int | None = None,
-    name: str | None = None,
-) -> Optimizer:
+) -> xo.Rule:
     """`keras.optimizers.Adafactor`, which caps the rate at 1/√t whatever `relative_step` is."""
-    rule = xo.Adafactor(
+    return xo.Adafactor(
         beta2_decay=beta_2_decay,
         eps1=epsilon_1,
         eps2=epsilon_2,
         d=kept_on(clip_threshold),
         eps_mode="add",
     )
-    return _finished("Adafactor", rule, locals())
 
 
 def Muon(
@@ -387,11 +287,6 @@ def Muon(
 
 
 _ANY_EMBEDDING = "*" + "".join(f"[{letter}{letter.upper()}]" for letter in "embedding") + "*"
-
-
-def _finished(name: str, rule: xo.Rule, given: dict[str, Any]) -> Optimizer:
-    """Apply the arguments that every Keras optimizer has."""
-    return _whole(name, _rule(rule, given), given)
 
 
 def _rule(rule: xo.Rule, given: dict[str, Any]) -> xo.Rule:

@@ -11,6 +11,7 @@ from typing import Any
 import xpoptim as xo
 from xpoptim import Scalar
 from xpoptim.like._mindspore import check_nesterov, require_float, require_positive
+from xpoptim.like._options import forwarded
 
 __all__ = [
     "ASGD",
@@ -27,24 +28,17 @@ __all__ = [
 ]
 
 
-def _halves(name: str, pair: Sequence[Scalar], first: str, second: str) -> dict[str, Any]:
-    if not isinstance(pair, tuple | list):
-        raise TypeError(f"{name} must be a pair of numbers, found {pair!r}")
-    if len(pair) != 2:
-        raise ValueError(f"{name} must be a pair of numbers, found {pair!r}")
-    return {first: pair[0], second: pair[1]}
+def _require_pairs(owner: str, **pairs: Any) -> None:
+    for name, pair in pairs.items():
+        if not isinstance(pair, tuple | list):
+            raise TypeError(f"{owner}: {name} must be a pair of numbers, found {pair!r}")
 
 
-def _betas(betas: Sequence[Scalar]) -> dict[str, Any]:
-    return _halves("betas", betas, "beta1", "beta2")
-
-
-def _strict(owner: str, lr: Scalar, betas: Sequence[Scalar], eps: Scalar) -> dict[str, Any]:
+def _strict(owner: str, lr: Scalar, betas: Sequence[Scalar], eps: Scalar) -> None:
     """Check the arguments that NAdam, Adamax and RAdam are stricter about than Adam is."""
     require_positive(owner, lr=lr, eps=eps)
-    halves = _betas(betas)
-    require_float(owner, **{"betas[0]": betas[0], "betas[1]": betas[1]})
-    return {"lr": lr, "eps": eps, **halves}
+    _require_pairs(owner, betas=betas)
+    require_float(owner, **{f"betas[{i}]": beta for i, beta in enumerate(betas)})
 
 
 def NAdam(
@@ -55,8 +49,8 @@ def NAdam(
     momentum_decay: Scalar = 4e-3,
 ) -> xo.NAdam:
     """Adam with Nesterov momentum that warms up."""
-    shared = _strict("NAdam", lr, betas, eps)
-    return xo.NAdam(**shared, weight_decay=weight_decay, momentum_decay=momentum_decay)
+    _strict("NAdam", lr, betas, eps)
+    return forwarded(xo.NAdam, locals())
 
 
 def Adam(
@@ -69,15 +63,8 @@ def Adam(
     maximize: bool = False,
 ) -> xo.Adam:
     """Adam with ε added before debiasing. `amsgrad`, which MindSpore 2.10 ignores, works."""
-    return xo.Adam(
-        lr,
-        **_betas(betas),
-        eps=eps,
-        weight_decay=weight_decay,
-        amsgrad=amsgrad,
-        maximize=maximize,
-        eps_before_debias=True,
-    )
+    _require_pairs("Adam", betas=betas)
+    return forwarded(xo.Adam, locals(), eps_before_debias=True)
 
 
 def AdamW(
@@ -90,9 +77,8 @@ def AdamW(
     maximize: bool = False,
 ) -> xo.AdamW:
     """Adam with decoupled weight decay, and ε added after debiasing."""
-    return xo.AdamW(
-        lr, **_betas(betas), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
-    )
+    _require_pairs("AdamW", betas=betas)
+    return forwarded(xo.AdamW, locals())
 
 
 def Adamax(
@@ -104,8 +90,8 @@ def Adamax(
     maximize: bool = False,
 ) -> xo.Adamax:
     """Adam with the infinity norm."""
-    shared = _strict("Adamax", lr, betas, eps)
-    return xo.Adamax(**shared, weight_decay=weight_decay, maximize=maximize)
+    _strict("Adamax", lr, betas, eps)
+    return forwarded(xo.Adamax, locals())
 
 
 def RAdam(
@@ -115,7 +101,8 @@ def RAdam(
     weight_decay: Scalar = 0.0,
 ) -> xo.RAdam:
     """Rectified Adam."""
-    return xo.RAdam(**_strict("RAdam", lr, betas, eps), weight_decay=weight_decay)
+    _strict("RAdam", lr, betas, eps)
+    return forwarded(xo.RAdam, locals())
 
 
 def Adadelta(
@@ -129,7 +116,7 @@ def Adadelta(
     """Adadelta."""
     require_positive("Adadelta", lr=lr, eps=eps)
     require_float("Adadelta", rho=rho)
-    return xo.Adadelta(lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+    return forwarded(xo.Adadelta, locals())
 
 
 def Adagrad(
@@ -143,14 +130,7 @@ def Adagrad(
 ) -> xo.Adagrad:
     """Adagrad with ε outside the root."""
     require_positive("Adagrad", lr=lr, eps=eps)
-    return xo.Adagrad(
-        lr,
-        lr_decay=lr_decay,
-        weight_decay=weight_decay,
-        initial_accumulator_value=initial_accumulator_value,
-        eps=eps,
-        maximize=maximize,
-    )
+    return forwarded(xo.Adagrad, locals())
 
 
 def ASGD(
@@ -164,9 +144,7 @@ def ASGD(
     """Averaged gradient descent."""
     require_positive("ASGD", lr=lr)
     require_float("ASGD", lambd=lambd, t0=t0)
-    return xo.ASGD(
-        lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay, maximize=maximize
-    )
+    return forwarded(xo.ASGD, locals())
 
 
 def RMSprop(
@@ -180,15 +158,7 @@ def RMSprop(
 ) -> xo.RMSprop:
     """RMSprop with ε outside the root."""
     require_positive("RMSprop", lr=lr, eps=eps)
-    return xo.RMSprop(
-        lr,
-        alpha=alpha,
-        eps=eps,
-        weight_decay=weight_decay,
-        momentum=momentum,
-        centered=centered,
-        maximize=maximize,
-    )
+    return forwarded(xo.RMSprop, locals())
 
 
 def Rprop(
@@ -200,12 +170,8 @@ def Rprop(
 ) -> xo.Rprop:
     """Resilient backpropagation."""
     require_positive("Rprop", lr=lr)
-    return xo.Rprop(
-        lr,
-        **_halves("etas", etas, "eta_minus", "eta_plus"),
-        **_halves("step_sizes", step_sizes, "step_size_min", "step_size_max"),
-        maximize=maximize,
-    )
+    _require_pairs("Rprop", etas=etas, step_sizes=step_sizes)
+    return forwarded(xo.Rprop, locals())
 
 
 def SGD(
@@ -219,11 +185,4 @@ def SGD(
 ) -> xo.SGD:
     """Gradient descent with optional momentum."""
     check_nesterov(nesterov, momentum, dampening)
-    return xo.SGD(
-        lr,
-        momentum=momentum,
-        dampening=dampening,
-        weight_decay=weight_decay,
-        nesterov=nesterov,
-        maximize=maximize,
-    )
+    return forwarded(xo.SGD, locals())

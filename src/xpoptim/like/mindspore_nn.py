@@ -14,8 +14,9 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim import Scalar
+from xpoptim._rule import PerArray
 from xpoptim.like import _mindspore
-from xpoptim.like._mindspore import check_nesterov, grad_scale, require_positive, sparing
+from xpoptim.like._mindspore import check_nesterov, each_rule, grad_scale, require_positive, sparing
 from xpoptim.like._options import refuse
 
 __all__ = [
@@ -215,4 +216,21 @@ def LARS(
     `lars_filter` gets an object with a parameter's `name`, `shape` and `ndim`. Those that it
     refuses get neither scaling nor decay: by default, names that contain `LayerNorm` or `bias`.
     """
-    return _mindspore.lars(optimizer, epsilon, coefficient, use_clip, lars_filter)
+    if not isinstance(optimizer, PerArray):
+        raise TypeError(f"LARS needs one of this library's optimizers first, found {optimizer!r}")
+    if isinstance(optimizer, xo.Clipped):  # the norm has to stay that of the whole model
+        inner = LARS(optimizer.inner, epsilon, coefficient, use_clip, lars_filter)
+        return xo.Clipped(inner, optimizer.max_norm)
+    template = xo.LARS(
+        trust_coefficient=coefficient,
+        eps=epsilon,
+        momentum=None,
+        decay_mode="trust",
+        guard_zero_norms=False,
+        clip_ratio=use_clip,
+    )
+    scaled = each_rule(optimizer, _mindspore._Trusted(template))
+    plain = each_rule(optimizer, _mindspore._undecayed)
+    if lars_filter is not None:
+        return xo.Groups(_mindspore._Filtered(lars_filter, scaled, plain))
+    return xo.Groups({"*LayerNorm*": plain, "*bias*": plain}, default=scaled, require_match=False)

@@ -12,18 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._fields import Scalar
-from xpoptim._groups import Groups
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule
-from xpoptim._rules.adafactor import Adafactor
-from xpoptim._rules.adagrad import Adadelta, Adagrad
-from xpoptim._rules.adam import Adam, Adamax, AdamW, NAdam, RAdam
-from xpoptim._rules.layerwise import LAMB, LARS
-from xpoptim._rules.muon import Muon
-from xpoptim._rules.rmsprop import RMSprop
-from xpoptim._rules.sgd import SGD
-from xpoptim._rules.sign import Lion, Rprop
+import xpoptim as xo
+from xpoptim import Groups, Optimizer, Rule, Scalar
+from xpoptim._rule import PerArray
 from xpoptim._typing import DType
 from xpoptim.like._masks import masked
 from xpoptim.like._options import kept_on, refuse
@@ -58,7 +49,7 @@ def sgd(
 ) -> Optimizer:
     """`optax.sgd`."""
     refuse("optax.sgd", accumulator_dtype=accumulator_dtype is not None)
-    return SGD(learning_rate, momentum=kept_on(momentum), nesterov=nesterov)
+    return xo.SGD(learning_rate, momentum=kept_on(momentum), nesterov=nesterov)
 
 
 def adam(
@@ -73,10 +64,8 @@ def adam(
 ) -> Optimizer:
     """`optax.adam`."""
     refuse("optax.adam", mu_dtype=mu_dtype is not None)
-    fields = {"beta1": b1, "beta2": b2, "eps": eps, "eps_root": eps_root}
-    return (
-        NAdam(learning_rate, warm_up=False, **fields) if nesterov else Adam(learning_rate, **fields)
-    )
+    rule = xo.NAdam(warm_up=False) if nesterov else xo.Adam()
+    return rule.replace(lr=learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
 
 
 def nadam(
@@ -107,7 +96,7 @@ def adamw(
 ) -> Optimizer:
     """`optax.adamw`."""
     refuse("optax.adamw", mu_dtype=mu_dtype is not None)
-    rule = NAdam(warm_up=False, decay_mode="decoupled") if nesterov else AdamW()
+    rule = xo.NAdam(warm_up=False, decay_mode="decoupled") if nesterov else xo.AdamW()
     rule = rule.replace(lr=learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
     return _decayed(rule, weight_decay, mask)
 
@@ -154,7 +143,7 @@ def adamax(
     learning_rate: Scalar, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8
 ) -> Optimizer:
     """`optax.adamax`."""
-    return Adamax(learning_rate, beta1=b1, beta2=b2, eps=eps)
+    return xo.Adamax(learning_rate, beta1=b1, beta2=b2, eps=eps)
 
 
 def adamaxw(
@@ -166,7 +155,7 @@ def adamaxw(
     mask: Any = None,
 ) -> Optimizer:
     """`optax.adamaxw`."""
-    rule = Adamax(learning_rate, beta1=b1, beta2=b2, eps=eps, decay_mode="decoupled")
+    rule = xo.Adamax(learning_rate, beta1=b1, beta2=b2, eps=eps, decay_mode="decoupled")
     return _decayed(rule, weight_decay, mask)
 
 
@@ -181,7 +170,7 @@ def radam(
     nesterov: bool = False,
 ) -> Optimizer:
     """`optax.radam`."""
-    return RAdam(
+    return xo.RAdam(
         learning_rate,
         beta1=b1,
         beta2=b2,
@@ -199,7 +188,7 @@ def adagrad(
     """`optax.adagrad`, with ε under the root."""
     if isinstance(eps, int | float) and eps == 0:
         eps = float(np.finfo("float32").tiny)  # optax steps by 0, not 0/0, where the sum is zero
-    return Adagrad(
+    return xo.Adagrad(
         learning_rate, initial_accumulator_value=initial_accumulator_value, eps=0.0, eps_root=eps
     )
 
@@ -213,10 +202,12 @@ def adadelta(
 ) -> Optimizer:
     """`optax.adadelta`. With no learning rate it climbs: optax expects a `scale(-lr)` to follow."""
     if learning_rate is not None:
-        return _decayed(Adadelta(learning_rate, rho=rho, eps=eps), weight_decay, weight_decay_mask)
+        return _decayed(
+            xo.Adadelta(learning_rate, rho=rho, eps=eps), weight_decay, weight_decay_mask
+        )
     decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
     refuse("optax.adadelta", **{"weight_decay without a learning_rate": decays})
-    return Adadelta(1.0, rho=rho, eps=eps, maximize=True)
+    return xo.Adadelta(1.0, rho=rho, eps=eps, maximize=True)
 
 
 def rmsprop(
@@ -231,7 +222,7 @@ def rmsprop(
     bias_correction: bool = False,
 ) -> Optimizer:
     """`optax.rmsprop`."""
-    return RMSprop(
+    return xo.RMSprop(
         learning_rate,
         alpha=decay,
         eps=0.0 if eps_in_sqrt else eps,
@@ -253,7 +244,7 @@ def rprop(
     max_step_size: Scalar = 50.0,
 ) -> Optimizer:
     """`optax.rprop`, which takes each step one update later than the paper does."""
-    return Rprop(
+    return xo.Rprop(
         learning_rate,
         eta_minus=eta_minus,
         eta_plus=eta_plus,
@@ -274,7 +265,7 @@ def lion(
 ) -> Optimizer:
     """`optax.lion`."""
     refuse("optax.lion", mu_dtype=mu_dtype is not None)
-    return _decayed(Lion(learning_rate, beta1=b1, beta2=b2), weight_decay, mask)
+    return _decayed(xo.Lion(learning_rate, beta1=b1, beta2=b2), weight_decay, mask)
 
 
 def lamb(
@@ -287,7 +278,7 @@ def lamb(
     mask: Any = None,
 ) -> Optimizer:
     """`optax.lamb`."""
-    rule = LAMB(learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
+    rule = xo.LAMB(learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
     return _decayed(rule, weight_decay, mask)
 
 
@@ -303,8 +294,8 @@ def lars(
 ) -> Optimizer:
     """`optax.lars`."""
     ball = {"momentum": kept_on(momentum), "nesterov": nesterov}
-    trusting = LARS(learning_rate, trust_coefficient=trust_coefficient, eps=eps, **ball)
-    plain = SGD(learning_rate, lr_in_momentum=True, **ball)
+    trusting = xo.LARS(learning_rate, trust_coefficient=trust_coefficient, eps=eps, **ball)
+    plain = xo.SGD(learning_rate, lr_in_momentum=True, **ball)
     return masked(
         trust_ratio_mask,
         _decayed(trusting, weight_decay, weight_decay_mask),
@@ -329,7 +320,7 @@ def adafactor(
     """`optax.adafactor`, whose weight decay is not scaled by the learning rate."""
     narrow = dtype_momentum is not None and np.dtype(dtype_momentum).itemsize < 4
     refuse("optax.adafactor", dtype_momentum=narrow)
-    rule = Adafactor(
+    rule = xo.Adafactor(
         1.0 if learning_rate is None else learning_rate,
         min_factored_size=_count("min_dim_size_to_factor", min_dim_size_to_factor),
         beta2_decay=-decay_rate,
@@ -377,7 +368,7 @@ def muon(
     }
     refuse("optax.muon", **asked)
     a, b, c = map(float, ns_coeffs)
-    rule = Muon(
+    rule = xo.Muon(
         learning_rate,
         ns_coefficients=(a, b, c),
         ns_steps=_count("ns_steps", ns_steps),

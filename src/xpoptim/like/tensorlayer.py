@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import xpoptim as xo
 from xpoptim import Scalar, schedules
 from xpoptim._optimizer import refuse_unknown
-from xpoptim.like import _mindspore
+from xpoptim.like import _mindspore, mindspore_nn
 from xpoptim.like._mindspore import sparing
 from xpoptim.like._options import kept_on, refuse
 
@@ -66,6 +66,7 @@ def _with_synonyms(factory: _Factory) -> _Factory:
     def call(*args: Any, **keywords: Any) -> xo.Optimizer:
         return factory(*args, **_respelled(factory, keywords))
 
+    call.__module__ = __name__
     return call
 
 
@@ -321,17 +322,4 @@ def Lamb(
     return _clipped(sparing(rule, [f"*{word}*" for word in spared]), grad_clip)
 
 
-@_with_synonyms
-def LARS(
-    optimizer: xo.Optimizer,
-    epsilon: Scalar = 1e-5,
-    coefficient: Scalar = 1e-3,
-    use_clip: bool = False,
-    lars_filter: Callable[[Any], bool] | None = None,
-) -> xo.Optimizer:
-    """Scale each gradient by a trust ratio before `optimizer`, whose decay LARS takes over.
-
-    `lars_filter` gets an object with a parameter's `name`, `shape` and `ndim`. Those that it
-    refuses get neither scaling nor decay: by default, names that contain `LayerNorm` or `bias`.
-    """
-    return _mindspore.lars(optimizer, epsilon, coefficient, use_clip, lars_filter)
+LARS = _with_synonyms(mindspore_nn.LARS)

@@ -9,11 +9,11 @@ Adam(lr=0.0003, beta2=0.95)
 """
 
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
-from xpoptim._fields import Scalar
-from xpoptim._rules import adafactor, adagrad, adam, muon, rmsprop, sgd, sign
-from xpoptim.like._options import kept_on
+import xpoptim as xo
+from xpoptim import Scalar
+from xpoptim.like._options import Pair, forwarded, halves, kept_on
 
 __all__ = [
     "ASGD",
@@ -31,17 +31,6 @@ __all__ = [
     "Rprop",
 ]
 
-_Pair: TypeAlias = tuple[Scalar, Scalar]
-
-
-def _split(label: str, pair: _Pair, *fields: str) -> dict[str, Any]:
-    """Name the halves of one of torch's pairs."""
-    try:
-        first, second = pair
-    except (TypeError, ValueError):
-        raise ValueError(f"{label} must be a pair, found {pair!r}") from None
-    return dict(zip(fields, (first, second), strict=True))
-
 
 def SGD(
     lr: Scalar = 1e-3,
@@ -54,27 +43,22 @@ def SGD(
     foreach: bool | None = None,
     differentiable: bool = False,
     fused: bool | None = None,
-) -> sgd.SGD:
+) -> xo.SGD:
     """`torch.optim.SGD`: the rate stays out of the buffer, and the first step is not damped."""
-    undamped = not isinstance(dampening, Real) or dampening == 0
-    if nesterov and not (undamped and (not isinstance(momentum, Real) or momentum != 0)):
+    if nesterov and (
+        (isinstance(dampening, Real) and dampening != 0)
+        or (isinstance(momentum, Real) and momentum == 0)
+    ):
         raise ValueError(
             "SGD: nesterov needs a momentum and no dampening, "
             f"found momentum={momentum} and dampening={dampening}"
         )
-    return sgd.SGD(
-        lr,
-        momentum=momentum,
-        dampening=dampening,
-        weight_decay=weight_decay,
-        nesterov=nesterov,
-        maximize=maximize,
-    )
+    return forwarded(xo.SGD, locals())
 
 
 def Adam(
     lr: Scalar = 1e-3,
-    betas: _Pair = (0.9, 0.999),
+    betas: Pair = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0,
     amsgrad: bool = False,
@@ -85,22 +69,14 @@ def Adam(
     differentiable: bool = False,
     fused: bool | None = None,
     decoupled_weight_decay: bool = False,
-) -> adam.Adam:
+) -> xo.Adam:
     """`torch.optim.Adam`: ε is added after debiasing, and the decay is an L2 penalty."""
-    return adam.Adam(
-        lr,
-        **_split("Adam: betas", betas, "beta1", "beta2"),
-        eps=eps,
-        weight_decay=weight_decay,
-        amsgrad=amsgrad,
-        maximize=maximize,
-        decoupled_weight_decay=decoupled_weight_decay,
-    )
+    return forwarded(xo.Adam, locals())
 
 
 def AdamW(
     lr: Scalar = 1e-3,
-    betas: _Pair = (0.9, 0.999),
+    betas: Pair = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 1e-2,
     amsgrad: bool = False,
@@ -110,21 +86,14 @@ def AdamW(
     capturable: bool = False,
     differentiable: bool = False,
     fused: bool | None = None,
-) -> adam.AdamW:
+) -> xo.AdamW:
     """`torch.optim.AdamW`: Adam with decoupled decay."""
-    return adam.AdamW(
-        lr,
-        **_split("AdamW: betas", betas, "beta1", "beta2"),
-        eps=eps,
-        weight_decay=weight_decay,
-        amsgrad=amsgrad,
-        maximize=maximize,
-    )
+    return forwarded(xo.AdamW, locals())
 
 
 def NAdam(
     lr: Scalar = 2e-3,
-    betas: _Pair = (0.9, 0.999),
+    betas: Pair = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0,
     momentum_decay: Scalar = 4e-3,
@@ -134,22 +103,14 @@ def NAdam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
-) -> adam.NAdam:
+) -> xo.NAdam:
     """`torch.optim.NAdam`: the momentum warms up over thousands of steps."""
-    return adam.NAdam(
-        lr,
-        **_split("NAdam: betas", betas, "beta1", "beta2"),
-        eps=eps,
-        weight_decay=weight_decay,
-        momentum_decay=momentum_decay,
-        decoupled_weight_decay=decoupled_weight_decay,
-        maximize=maximize,
-    )
+    return forwarded(xo.NAdam, locals())
 
 
 def Adamax(
     lr: Scalar = 2e-3,
-    betas: _Pair = (0.9, 0.999),
+    betas: Pair = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0,
     foreach: bool | None = None,
@@ -157,20 +118,14 @@ def Adamax(
     maximize: bool = False,
     differentiable: bool = False,
     capturable: bool = False,
-) -> adam.Adamax:
+) -> xo.Adamax:
     """`torch.optim.Adamax`: ε is inside the maximum."""
-    return adam.Adamax(
-        lr,
-        **_split("Adamax: betas", betas, "beta1", "beta2"),
-        eps=eps,
-        weight_decay=weight_decay,
-        maximize=maximize,
-    )
+    return forwarded(xo.Adamax, locals())
 
 
 def RAdam(
     lr: Scalar = 1e-3,
-    betas: _Pair = (0.9, 0.999),
+    betas: Pair = (0.9, 0.999),
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0,
     decoupled_weight_decay: bool = False,
@@ -179,16 +134,9 @@ def RAdam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
-) -> adam.RAdam:
+) -> xo.RAdam:
     """`torch.optim.RAdam`: unlike in torch's Adam, ε is added before debiasing."""
-    return adam.RAdam(
-        lr,
-        **_split("RAdam: betas", betas, "beta1", "beta2"),
-        eps=eps,
-        weight_decay=weight_decay,
-        decoupled_weight_decay=decoupled_weight_decay,
-        maximize=maximize,
-    )
+    return forwarded(xo.RAdam, locals())
 
 
 def Adagrad(
@@ -202,16 +150,9 @@ def Adagrad(
     maximize: bool = False,
     differentiable: bool = False,
     fused: bool | None = None,
-) -> adagrad.Adagrad:
+) -> xo.Adagrad:
     """`torch.optim.Adagrad`: the sum starts at 0, and ε is outside the root."""
-    return adagrad.Adagrad(
-        lr,
-        lr_decay=lr_decay,
-        weight_decay=weight_decay,
-        initial_accumulator_value=initial_accumulator_value,
-        eps=eps,
-        maximize=maximize,
-    )
+    return forwarded(xo.Adagrad, locals())
 
 
 def Adadelta(
@@ -224,9 +165,9 @@ def Adadelta(
     capturable: bool = False,
     maximize: bool = False,
     differentiable: bool = False,
-) -> adagrad.Adadelta:
+) -> xo.Adadelta:
     """`torch.optim.Adadelta`: the rate is 1 by default, as in the paper."""
-    return adagrad.Adadelta(lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+    return forwarded(xo.Adadelta, locals())
 
 
 def RMSprop(
@@ -240,36 +181,23 @@ def RMSprop(
     foreach: bool | None = None,
     maximize: bool = False,
     differentiable: bool = False,
-) -> rmsprop.RMSprop:
+) -> xo.RMSprop:
     """`torch.optim.RMSprop`: ε is outside the root, and the rate stays out of the buffer."""
-    return rmsprop.RMSprop(
-        lr,
-        alpha=alpha,
-        eps=eps,
-        weight_decay=weight_decay,
-        momentum=momentum,
-        centered=centered,
-        maximize=maximize,
-    )
+    return forwarded(xo.RMSprop, locals())
 
 
 def Rprop(
     lr: Scalar = 1e-2,
-    etas: _Pair = (0.5, 1.2),
-    step_sizes: _Pair = (1e-6, 50),
+    etas: Pair = (0.5, 1.2),
+    step_sizes: Pair = (1e-6, 50),
     *,
     capturable: bool = False,
     foreach: bool | None = None,
     maximize: bool = False,
     differentiable: bool = False,
-) -> sign.Rprop:
+) -> xo.Rprop:
     """`torch.optim.Rprop`: `lr` is only the first step size."""
-    return sign.Rprop(
-        lr,
-        **_split("Rprop: etas", etas, "eta_minus", "eta_plus"),
-        **_split("Rprop: step_sizes", step_sizes, "step_size_min", "step_size_max"),
-        maximize=maximize,
-    )
+    return forwarded(xo.Rprop, locals())
 
 
 def ASGD(
@@ -282,11 +210,9 @@ def ASGD(
     maximize: bool = False,
     differentiable: bool = False,
     capturable: bool = False,
-) -> sgd.ASGD:
+) -> xo.ASGD:
     """`torch.optim.ASGD`: a new `lr` takes effect one step late."""
-    return sgd.ASGD(
-        lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay, maximize=maximize
-    )
+    return forwarded(xo.ASGD, locals())
 
 
 def Adafactor(
@@ -298,20 +224,11 @@ def Adafactor(
     *,
     foreach: bool | None = None,
     maximize: bool = False,
-) -> adafactor.Adafactor:
+) -> xo.Adafactor:
     """`torch.optim.Adafactor`: ε₁ is a floor, and the last two axes are always factored."""
     if isinstance(d, Real) and d < 1:
         raise ValueError(f"Adafactor: d must be at least 1, found {d}")
-    floors = _split("Adafactor: eps", eps, "eps1", "eps2")
-    return adafactor.Adafactor(
-        lr,
-        beta2_decay=beta2_decay,
-        eps1=kept_on(floors["eps1"]),
-        eps2=floors["eps2"],
-        d=d,
-        weight_decay=weight_decay,
-        maximize=maximize,
-    )
+    return forwarded(xo.Adafactor, locals(), eps1=kept_on(halves("Adafactor", "eps", eps)["eps1"]))
 
 
 def Muon(
@@ -323,20 +240,11 @@ def Muon(
     eps: Scalar = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
-) -> muon.Muon:
+) -> xo.Muon:
     """`torch.optim.Muon`, up to the rounding of torch's iteration, which is in bfloat16."""
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
         raise ValueError(
             "Muon: adjust_lr_fn must be None, 'original' or 'match_rms_adamw', "
             f"found {adjust_lr_fn!r}"
         )
-    return muon.Muon(
-        lr,
-        weight_decay=weight_decay,
-        momentum=momentum,
-        nesterov=nesterov,
-        ns_coefficients=tuple(ns_coefficients),  # type: ignore[arg-type]
-        eps=eps,
-        ns_steps=ns_steps,
-        adjust_lr_fn=adjust_lr_fn,
-    )
+    return forwarded(xo.Muon, locals())

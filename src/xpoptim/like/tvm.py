@@ -7,15 +7,14 @@ SGD(lr=0.1, momentum=0.9, dampening=0.5, dampen_first_step=True)
 
 import xpoptim as xo
 from xpoptim import Scalar
-from xpoptim.like._options import kept_on
-from xpoptim.like.mindspore import _betas
+from xpoptim.like._options import forwarded, kept_on
 
 __all__ = ["SGD", "Adam", "MomentumSGD"]
 
 
 def SGD(lr: Scalar, weight_decay: Scalar = 0) -> xo.SGD:
     """Plain gradient descent."""
-    return xo.SGD(lr, weight_decay=weight_decay)
+    return forwarded(xo.SGD, locals())
 
 
 def MomentumSGD(
@@ -26,14 +25,7 @@ def MomentumSGD(
     nesterov: bool = False,
 ) -> xo.SGD:
     """Momentum whose dampening always applies: on step 1, at momentum 0 and with Nesterov."""
-    return xo.SGD(
-        lr,
-        momentum=kept_on(momentum),
-        dampening=dampening,
-        weight_decay=weight_decay,
-        nesterov=nesterov,
-        dampen_first_step=True,
-    )
+    return forwarded(xo.SGD, locals(), momentum=kept_on(momentum), dampen_first_step=True)
 
 
 def Adam(
@@ -43,4 +35,4 @@ def Adam(
     weight_decay: Scalar = 0,
 ) -> xo.Adam:
     """Adam as in its paper."""
-    return xo.Adam(lr, **_betas(betas), eps=eps, weight_decay=weight_decay)
+    return forwarded(xo.Adam, locals())

@@ -8,35 +8,26 @@ from functools import cache
 import numpy as np
 
 from xpoptim._lists import picker
+from xpoptim._targets import job as jobs
 from xpoptim._targets.cpu.batch import Batch
-from xpoptim._targets.job import (
-    Commit,
-    Job,
-    Leaf,
-    Route,
-    Runner,
-    graph_refusal,
-    kernel_of,
-    layout_refusal,
-    passes_of,
-)
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
-    if reason := refusal(leaf, job) or layout_refusal(leaf, job):
+    if reason := refusal(leaf, job) or jobs.layout_refusal(leaf, job):
         return reason
-    return Route(Kernel, "fused", summary(leaf), kernel_of(leaf, job))
+    return Route(Kernel, "fused", summary(leaf), jobs.kernel_of(leaf, job))
 
 
 def refusal(leaf: Leaf, job: Job) -> str | None:
     """Say why the kernel cannot take a leaf, whatever its layout."""
     if job.fuse == "foreach" and "foreach" in leaf.backend.targets(leaf.take(job)):
-        return graph_refusal(leaf, job) or "XPOPTIM_FUSE is foreach"
-    return graph_refusal(leaf, job) or missing_compiler()
+        return jobs.graph_refusal(leaf, job) or "XPOPTIM_FUSE is foreach"
+    return jobs.graph_refusal(leaf, job) or missing_compiler()
 
 
 def summary(leaf: Leaf) -> str:
-    return f"one compiled CPU kernel, {passes_of(leaf)} over memory"
+    return f"one compiled CPU kernel, {jobs.passes_of(leaf)} over memory"
 
 
 @cache
@@ -52,9 +43,7 @@ class Kernel(Batch, Runner):
     """The leaves share a backend, a formula and a graph. Each one's arrays share a dense layout."""
 
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
-        table = np.frombuffer(b"".join([leaf.row for leaf in leaves]), np.int64).reshape(
-            len(leaves), -1
-        )
+        table = jobs.joined([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
         written = table.take([2, *range(4, table.shape[1])], axis=1)
         targets = job.places[written]
         if not job.inplace:  # the new arrays' addresses follow the job's own

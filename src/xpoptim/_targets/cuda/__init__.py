@@ -15,17 +15,10 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.graph import REDUCTIONS, Graph
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.trace import UntraceableError
+from xpoptim._targets import job as jobs
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.device import Columns, DeviceRunner, Uniforms
-from xpoptim._targets.job import (
-    Job,
-    Leaf,
-    Route,
-    graph_refusal,
-    kernel_of,
-    layout_refusal,
-    passes_of,
-)
+from xpoptim._targets.job import Job, Leaf, Route
 from xpoptim._typing import Array
 
 _PER_LANE = 32  # elements that a thread folds, until a tensor has the most lanes
@@ -34,10 +27,10 @@ _ROW = 256  # partial results are folded in rows of this many, and then the rows
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
-    if reason := graph_refusal(leaf, job) or layout_refusal(leaf, job):
+    if reason := jobs.graph_refusal(leaf, job) or jobs.layout_refusal(leaf, job):
         return reason
-    summary = f"one CUDA launch per tensor and pass, {passes_of(leaf)} over memory"
-    return Route(probed, "fused", summary, kernel_of(leaf, job))
+    summary = f"one CUDA launch per tensor and pass, {jobs.passes_of(leaf)} over memory"
+    return Route(probed, "fused", summary, jobs.kernel_of(leaf, job))
 
 
 def probed(leaves: Sequence[Leaf], job: Job) -> "Launches":

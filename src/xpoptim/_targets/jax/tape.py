@@ -76,11 +76,8 @@ class Tape:
         """Compute the vector for one step. It stays NumPy's: JAX would tie it to one mesh."""
         key, vector = self._last
         if key != scalars:
-            xp, graph, vector = (
-                EagerNamespace(NUMPY, None, "float64"),
-                self.xp.so_far(),
-                self.blank(),
-            )
+            xp = EagerNamespace(NUMPY, None, "float64")
+            graph, vector = self.xp.so_far(), self.blank()
             with np.errstate(all="ignore"):
                 given = graph.given(map(xp.number, scalars))
                 found = graph.evaluate(xp, given, list(self._in_vector))
