@@ -109,20 +109,14 @@ class Optimizer:
         self.parameters += tuple(params)
 
     def _known(self) -> set[str]:
-        return {"betas", "max_norm"} | {key for rule in rules_in(self._opt) for key in rule._fields}
+        return {"betas", "max_norm"} | {
+            key for rule in rules_in(self._opt) for key in rule._effective()
+        }
 
     def _build(self, options: dict[str, Any]) -> xo.Optimizer:
         given = _settings(self._given)
         changes = {k: options[k] for k, v in _settings(options).items() if v != given.get(k)}
         refuse("a parameter group", max_norm="max_norm" in changes)  # the norm spans all groups
-        for rule in rules_in(self._opt):
-            inner = {key for one in rule._walk() if one is not rule for key in one._fields}
-            for key in inner & rule._fields.keys() & {"weight_decay", "grad_scale", "maximize"}:
-                if changes.get(key):
-                    raise ValueError(
-                        f"a group's {key} would act twice, in {type(rule).__name__} and in the "
-                        "rule inside it: give it to the optimizer instead"
-                    )
         if "betas" in changes:
             changes |= halves("a parameter group", "betas", changes.pop("betas"))
         if "lr" in changes:

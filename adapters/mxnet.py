@@ -21,7 +21,7 @@ import xpoptim as xo
 from xpoptim import _sparse
 from xpoptim._backends import require_array
 from xpoptim._backends.dynamo import untraced
-from xpoptim._host import require_optimizer
+from xpoptim._host import require_optimizer, warn_of_unmatched
 from xpoptim._messages import type_name
 from xpoptim._optimizer import map_rules
 from xpoptim._rule import PerArray
@@ -258,6 +258,7 @@ class _Wrapped(Optimizer):
             raise _needs_all(opt)
         self._opt, self._options = opt, options
         super().__init__(*args)
+        warn_of_unmatched(opt, list(map(self._name, self.idx2name)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         cure = " Under wrap, give it to the rule: rescale_grad is grad_scale there."

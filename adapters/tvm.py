@@ -134,8 +134,7 @@ def _arrays(items: Any, label: str, size: int | None = None) -> list[Array]:
 def _first_step(step: Array) -> Array:
     """Return TVM's int64 zero, or an int32 one where there are no 64-bit types."""
     backend = require_array(step, "the step")
-    has_64_bits = backend.name_of(backend.widest_float(step)) == "float64"
-    return backend.counter(np.zeros((), np.int64), step) if has_64_bits else step
+    return backend.counter(np.zeros((), np.int64), step) if backend.has_float64(step) else step
 
 
 class Optimizer:

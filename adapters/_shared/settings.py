@@ -47,22 +47,19 @@ def as_rate(value: Any) -> Scalar:
 
 
 def rules_in(opt: Optimizer) -> list[Optimizer]:
-    """Return the optimizers in `opt` that compute steps, and do not only choose or clip."""
-    return [member for member in opt._walk() if not isinstance(member, Groups | Clipped)]
+    """Return the outermost optimizers in `opt` that compute steps, and do not choose or clip."""
+    if not isinstance(opt, Groups | Clipped):
+        return [opt]
+    return [rule for inner in opt._inner() for rule in rules_in(inner)]
 
 
 def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
     """Return the scalar fields on whose values the rules of `opt` agree."""
     seen: dict[str, dict[Any, Scalar]] = {}
-    rules = rules_in(opt)
-    # A wrapper's inner rule has the last word: LARS, for one, steps at its inner rule's rate.
-    for layer in (rules, [rule for rule in rules if len(list(rule._walk())) == 1]):
-        found: dict[str, dict[Any, Scalar]] = {}
-        for rule in layer:
-            for key, value in rule._values().items():
-                if rule._fields[key].interval is not None and value is not None:
-                    found.setdefault(key, {})[hashable(value)] = value
-        seen |= found
+    for rule in rules_in(opt):
+        for key, (field, value) in rule._effective().items():
+            if field.interval is not None and value is not None:
+                seen.setdefault(key, {})[hashable(value)] = value
     return {key: values.popitem()[1] for key, values in seen.items() if len(values) == 1}
 
 

@@ -12,7 +12,15 @@ from typing import Any, TypeAlias
 
 from xpoptim import Optimizer, Rule
 from xpoptim._backends import backend_of
-from xpoptim._host import Stepper, Storage, bind, is_per_array, renamed, require_optimizer
+from xpoptim._host import (
+    Stepper,
+    Storage,
+    bind,
+    is_per_array,
+    renamed,
+    require_optimizer,
+    warn_of_unmatched,
+)
 from xpoptim._lists import pick
 from xpoptim._messages import parameter
 from xpoptim._state import pack, unpack
@@ -144,6 +152,7 @@ class Store:
             stepper.assign(opt, params, rules)
         else:
             everyone, state = [*self._entries.values(), *added], self._state
+            warn_of_unmatched(opt, [entry.name for entry in everyone if state is None])
             stepper = self._bind(opt, [entry.key for entry in everyone], everyone, params, rules)
             is_same = self._whole and not added and state is not None
             arrays = stepper.borrow(state) if is_same else stepper.init(params, state)

@@ -12,10 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpoptim._backends import NUMPY, backend_of, is_a
-from xpoptim._checkpoint.saving import may_hold_weights
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
-from xpoptim._tree import flatten
+from xpoptim._tree import flatten, may_hold_weights
 from xpoptim._typing import Array, Tree
 
 Variable: TypeAlias = Any

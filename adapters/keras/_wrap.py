@@ -13,7 +13,7 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._checkpoint.values import Recipe, decode, encode
 from xpoptim._groups import Groups
-from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start
+from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, warn_of_unmatched
 from xpoptim._messages import type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._state import count_positions
@@ -137,6 +137,7 @@ class Wrapped(Stepped):
         settings = self._settings
         params = [keras.ops.stop_gradient(variable.value) for variable in owners.values()]
         storage = Storage(settings.state_dtype, settings.compensate)
+        warn_of_unmatched(self.opt, list(owners))
         stepper = bind(self.opt, list(owners), params, storage=storage)
         state = stepper.export(arrays := start(stepper, params, settings.start))
         super().build(variables)

@@ -13,7 +13,7 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from xpoptim._cache import Cache
-from xpoptim._host import Storage, bind, is_per_array, rules_of, slots_of, start
+from xpoptim._host import Storage, bind, is_per_array, rules_of, slots_of, start, warn_of_unmatched
 from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
@@ -157,6 +157,7 @@ class Wrapped:
     def init(self, params: Tree) -> Any:
         params = as_jax(params)
         model, storage = Model.of(params), Storage(self._state_dtype, compensate=False)
+        warn_of_unmatched(self._opt, model.names)
         stepper = bind(self._opt, model.names, model.params, storage=storage)
         state = stepper.export(start(stepper, model.params, self._start if model.names else None))
         if not is_per_array(self._opt):

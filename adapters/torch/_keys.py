@@ -6,22 +6,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from xpoptim._fields import Field
-from xpoptim._optimizer import Optimizer, hashable, map_rules
+from xpoptim._optimizer import Optimizer, changed, hashable
 from xpoptim.adapters.torch._optimizer import Group, unboxed
 from xpoptim.like._options import PAIRS, halves
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 _BETAS = PAIRS["betas"]
-
-
-def _fields(opt: Optimizer) -> dict[str, tuple[Field, Any]]:
-    """Return each field with its value. In a wrapper, the innermost that is switched on counts."""
-    found: dict[str, tuple[Field, Any]] = {}
-    for member in opt._walk():
-        for key, field in member._fields.items():
-            if key not in found or not field.is_off(vars(member)[key]):
-                found[key] = field, vars(member)[key]
-    return found
 
 
 def _at(field: Field, value: Any, calls: int) -> Any:
@@ -32,7 +22,7 @@ def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
     """Return the keys for `opt` after `calls` steps: its scalars but None, and those in `also`."""
     group = {
         key: _at(field, value, calls)
-        for key, (field, value) in _fields(opt).items()
+        for key, (field, value) in opt._effective().items()
         if key in also or (field.interval is not None and value is not None)
     }
     if all(key in group for key in _BETAS):
@@ -42,7 +32,7 @@ def shown(opt: Optimizer, calls: int, also: Container[str] = ()) -> Group:
 
 def unpaired(opt: Optimizer | None, group: Group) -> Group:
     """Return `group` with the pairs of torch's Rprop and Adafactor under the names of `opt`."""
-    fields = {} if opt is None else _fields(opt)
+    fields = {} if opt is None else opt._effective()
     for key in PAIRS.keys() - {"betas", *fields}:
         if PAIRS[key][0] in fields and type(group.get(key)) in (tuple, list):
             group = group | halves(type(opt).__name__, key, group[key])
@@ -54,7 +44,7 @@ def scheduled(opt: Optimizer, group: Group, calls: int) -> Group:
     """Return new values for those keys of `group` that follow a schedule."""
     values = {
         key: _at(field, value, calls)
-        for key, (field, value) in _fields(opt).items()
+        for key, (field, value) in opt._effective().items()
         if field.is_schedule(value)
     }
     if "betas" in group and not values.keys().isdisjoint(_BETAS):
@@ -64,7 +54,7 @@ def scheduled(opt: Optimizer, group: Group, calls: int) -> Group:
 
 def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, Any]) -> _Optimizer:
     """Return `opt` with the values that `group` has for its fields."""
-    name, fields = type(opt).__name__, _fields(opt)
+    name, fields = type(opt).__name__, opt._effective()
     given = {key: unboxed(group[key]) for key in fields if key in group}
     if "betas" in group and all(key in fields for key in _BETAS):
         given = halves(name, "betas", unboxed(group["betas"])) | given
@@ -85,16 +75,4 @@ def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, An
             raise TypeError(f"{name}: a group's {key} must be a number: put schedules in the rule")
         elif new is not old and (isinstance(new, Tensor) or hashable(new) != hashable(old)):
             changes[key] = new
-    return _replaced(opt, changes) if changes else opt
-
-
-def _replaced(opt: _Optimizer, changes: dict[str, Any]) -> _Optimizer:
-    """Like `replace`, but a term that one layer of a wrapper has does not start in another."""
-    takers = {}
-    for key in changes:
-        holders = [layer for layer in opt._walk() if key in layer._fields]
-        on = [layer for layer in holders if not layer._fields[key].is_off(vars(layer)[key])]
-        takers[key] = set(map(id, on or holders[:1]))
-    return map_rules(
-        opt, lambda layer: {k: v for k, v in changes.items() if id(layer) in takers[k]}
-    )
+    return changed(opt, changes) if changes else opt

@@ -20,6 +20,8 @@ from xpoptim._backends import backend_of
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
 from xpoptim._host import Storage, bind
+from xpoptim._lists import pick
+from xpoptim._messages import parameter
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim.adapters.torch._entries import Entry, Member, admitted, as_real
@@ -124,14 +126,31 @@ class Base(torch.optim.Optimizer):
                 f"the loaded parameter groups have {found} parameters, expected {expected}"
             )
         groups = []
-        params: dict[Any, Tensor] = {}
         for old, new in zip(self.param_groups, saved, strict=True):
             groups.append(old | new | {key: old[key] for key in _NOT_LOADED if key in old})
-            params.update(zip(new["params"], old["params"], strict=True))
-        return groups, params
+        ids = [i for group in saved for i in group["params"]]
+        tensors = [param for group in self.param_groups for param in group["params"]]
+        return groups, dict(zip(ids, pick(tensors, _places(saved, self.param_groups)), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {key: getattr(self, key) for key in self._pickled}
+
+
+def _places(saved: list[Group], groups: list[Group]) -> list[int]:
+    """Return where each saved parameter is now: in its place, unless names have changed places."""
+    then, now = (list(chain.from_iterable(names_in(x))) for x in (saved, groups))
+    places = {name: i for i, name in enumerate(now)}
+    moves = {i: places[name] for i, name in enumerate(then) if name in places}
+    if len(places) < len(now) or len(set(then)) < len(then) or moves.keys() != {*moves.values()}:
+        moves = {}
+    homes = [number for number, group in enumerate(groups) for _ in group["params"]]
+    for i in (i for i, place in moves.items() if homes[i] != homes[place]):
+        raise ValueError(
+            f"{parameter(then[i])} was saved in group {homes[i]} and is in group "
+            f"{homes[moves[i]]}, whose hyperparameters would be another's: give the groups in "
+            "the order in which they were saved"
+        )
+    return [moves.get(i, i) for i in range(len(then))]
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Any `xo.Optimizer` behind torch's interface."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends import moved
 from xpoptim._gradients import Clipped
-from xpoptim._host import Storage, bind
+from xpoptim._host import Storage, bind, warn_of_unmatched
 from xpoptim._messages import parameter, suggest
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
@@ -20,6 +19,21 @@ from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._entries import Entry, as_real, copied, entry_of
 from xpoptim.adapters.torch._optimizer import Base, ByGroup, Group, names_in
 from xpoptim.adapters.torch._view import StateView
+
+
+class _MomentumGroup(dict[str, Any]):
+    """A group whose rule reads "momentum", beside others that read "betas".
+
+    OneCycleLR and CyclicLR choose one of the two keys for a whole optimizer, and prefer "betas".
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key == "betas" and "max_momentum" in self:
+            self["momentum"] = value[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Wrapped(ByGroup):
@@ -40,13 +54,22 @@ class Wrapped(ByGroup):
         for member in opt._walk():
             defaults = (keys.shown(member, 0) if isinstance(member, Rule) else {}) | defaults
         super().__init__(params, defaults, storage)
-        names, tensors = self._model()
-        if all(name.isdigit() for name in names):
-            try:
-                opt._check_model(names, tensors)
-            except ValueError as error:
-                hint = "Parameters are named by position unless you pass model.named_parameters()."
-                warnings.warn(f"{error} {hint}", stacklevel=3)
+        names = self._model()[0]
+        hint = "Parameters are named by position unless you pass model.named_parameters()."
+        warn_of_unmatched(opt, names, hint * all(map(str.isdigit, names)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # loading a state_dict comes through here too
+        self._link_momenta()
+
+    def _link_momenta(self) -> None:
+        for i, group in enumerate(self.param_groups if "betas" in self.defaults else ()):
+            if type(group) is dict and group.get("momentum") is not None and group["params"]:
+                rule = self._bases.get(group["params"][0])
+                if rule is not None and {"momentum", "beta1"} & rule._effective().keys() == {
+                    "momentum"
+                }:
+                    self.param_groups[i] = _MomentumGroup(group)
 
     def _model(self) -> tuple[list[str], list[Tensor]]:
         names = [name for names in names_in(self.param_groups) for name in names]
@@ -76,6 +99,7 @@ class Wrapped(ByGroup):
         for rule, group in parts:  # schedulers expect every key of `defaults` in every group
             own = {} if rule is None else keys.shown(rule, calls, also=defaults)
             group.update(defaults | own | ({"step": calls} if self._scheduled else {}) | group)
+        self._link_momenta()
 
     def _split(self, group: Group, names: list[str]) -> list[tuple[Rule | None, Group]]:
         if isinstance(self._source, Rule):
@@ -235,7 +259,7 @@ class WholeModel(Base):
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
         if any(entry.keys() != {"state"} for entry in saved.values()):
             raise ValueError(f"the loaded state is not that of {type(self._source).__name__}")
-        return {param: copied(entry) for param, entry in saved.items()}
+        return dict(zip(groups[0]["params"], map(copied, saved.values()), strict=False))
 
     def resume(self, state: State) -> None:
         """Take a copy of a state that the optimizer made."""

@@ -1,8 +1,14 @@
-"""What a rule's static fields hold, as a key that keeps none of it alive."""
+"""All that a rule computes with, its scalars apart, as a key that keeps no array alive."""
 
+import dataclasses
+import dis
 import hashlib
+import sysconfig
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,6 +16,8 @@ import numpy as np
 from xpoptim._backends import backend_of
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_WRAPPED = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
 
 
 def is_constant(value: Any) -> bool:
@@ -17,21 +25,89 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) is tuple else type(value) in _ATOMS
 
 
+def is_ours(code: type | FunctionType) -> bool:
+    return str(code.__module__).partition(".")[0] in ("xpoptim", "builtins")
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return what an object holds. Code holds nothing."""
+    if isinstance(value, type | ModuleType | FunctionType):
+        return {}
+    if isinstance(value, partial | MethodType):
+        names = ["func", "args", "keywords", "__func__", "__self__"]
+    else:
+        slots = (vars(base).get("__slots__", ()) for base in type(value).__mro__)
+        names = [name for x in slots for name in ([x] if isinstance(x, str) else x)]
+    held = {n: getattr(value, n, None) for n in names if n not in ("__dict__", "__weakref__")}
+    return held | dict(getattr(value, "__dict__", {}))
+
+
 def fingerprint(value: Any) -> Hashable:
     """Return a key that is equal only for values with which a rule computes the same."""
+    return _of(value, {})
+
+
+def _of(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
     kind: Any = type(value)
     if kind in _ATOMS:
         return kind, repr(value) if kind is float else value  # 0.0 == -0.0, and 1 == 1.0 == True
-    if isinstance(value, tuple | list):
-        return kind, *map(fingerprint, value)
-    if isinstance(value, Mapping):
-        return kind, *map(fingerprint, value.items())
     if (backend := backend_of(value)) is not None:
-        if (host := backend.host_view(value)) is None:
-            return Same(value)
+        with backend.untracked():
+            host = backend.host_view(value)
+        if host is None:
+            return Same(value), backend.version(value)
         digest = hashlib.sha256(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data).digest()
         return kind, host.dtype, host.shape, digest
-    return (kind, value) if isinstance(value, Hashable) else Same(value)
+    if kind is tuple:
+        return kind, *[_of(item, seen) for item in value]
+    if id(value) in seen:  # a cycle, or at least nothing new
+        return seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    if isinstance(value, tuple | list | Set | Mapping):
+        items = value.items() if isinstance(value, Mapping) else value
+        return kind, *[_of(item, seen) for item in items]
+    if isinstance(value, type):
+        return value, _code(value, seen)
+    if kind is FunctionType:
+        return _code(value, seen)
+    held = _of(tuple(attributes(value).items()), seen), _code(kind, seen)
+    if dataclasses.is_dataclass(value):
+        return kind, held
+    with suppress(TypeError):  # the object may have more to it than Python can see
+        if kind.__hash__ is not object.__hash__:
+            return kind, hash(value), value, held
+    return Same(value), held
+
+
+def _code(owner: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
+    """Describe a class or a function, which a notebook's autoreload patches in place.
+
+    Of the names that it uses, constants and functions count. A list that it appends to does not.
+    """
+    if isinstance(owner, type):
+        bases = (vars(base) for base in owner.__mro__ if not is_ours(base))
+        used = [getattr(x, _WRAPPED.get(type(x), ""), x) for base in bases for x in base.values()]
+        return tuple([_of(x, seen) for x in used if _counts(x)])
+    if is_ours(owner) or owner.__code__.co_filename.startswith(_INSTALLED):
+        return owner.__code__, Same(owner)
+    found = [*(owner.__defaults__ or ()), *(owner.__kwdefaults__ or {}).values()]
+    for cell in owner.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            found.append(cell.cell_contents)
+    identity = None if all(map(_counts, found)) else Same(owner)
+    found += map(owner.__globals__.get, _global_names(owner.__code__))
+    return owner.__code__, identity, *[_of(x, seen) for x in found if _counts(x)]
+
+
+def _counts(value: Any) -> bool:
+    return type(value) is FunctionType or is_constant(value)
+
+
+@lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
+    inner = (_global_names(x) for x in code.co_consts if isinstance(x, CodeType))
+    return tuple(dict.fromkeys([*names, *(name for some in inner for name in some)]))
 
 
 class Same:

@@ -16,6 +16,7 @@ from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
+from xpoptim._rules.shared import clip_factor
 from xpoptim._sparse import RowSparse
 from xpoptim._stepper import Clip
 from xpoptim._tree import flatten
@@ -163,10 +164,9 @@ def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
     """Take the norm with a kernel, if one can take every gradient and the norm is finite."""
     arrays = [leaf for leaf in leaves if leaf is not None]
     kernels = norms_for(arrays) if type(limit) is float else None
-    total = None if kernels is None else kernels.sum_of_squares(arrays)
-    if kernels is None or total is None or not math.isfinite(total):
+    norm = None if kernels is None else kernels.norm(arrays)
+    if kernels is None or norm is None or not math.isfinite(norm):
         return None
-    norm = math.sqrt(total)
     return _Measured(kernels, arrays, norm, 1.0 if norm <= limit else limit / norm)
 
 
@@ -181,12 +181,13 @@ def _clipped(
     working = max(map(backend.working_dtype, arrays))
     xp, clipped = EagerNamespace(backend, arrays[0], working), list(leaves)
     with np.errstate(all="ignore"), backend.on_device(arrays[0]):
+        # Rows that cancel must do so before they are scaled and rounded.
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
-        norm = _norm(xp, summed)
-        limit = xp.number(limit)
-        # A NaN norm takes the second branch, so that it reaches every gradient.
-        factor = xp.array(xp.where(norm <= limit, 1.0, limit / xp.where(norm == 0, 1.0, norm)))
-        wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in arrays]
+        norm = xp.norm(
+            working, lambda scale: xp.wrap(backend.sum_of_squares(summed, xp.array(scale)))
+        )
+        factor = xp.array(xp.astype(clip_factor(xp, norm, xp.number(limit)), xp.working))
+        wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in summed]
         products = backend.scaled(wide, factor)
         for (position, grad), x, scaled in zip(found.items(), arrays, products, strict=True):
             if not widen and backend.dtype_name(x) in FLOATS:
@@ -196,17 +197,8 @@ def _clipped(
     return clipped, backend.astype(xp.array(norm), xp.working)
 
 
-def _norm(xp: EagerNamespace, arrays: list[Array]) -> Any:
-    backend = xp.backend
-    total = backend.sum_of_squares(arrays)
-    host = backend.host_view(total)
-    if host is None or not np.isinf(host):
-        return xp.sqrt(xp.number(total))
-    # The squares overflowed, which is just when clipping matters. On a device it cannot be known.
-    shrink = 2.0**-66 if host.dtype == "float32" else 2.0**-520
-    smaller = [backend.astype(x, xp.working) * shrink for x in arrays]
-    return xp.sqrt(xp.number(backend.sum_of_squares(smaller))) / shrink
-
-
 def _merged(backend: Backend, grad: RowSparse) -> Array:
-    return _sparse.merged(backend, grad, backend.dtype(backend.working_dtype(grad.values)))[0]
+    """Return the values with each row's total at one of its places, and zeros at the others."""
+    totals = _sparse.merged(backend, grad, backend.dtype(backend.working_dtype(grad.values)))[0]
+    ranks = backend.xp.argsort(backend.xp.argsort(grad.indices))
+    return backend.xp.take(totals, ranks, axis=0)

@@ -106,12 +106,17 @@ class Groups(PerArray):
             for clip in member._clips(pick(names, share), pick(params, share))
         ]
 
-    def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
+    def _unmatched(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield a message for each pattern that must match one of `names`, and does not."""
         if isinstance(self.members, Mapping) and self.require_match:
             matched = set[int]().union(*matches(tuple(self.members), tuple(names)))
             for pattern in (x for i, x in enumerate(self.members) if i not in matched):
                 hint = suggest(pattern, names)
-                raise ValueError(f"Groups: the pattern {pattern!r} matches no parameter.{hint}")
+                yield f"Groups: the pattern {pattern!r} matches no parameter.{hint}"
+
+    def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
+        for problem in self._unmatched(names):
+            raise ValueError(problem)
         nested = _nested(*self._choose(names, params))
         for member in {id(member): member for member, _ in nested}.values():
             member._check_model(names, params)

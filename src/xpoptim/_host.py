@@ -1,11 +1,14 @@
 """The adapters' one door: any optimizer as a `Stepper`, and what a host may ask about its rules."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xpoptim._backends import backend_of, moved, require_array, spec_of
 from xpoptim._dtypes import FLOATS
-from xpoptim._messages import parameter, type_name
+from xpoptim._groups import Groups
+from xpoptim._ir.formula import traced
+from xpoptim._messages import parameter, some, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
 from xpoptim._state import USUAL, Record, Schema, Storage, completed, pack, schema, unpack
@@ -52,6 +55,14 @@ def bind(
     return stepper
 
 
+def warn_of_unmatched(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:
+    """Warn where `init` would refuse. A host may have only a part of the model, or add to it."""
+    groups = (member for member in opt._walk() if isinstance(member, Groups) and names)
+    if problem := next((text for member in groups for text in member._unmatched(names)), None):
+        cure = hint or f"The names are {some(names)}. If that is meant, set require_match=False."
+        warnings.warn(f"{problem} {cure}", stacklevel=4)
+
+
 def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, Rule] | None:
     """Return the rule of each parameter that is not frozen, or None for a whole-model method."""
     if not is_made_of_rules(opt):
@@ -63,6 +74,14 @@ def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, Rule] | N
 def slots_of(rule: Rule, name: str, param: Array, step: int = 0) -> Schema:
     """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
     return schema(rule._template.at(step), name, param)
+
+
+def why_untraceable(rule: Rule, name: str, param: Array) -> str | None:
+    """Say why no kernel can take `rule` for a parameter like this one, if none can."""
+    wanted, backend = slots_of(rule, name, param), require_array(param, parameter(name))
+    specs = (wanted.param, wanted.param, *wanted.slots.values())
+    graph = traced(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
+    return graph if isinstance(graph, str) else None
 
 
 def record_for(

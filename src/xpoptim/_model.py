@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._backends import backend_of
 from xpoptim._messages import parameter, some, suggest, type_name
-from xpoptim._tree import Flat, all_arrays, flatten
+from xpoptim._tree import Flat, all_arrays, flatten, may_hold_weights
 from xpoptim._typing import Array, Tree
 
 MISSING = object()
@@ -30,13 +30,16 @@ class Model(NamedTuple):
                 "params must be an array or a nest of dicts, lists and tuples of arrays, "
                 f"found {type_name(params)}"
             )
+        kept = [i for i, leaf in enumerate(tree.leaves) if backend_of(leaf) is not None]
         for name, leaf in zip(tree.names, tree.leaves, strict=True):
-            if isinstance(leaf, Mapping | Iterator) or hasattr(type(leaf), "named_parameters"):
+            is_nest = isinstance(leaf, Mapping | Iterator) or hasattr(
+                type(leaf), "named_parameters"
+            )
+            if is_nest or (not kept and may_hold_weights(leaf)):
                 raise TypeError(
                     f"params holds a {type_name(leaf)} at {name!r}, whose arrays would be left "
-                    "out: pass them in a dict or a list"
+                    "out: pass Array API arrays, in a dict or a list"
                 )
-        kept = [i for i, leaf in enumerate(tree.leaves) if backend_of(leaf) is not None]
         return cls(tree, tuple(tree.names[i] for i in kept), [tree.leaves[i] for i in kept])
 
     def gradients(self, grads: Tree) -> list[Any]:
@@ -54,7 +57,8 @@ class Model(NamedTuple):
         for name, grad in grads.items():
             if name in leaves:
                 leaf = leaves[name]
-                passes = grad is None or (grad is leaf and not isinstance(leaf, int | float))
+                is_setting = grad is leaf and not isinstance(leaf, int | float)
+                passes = grad is None or (is_setting and not hasattr(leaf, "shape"))
                 if not passes and backend_of(leaf) is None:
                     found = type_name(leaf)
                     raise TypeError(

@@ -27,6 +27,7 @@ class Optimizer:
     _fields: ClassVar[dict[str, Field]] = {}
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
     _clips_together: ClassVar[bool] = False
+    _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_may_clip", "_template")
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -56,7 +57,7 @@ class Optimizer:
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        """Check the fields against each other. Runs after construction and after `replace`."""
+        """Check the fields against each other. Runs on every new optimizer and copy."""
 
     def init(
         self,
@@ -95,7 +96,11 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} does not define step")
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with `changes` set here and in every inner optimizer that has the field."""
+        """Return a copy with `changes` set here and in every inner optimizer that has the field.
+
+        A term that would then act twice, such as `weight_decay`, is set only in that layer of a
+        wrapper which has it on, or else in the outer one.
+        """
         unclaimed = changes.keys() - self._fields.keys()
         if unclaimed:
             refuse_unknown_fields(type(self).__name__, changes, [self])
@@ -105,6 +110,19 @@ class Optimizer:
     def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
         """Return what `changes` mean for this optimizer's own fields."""
         return {key: value for key, value in changes.items() if key in self._fields}
+
+    def _is_on(self, key: str) -> bool:
+        value = self.__dict__.get(key)
+        return key in self._fields and value is not False and not self._fields[key].is_off(value)
+
+    def _effective(self) -> dict[str, tuple[Field, Any]]:
+        """Return each field with its value. In a wrapper, the innermost that is on counts."""
+        found: dict[str, tuple[Field, Any]] = {}
+        for member in self._walk():
+            for key, field in member._fields.items():
+                if key not in found or member._is_on(key):
+                    found[key] = field, member.__dict__[key]
+        return found
 
     def _with(self, values: Mapping[str, Any]) -> Self:
         """Return a copy with some of its own fields changed."""
@@ -129,10 +147,14 @@ class Optimizer:
     def _walk(self) -> Iterator["Optimizer"]:
         """Yield this optimizer and all those inside it."""
         yield self
+        for inner in self._inner():
+            yield from inner._walk()
+
+    def _inner(self) -> Iterator["Optimizer"]:
         pending = list(self._values().values())
         for value in pending:
             if isinstance(value, Optimizer):
-                yield from value._walk()
+                yield value
             elif type(value) in (tuple, dict):
                 pending += value.values() if type(value) is dict else value
 
@@ -154,6 +176,8 @@ class Optimizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A field that is newer than the pickle takes its default.
         self.__dict__.update({key: field.default() for key, field in self._fields.items()} | state)
+        self.__post_init__()  # for what it derives. The fields have been through it already.
+        self.__dict__.update(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"optimizers are frozen: use replace({name}=...)")

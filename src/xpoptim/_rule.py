@@ -1,18 +1,20 @@
 """Optimizers that treat each array on its own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any, TypeGuard
 
 from xpoptim._backends.dynamo import untraced
 from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer
+from xpoptim._optimizer import Optimizer, changed
 from xpoptim._state import USUAL, Storage
 from xpoptim._stepper import Arrays, Clip, RuleStepper
 from xpoptim._template import Template
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
+
+_TERMS = frozenset({"weight_decay", "maximize", "grad_scale", "clip_norm", "clip_value"})
 
 
 class PerArray(Optimizer):
@@ -129,6 +131,19 @@ class Rule(PerArray):
 
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list["Rule | None"]:
         return [self] * len(names)
+
+    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
+        """A term goes where it is on already, or else to the wrapper, so that it acts once."""
+        own = super()._own(changes, unclaimed)
+        if _TERMS.isdisjoint(own) or len(members := list(self._walk())) == 1:
+            return own
+        inward = dict(changes)
+        for key in _TERMS.intersection(own):
+            if not any(member._is_on(key) for member in members[1:]):
+                del inward[key]
+            elif not self._is_on(key):
+                del own[key]
+        return changed(self._values(), inward, unclaimed) | own
 
     @cached_property
     def _template(self) -> Template:

@@ -79,13 +79,14 @@ def checked(grad: RowSparse, label: str, rows: int | None = None) -> tuple[Backe
             f"found {tuple(indices.shape)} and {tuple(values.shape)}"
         )
     host = source.host_view(indices)
+    if source is not backend and host is None:
+        raise TypeError(f"{label} has {source.name} indices and {backend.name} values")
+    indices = backend.as_indices(indices if source is backend else host, values)
+    host = backend.host_view(indices) if host is None else host  # a subclass's are plain by now
     if host is not None and rows is not None and host.size:
         for row in (host.min(), host.max()):
             if not 0 <= row < rows:
                 raise ValueError(f"{label} lists row {row}, expected 0 to {rows - 1}")
-    if source is not backend and host is None:
-        raise TypeError(f"{label} has {source.name} indices and {backend.name} values")
-    indices = backend.as_indices(indices if source is backend else host, values)
     return backend, RowSparse(indices, values, lazy=grad.lazy)
 
 

@@ -234,8 +234,8 @@ class Schema(NamedTuple):
 
 def schema(formula: Formula, name: str, param: Array) -> Schema:
     """Find the slots of a rule, if possible without allocating them."""
-    spec = check_parameter(name, param).spec(param)
-    slots = traced_slots(formula, spec)
+    backend = check_parameter(name, param)
+    slots = traced_slots(formula, spec := backend.spec(param), backend)
     if isinstance(slots, str):
         slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
     return Schema(formula.name, spec, slots)
@@ -294,7 +294,7 @@ def completed(
 ) -> Record:
     """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
     backend, old = check_parameter(name, param), old or Record(0, {})
-    spec, slots = backend.spec(param), traced_slots(formula, backend.spec(param))
+    spec, slots = backend.spec(param), traced_slots(formula, backend.spec(param), backend)
     with backend.untracked(), backend.on_device(param):
         if isinstance(slots, str) or not slots.keys() <= old.slots.keys():
             # Traced, the rule used only functions that return a new array or else their argument.
@@ -315,7 +315,8 @@ def _new_slots(formula: Formula, param: Array) -> Slots:
     """Run a rule's `slots`. The arrays that come back may alias each other or `param`."""
     backend = require_array(param, "a parameter")
     xp = EagerNamespace(backend, param, backend.working_dtype(param))
-    with backend.untracked(), backend.on_device(param):
+    with backend.untracked(), backend.on_device(param), backend.exact(param):
+        param = param if formula.is_pure else backend.lent(param)
         rule = formula.fill(map(xp.number, formula.scalars))
         slots = rule.slots(xp, xp.hand_over(xp.astype(param, xp.working)))
         if not isinstance(slots, dict) or not all(isinstance(name, str) for name in slots):

@@ -183,12 +183,13 @@ class RuleStepper(Stepper):
         for name in saved.keys() - set(self.names) if convert else ():
             what, hint = parameter(name), suggest(name, self.names)
             raise ValueError(f"the state has {what}, which is not among the variables.{hint}")
-        records = {}
+        records, advice = {}, "Is this the state of another rule?"
         for name, param, formula in self._each(step, params):
             if formula is None:
                 continue
             wanted, label = _state.schema(formula, name, param), f"the state of {parameter(name)}"
-            record, slots = _state.fit(wanted, name, saved.get(name), may_keep=lambda _: False), {}
+            record, slots = saved.get(name), {}
+            record = _state.fit(wanted, name, record, may_keep=lambda _: False, advice=advice)
             for slot, x in record.slots.items():
                 dtype = self.storage.loaded_dtype(param, spec_of(x)) if convert else None
                 slots[slot] = moved(x, param, label, dtype)
@@ -287,7 +288,7 @@ def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
     for identity, rule in dict(zip(map(id, rules), rules, strict=True)).items():
         if rule is not None:
             # A selector makes a new rule for every parameter; equal ones share a kernel call.
-            same = identity if (one := rule._template.constant) is None else (one.key, one.scalars)
+            same = rule._template.twins or identity
             by_id[identity] = seen.setdefault(same, len(seen))
             if by_id[identity] == len(templates):
                 templates.append(rule._template)

@@ -1,31 +1,37 @@
-"""From a rule to the engine's formula: its static fields, with a gap for each scalar."""
+"""From a rule to the engine's formula: its code and static values, with a gap for each scalar."""
 
+import re
+from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import Any
 
 from xpoptim._cache import Cache
 from xpoptim._fields import Field
-from xpoptim._fingerprint import fingerprint, is_constant
+from xpoptim._fingerprint import fingerprint, is_constant, is_ours
 from xpoptim._ir.formula import Formula
 from xpoptim._optimizer import Optimizer
-from xpoptim._typing import Array
+from xpoptim._typing import Array, Namespace, Slots
 
 _GAP = object()
 _KEYS = Cache(1 << 16)
 
 
 class Template:
-    """A rule's class and fields, those of its inner rules included.
+    """A rule's class and attributes, those of its inner rules included.
 
     Attributes:
-        constant: Its one formula, if neither a scalar nor a static field can ever change.
+        constant: Its one formula, if nothing in it can ever change. A user's code can.
+        twins: Equal for rules that will have equal formulas at every step, or None if unknown.
     """
 
     def __init__(self, rule: Optimizer) -> None:
         self._kind = type(rule)
         self._scalars: list[tuple[Field, Any]] = []
         self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
-        self._is_frozen = True
+        self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
         self._fields: dict[str, Any] = {}
         for key, field in rule._fields.items():
             value = rule.__dict__[key]
@@ -36,10 +42,16 @@ class Template:
             else:
                 self._fields[key] = _GAP
                 self._scalars.append((field, value))
+        for key in () if self._is_ours else sorted(vars(rule).keys() - self._fields.keys()):
+            if key not in rule._MEMOS:  # so `__post_init__` has derived it
+                self._fields[key] = self._static(vars(rule)[key])
         self._key: Hashable = None
         self.constant: Formula | None = None
+        self.twins: Hashable = None
         if self._is_frozen and all(type(value) in (float, int) for _, value in self._scalars):
-            self.constant = self._formula(tuple([float(value) for _, value in self._scalars]))
+            formula = self._formula(tuple([float(value) for _, value in self._scalars]))
+            self.constant = formula if self._is_ours else None
+            self.twins = formula.key, formula.scalars
 
     def _static(self, value: Any) -> Any:
         """Replace the rules in a static field by their templates, and take over their scalars."""
@@ -55,13 +67,18 @@ class Template:
             raise TypeError(f"{outer} would skip the step of {type(value).__name__}")
         self._scalars += inner._scalars
         self._is_frozen &= inner._is_frozen
+        self._is_ours &= inner._is_ours
+        self._wraps = True
         return inner
 
     @property
     def key(self) -> Hashable:
         """The same object for all rules that differ only in the values of their scalars."""
-        if self._key is None or not self._is_frozen:
-            self._key = _KEYS.get((self._kind, *map(_identity, self._fields.values())), object)
+        if self._key is None or not (self._is_frozen and self._is_ours):
+            code: Any = (
+                self._kind if is_ours(self._kind) else (fingerprint(self._kind), *self._fields)
+            )
+            self._key = _KEYS.get((code, *map(_identity, self._fields.values())), object)
         return self._key
 
     def at(self, step: Array) -> Formula:
@@ -73,13 +90,46 @@ class Template:
     def _formula(self, scalars: tuple[Any, ...]) -> Formula:
         kinds = tuple(map(type, scalars))
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
-        return Formula(self._kind.__name__, key, scalars, self.fill, self._lazy)
+        return Formula(self._kind.__name__, key, scalars, self.fill, self._lazy, self._is_ours)
 
     def fill(self, scalars: Iterator[Any]) -> Any:
         """Return the rule that `update` is called on, with `scalars` in the gaps."""
-        rule = object.__new__(self._kind)
-        rule.__dict__.update({key: _filled(value, scalars) for key, value in self._fields.items()})
-        return rule
+        values = {key: _filled(value, scalars) for key, value in self._fields.items()}
+        if self._wraps and not is_ours(self._kind):
+            return _made(self._kind, values, slots=partial(_unmerged_slots, self._kind, values))
+        return _made(self._kind, values)
+
+
+def _made(kind: type, values: dict[str, Any], **methods: Any) -> Any:
+    rule: Any = object.__new__(kind)
+    rule.__dict__.update(values, **methods)
+    return rule
+
+
+def _unmerged_slots(kind: type, values: dict[str, Any], xp: Namespace, param: Array) -> Slots:
+    """Return a wrapper's slots, unless two of them have fallen together under one name.
+
+    To see that, `slots` is first tried with inner rules that mark their names as their own.
+    """
+
+    def marked(x: Any) -> Any:
+        if not isinstance(x, Optimizer):
+            return tuple(map(marked, x)) if type(x) is tuple else x
+        mark, slots = f"\0{next(numbers)}", x.slots  # type: ignore[attr-defined]
+        return _made(
+            type(x), vars(x), slots=lambda *args: {k + mark: v for k, v in slots(*args).items()}
+        )
+
+    numbers, names = count(), Counter[str]()
+    with suppress(KeyError):  # the wrapper asks for an inner slot by name, and so knows of it
+        trial = _made(kind, {key: marked(value) for key, value in values.items()})
+        names.update(re.sub(r"\0\d+", "", name) for name in trial.slots(xp, param))
+    for name in (name for name, times in names.items() if times > 1):
+        raise ValueError(
+            f"{kind.__name__} and a rule inside it both have a slot {name!r}: rename one of them"
+        )
+    slots: Slots = _made(kind, values).slots(xp, param)
+    return slots
 
 
 def _identity(value: Any) -> Hashable:

@@ -2,12 +2,14 @@
 
 import copy
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from functools import lru_cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from xpoptim._backends import BACKENDS, backend_of, is_a
+from xpoptim._fingerprint import attributes
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Tree
 
@@ -121,3 +123,26 @@ def _open_pytree(node: Any) -> Opened | None:
         return [_UNNAMED], children, structure.unflatten
     keys = [tree_util.keystr(path, simple=True) for path, _ in pairs]
     return keys, children, structure.unflatten
+
+
+def may_hold_weights(leaf: Any) -> bool:
+    """Tell whether passing over a leaf that is no array would lose the arrays inside it."""
+    is_model = hasattr(leaf, "state_dict") or hasattr(leaf, "get_weights")
+    if is_model or isinstance(leaf, MappingView | Mapping | Iterator):
+        return True
+    level = {id(leaf): leaf}
+    for _ in range(5):  # levels of containers and attributes, which also ends any cycle
+        if any(map(_is_array_like, level.values())):
+            return True
+        level = {id(x): x for holder in level.values() for x in _inside(holder)}
+    return False
+
+
+def _is_array_like(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type | ModuleType)
+
+
+def _inside(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, list | tuple | deque | Set):
+        return holder
+    return (holder if isinstance(holder, Mapping) else attributes(holder)).values()

@@ -213,9 +213,10 @@ def test_nn_decay_spares_norm_layers_except_in_ftrl():
     assert after(ftrl, [1], [0], name="bn.gamma") == pytest.approx([-(4 - 2) / 5])
 
 
-def test_group_keys_that_would_act_twice_or_not_at_all():
-    nn, w = xo.like.mindspore_nn, np.ones(1)
-    with pytest.raises(ValueError, match="twice"):
-        ms.wrap(nn.LARS(nn.Momentum(0.1, 0.9)), [{"params": [w], "weight_decay": 0.5}])
+def test_group_keys_act_once_or_are_refused():
+    nn, w, twin = xo.like.mindspore_nn, np.ones(1), np.ones(1)
+    ms.wrap(nn.LARS(nn.Momentum(0.1, 0.9)), [{"params": [w], "weight_decay": 0.5}])([w * 2])
+    ms.wrap(nn.LARS(nn.Momentum(0.1, 0.9, weight_decay=0.5)), [twin])([twin * 2])
+    assert w == twin == pytest.approx(1 - 0.1 * 1e-3 * 2.5 / (2.5 + 1e-5), abs=1e-12)
     with pytest.raises(TypeError, match="Did you mean 'lr'"):
         ms.NAdam([{"params": [w], "learning_rate": 0.5}])

@@ -117,6 +117,14 @@ def run(opt, start, grads, put, get, inplace=True):
     return {key: x - before[key] for key, x in snapshot().items()}
 
 
+def assert_norms_span_the_range(put, get, dtype):
+    """LARS scales a gradient of any size to the length of the weight."""
+    for scale in {"float32": (1e30, 1.0, 1e-30), "float64": (1e300, 1.0, 1e-300)}[dtype]:
+        opt, grads = xo.LARS(1.0, trust_coefficient=1.0), [{"w": np.array([3.0, 4.0]) * scale}]
+        moved = run(opt, {"w": np.array([0.0, 1.0])}, grads, put, get)["w", ""]
+        np.testing.assert_allclose(moved, [-0.6, -0.8], rtol=1e-6)
+
+
 def assert_same_moves(found, expected, tolerance):
     assert found.keys() == expected.keys()
     assert any(np.any(x) for x in expected.values())

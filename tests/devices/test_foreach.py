@@ -12,6 +12,7 @@ from devices.lowerings import (
     OPERATIONS,
     RULES,
     TOLERANCES,
+    assert_norms_span_the_range,
     assert_same_moves,
     problem,
     run,
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import xpoptim as xo
+from xpoptim._backends.torch import TORCH
 from xpoptim._engine import plan
 from xpoptim._targets import foreach
 
@@ -237,3 +239,11 @@ def test_devices_and_dtypes_mix():
     new, _ = opt.step(params, [torch.ones_like(x) for x in params], opt.init(params))
     assert [(x.device, x.dtype) for x in new] == [(x.device, x.dtype) for x in params]
     assert new[0].tolist() == new[2].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widest"), [("float64", "float64"), ("float32", "float64"), ("float32", "float32")]
+)
+def test_norms_span_the_range_even_without_float64(dtype, widest, monkeypatch, small_batches):
+    monkeypatch.setattr(TORCH, "widest_float", lambda x: getattr(torch, widest))
+    assert_norms_span_the_range(partial(on, "torch", dtype=dtype), host, dtype)

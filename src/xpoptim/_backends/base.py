@@ -117,6 +117,9 @@ class Backend:
         has = info is None or "float64" in info().dtypes(device=self.device(x))
         return self.dtype("float64" if has else "float32")
 
+    def has_float64(self, x: Array) -> bool:
+        return self.name_of(self.widest_float(x)) == "float64"
+
     def device(self, x: Array) -> Any:
         """Return what creation functions take as `device`, to make an array that mixes with `x`."""
         return getattr(x, "device", None)
@@ -220,10 +223,16 @@ class Backend:
         """Allocate an array with the shape, dtype and memory order of `x`."""
         return self.xp.empty_like(x)
 
-    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
-        """Return the total over all of `arrays`, as a 0-d array beside the first."""
+    def sum_of_squares(self, arrays: Sequence[Array], scale: Array = None) -> Array:
+        """Return the total over `arrays` times any 0-d `scale`, as a 0-d array beside the first.
+
+        It is in the dtype that they are computed in, or in a wider one if that costs nothing.
+        """
         xp, dtype = self.xp, self.dtype(max(map(self.working_dtype, arrays)))
-        totals = (xp.sum(xp.square(self.astype(x, dtype))) for x in arrays)
+        terms = (self.astype(x, dtype) for x in arrays)
+        totals = (
+            xp.sum(xp.square(x if scale is None else self.scaled([x], scale)[0])) for x in terms
+        )
         return xp.sum(xp.stack([self.beside(total, arrays[0]) for total in totals]))
 
     def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
@@ -239,6 +248,18 @@ class Backend:
     def argument(self, x: Array) -> Array:
         """Return `x` as a rule should get it."""
         return x
+
+    def lent(self, x: Array) -> Array:
+        """Return `x` for a rule that may write to it."""
+        return self.copy(x) if self.is_mutable(x) else x
+
+    def version(self, x: Array) -> Hashable:
+        """Return something that changes when `x` is written to, if the library keeps that."""
+        return None
+
+    def exact(self, x: Array) -> AbstractContextManager[Any]:
+        """Return a context in which products with `x` keep its precision, whatever the host set."""
+        return nullcontext()
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         """Return what a rule made as an array of its own, sharing no memory with `others`."""
@@ -301,7 +322,7 @@ class Backend:
     def holds(self, dtype: str, like: Array) -> bool:
         """Tell whether an array beside `like` can have this dtype."""
         if dtype == "float64":
-            return self.name_of(self.widest_float(like)) == dtype
+            return self.has_float64(like)
         try:
             self.dtype(dtype)
         except AttributeError:

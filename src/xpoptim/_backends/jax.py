@@ -1,9 +1,10 @@
 """JAX."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +120,10 @@ class Jax(Backend):
 
     def argument(self, x: Array) -> Array:
         return jnp.asarray(x)
+
+    def exact(self, x: Array) -> AbstractContextManager[Any]:
+        # An accelerator's default keeps 10 bits.
+        return cast(AbstractContextManager[Any], jax.default_matmul_precision("highest"))
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         # A buffer that is in the state twice cannot be donated.

@@ -8,7 +8,6 @@ the dtype and device of whatever array they meet.
 import numbers
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any, Protocol
 
 import array_api_compat.numpy
@@ -17,6 +16,7 @@ import numpy as np
 from xpoptim._backends import Backend, backend_of
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
+from xpoptim._ir.norm import is_safe, two_norm
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand
 from xpoptim._ir.trace import UntraceableError
 from xpoptim._typing import Array, DType
@@ -135,11 +135,9 @@ class EagerNamespace:
         return self.lookup(self.backend.xp, name)
 
     def lookup(self, module: Any, name: str) -> Any:
+        if name in ("linalg", "fft"):
+            return _Extension(self, name)
         found = self.backend.overrides.get(name) or getattr(module, name)
-        if name == "vector_norm":
-            return partial(self._vector_norm, found)
-        if isinstance(found, ModuleType):
-            return _Extension(self, found)
         is_function = callable(found) and not isinstance(found, type)
         return partial(self.call, name, found) if is_function else found
 
@@ -266,20 +264,36 @@ class EagerNamespace:
         zeros = xp.zeros_like(x, **options)
         return self.wrap(self.backend.astype(zeros + fill, zeros.dtype))
 
-    def _vector_norm(
-        self, native: Callable[..., Any], x: Any, *, ord: float = 2, **axes: Any
+    def norm(self, dtype: str, squares: Callable[[Any], Any]) -> Any:
+        """Return a 2-norm, given the sum of squares of its values times a scale, or times None."""
+        total = squares(None)
+        if FLOATS[self.dtype_name(total)] > FLOATS[dtype]:
+            return self.sqrt(total)
+        host = self.backend.host_view(self.array(total))
+        if host is not None and is_safe(host, dtype).all():
+            return self.sqrt(total)
+        return two_norm(self, dtype, total, squares)
+
+    def vector_norm(
+        self, x: Any, *, ord: float = 2, axis: Any = None, keepdims: bool = False
     ) -> Any:
-        if ord != 2:
-            return self.call("vector_norm", native, x, ord=ord, **axes)
-        return self.sqrt(self.sum(x * x, **axes))  # torch's own is 3% off at 50M float32 elements
+        if ord != 2 or (dtype := self.dtype_name(x)) not in ("float32", "float64"):
+            native = self.lookup(self.backend.xp.linalg, "vector_norm")
+            return native(x, ord=ord, axis=axis, keepdims=keepdims)
+
+        def squares(scale: Any) -> Any:  # torch's own norm is 3% off at 50M float32 elements
+            scaled = x if scale is None else x * scale
+            return self.sum(scaled * scaled, axis=axis, keepdims=axis is not None or keepdims)
+
+        norm = self.astype(self.norm(dtype, squares), x.dtype)
+        return norm if keepdims or axis is None else self.squeeze(norm, axis=axis)
 
 
 class _Extension:
-    """`xp.linalg` or `xp.fft`."""
+    """`xp.linalg` or `xp.fft`. A library need have neither for the 2-norm."""
 
-    def __init__(self, xp: EagerNamespace, module: ModuleType) -> None:
-        self._xp = xp
-        self._module = module
+    def __init__(self, xp: EagerNamespace, name: str) -> None:
+        self._xp, self._name, self.vector_norm = xp, name, xp.vector_norm
 
     def __getattr__(self, name: str) -> Any:
-        return self._xp.lookup(self._module, name)
+        return self._xp.lookup(getattr(self._xp.backend.xp, self._name), name)

@@ -115,6 +115,9 @@ class NumPy(WithNumPyDtypes):
         view.flags.writeable = False
         return view
 
+    def lent(self, x: Array) -> Array:
+        return x  # `argument` makes it read-only
+
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         x = np.asarray(x)
         return x.copy(order="K") if x.base is not None or any(x is y for y in others) else x

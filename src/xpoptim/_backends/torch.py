@@ -5,8 +5,8 @@ import importlib
 import mmap
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -220,12 +220,12 @@ class Torch(Backend):
             _prefer_huge_pages(new.data_ptr(), new.nbytes)
         return new
 
-    def sum_of_squares(self, arrays: Sequence[Array]) -> Array:
+    def sum_of_squares(self, arrays: Sequence[Array], scale: Array = None) -> Array:
         if _has_dtensor(arrays):
-            return _dtensor().total(arrays, self.sum_of_squares)
-        if is_recording() or not all(map(_takes_foreach_norm, arrays)):
-            return super().sum_of_squares(arrays)
-        dtype = self.dtype(max(map(self.working_dtype, arrays)))
+            return _dtensor().total(arrays, lambda parts: self.sum_of_squares(parts, scale))
+        if scale is not None or is_recording() or not all(map(_takes_foreach_norm, arrays)):
+            return super().sum_of_squares(arrays, scale)
+        dtype = self.widest_float(arrays[0])
         by_kind = defaultdict(list)  # torch batches a list only if it has one device and dtype
         for x in arrays:
             by_kind[x.device, x.dtype].append(x)
@@ -242,6 +242,20 @@ class Torch(Backend):
         if not _has_dtensor(arrays):
             return super().all_finite(arrays)
         return _dtensor().total(arrays, lambda parts: (~self.all_finite(parts)).float()) == 0
+
+    def version(self, x: Array) -> Hashable:
+        return None if x.is_inference() else x._version
+
+    @contextmanager
+    def exact(self, x: Array) -> Iterator[None]:
+        with ExitStack() as stack:
+            if _autocasts() and torch.amp.is_autocast_available(x.device.type):
+                stack.enter_context(torch.autocast(x.device.type, enabled=False))
+            matmul = getattr(torch.backends, "cuda" if x.is_cuda else "mkldnn").matmul
+            if matmul.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                matmul.fp32_precision = "ieee"
+            yield
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         return x.clone() if x._base is not None or any(x is y for y in others) else x
@@ -297,7 +311,7 @@ class Torch(Backend):
     def as_indices(self, indices: Array, values: Array) -> Array:
         if isinstance(indices, np.ndarray):
             indices = self.from_host(indices.astype(np.int64), values)
-        return indices.to(values.device, torch.int64).contiguous()
+        return indices.as_subclass(torch.Tensor).to(values.device, torch.int64).contiguous()
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
         return table.index_add_(0, indices, values)

@@ -1,13 +1,10 @@
 """From a run to a file."""
 
-import dataclasses
 import os
 import sys
-from collections import UserList, deque
-from collections.abc import Iterator, Mapping, MappingView, Set
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from xpoptim._backends import Backend, backend_of_template
@@ -18,7 +15,7 @@ from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim._state import Record, check_keys, fit, unpack
-from xpoptim._tree import Flat, flatten
+from xpoptim._tree import Flat, flatten, may_hold_weights
 from xpoptim._typing import Array, State, Tree
 
 _USUAL = ("step", "slots", "counts", "residuals")
@@ -94,30 +91,6 @@ def arrays_of(tree: Flat, argument: str) -> dict[str, Array]:
                 f"found {type_name(leaf)}" + (f" at {name!r}" if name else "")
             )
     return arrays
-
-
-def may_hold_weights(leaf: Any) -> bool:
-    """Tell whether passing over a leaf that is no array would lose the arrays inside it."""
-    is_variable = hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
-    is_model = hasattr(leaf, "state_dict") or hasattr(leaf, "get_weights")
-    if is_variable or is_model or isinstance(leaf, MappingView | Mapping | Iterator):
-        return True
-    return _holds_arrays(leaf, depth=4)
-
-
-def _holds_arrays(value: Any, depth: int) -> bool:
-    """Look into containers and records, to a depth that also ends any cycle."""
-    if backend_of_template(value) is not None:
-        return True
-    if isinstance(value, Mapping):
-        inside = list(value.values())
-    elif isinstance(value, list | tuple | deque | UserList | Set):
-        inside = list(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        inside = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:
-        inside = list(vars(value).values()) if isinstance(value, SimpleNamespace) else []
-    return depth > 0 and any(_holds_arrays(item, depth - 1) for item in inside)
 
 
 class _Shelf:

@@ -41,7 +41,9 @@ def checked_leaf(
     leaf = Leaf(name, index, places.updates, size, backend, slot_names, tuple(positions))
     specs = _checked_specs(leaf, job)
     _check_scalars(leaf, job)
-    graph = traced(formula, slot_names, specs, job.mode == "delta")
+    graph = traced(
+        formula, slot_names, specs, job.mode == "delta", backend, backend.has_float64(param)
+    )
     return replace(leaf, kind=_KINDS.get((slot_names, describe(arrays)), object), graph=graph)
 
 

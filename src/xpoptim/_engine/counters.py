@@ -1,14 +1,16 @@
 """Advancing the count of steps and each parameter's count of updates."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
+from operator import call, is_
 from typing import Any
 
 import numpy as np
 
 from xpoptim._backends import NUMPY, require_array
 from xpoptim._engine.checks import write_refusal
-from xpoptim._state import LARGEST, ticked
+from xpoptim._state import LARGEST, as_count, ticked
 from xpoptim._targets.job import Commit, Job, Leaf
 from xpoptim._typing import Array
 
@@ -29,6 +31,8 @@ class Counters:
             if self._mutable and (refusal := write_refusal(x, f"state[{key!r}]")):
                 raise ValueError(refusal)
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
+        self._readable = job.counts_on_host
+        self._made: list[Any] = []
         self._on_host = job.counts_on_host and bool(foreign or not backend.queues)
         if foreign and not self._on_host:
             raise TypeError(
@@ -42,7 +46,8 @@ class Counters:
 
     def _is_plain(self, job: Job) -> bool:
         first, second = self._backends
-        layouts = [first.layout(x) for x in job.counters] if first is second else [None]
+        is_native = first is second and not first.obstacle(job.counters, inplace=True)
+        layouts = [first.layout(x) for x in job.counters] if is_native else [None]
         return all(
             x and x.itemsize == 4 and x.order() is not None and 0 not in x.shape for x in layouts
         )
@@ -50,18 +55,30 @@ class Counters:
     def _views(self, job: Job) -> list[Array]:
         return [b.host_view(x) for b, x in zip(self._backends, job.counters, strict=True)]
 
+    def check(self, job: Job) -> None:
+        """Raise for a negative count in host memory, unless a step has just made these."""
+        is_made = self._made and all(map(is_, job.counters, map(call, self._made)))
+        if self._readable and not is_made:  # reading would wait for that step
+            _refuse_negative(*self._views(job))
+
+    def note(self, job: Job) -> None:
+        if self._readable and self._backends[1].queues:
+            self._made = list(map(weakref.ref, job.counters))
+
     def prepare(self, job: Job) -> Commit:
         """Set `job.counts`, and return the function that updates `job.counters`."""
         if self._addressable:
             return self._prepare_in_memory(job)
         old, backend = job.counters, self._backends[1]
         if self._on_host:
-            step, counts = self._views(job)
+            _refuse_negative(*(views := self._views(job)))
+            step, counts = views
             new = list(ticked(NUMPY.xp, step, counts, self._updated))
             job.counts = new[1]
             pairs = zip(self._backends, map(np.asarray, new), old, strict=True)
             new = [holder.from_host(values, like) for holder, values, like in pairs]
         else:
+            self.check(job)
             updated = self._all or backend.from_host(self._updated, old[1])
             new = list(backend.compiled(ticked)(old[0], old[1], updated))
             job.counts = new[1]
@@ -72,6 +89,7 @@ class Counters:
                     holder.write(target, value)
             else:
                 job.counters = new
+                self.note(job)
 
         return commit
 
@@ -83,6 +101,8 @@ class Counters:
             step = ctypes.c_int32.from_address(where[0])
             counts = np.asarray((ctypes.c_int32 * len(self._updated)).from_address(where[1]))
             self._mapped = (where, step, counts)
+        if step.value < 0 or counts[counts.argmin()] < 0:
+            _refuse_negative(step.value, counts)
         job.counts = new = np.minimum(counts, self._ceilings) + self._increments
 
         def commit() -> None:
@@ -90,3 +110,8 @@ class Counters:
             counts[:] = new
 
         return commit
+
+
+def _refuse_negative(step: Any, counts: Array) -> None:
+    as_count(int(step), "state['step']")
+    as_count(int(counts.min(initial=0)), "each of state['counts']")

@@ -1,4 +1,4 @@
-"""The two halves of global clipping as CPU kernels: the sum of squares, and the scaling."""
+"""The two halves of global clipping as CPU kernels: the norm, and the scaling."""
 
 import math
 import os
@@ -30,8 +30,8 @@ def _graphs(dtype: str) -> tuple[Graph, Graph]:
     x = xp.array("param", dtype, (2,))
     wide = xp.astype(x, xp.working)
     scaling = xp.graph([(x, xp.multiply(wide, xp.scalars[0]))])
-    total = xp.sum(xp.square(xp.astype(wide, "float64")))  # float32 would overflow from 2e19 on
-    return xp.graph([(xp.array("total", "float64", ()), total)]), scaling
+    norm = xp.linalg.vector_norm(wide)
+    return xp.graph([(xp.array("total", "float64", ()), norm)]), scaling
 
 
 class Norms:
@@ -58,8 +58,8 @@ class Norms:
                 )
             )
 
-    def sum_of_squares(self, arrays: Sequence[Array]) -> float | None:
-        """Return the total, or None if an array turns out to have no memory."""
+    def norm(self, arrays: Sequence[Array]) -> float | None:
+        """Return the norm of them all, or None if an array turns out to have no memory."""
         found = self.backend.addresses(arrays)
         for position in np.flatnonzero(self._filled).tolist() if min(found) < NEAR_NULL else ():
             if found[position] < NEAR_NULL and self.backend.is_freed(arrays[position]):
@@ -71,7 +71,7 @@ class Norms:
         located = array("q", found).tobytes() + (first + self._offsets).tobytes()
         for squares, _ in self._groups:
             squares.start((0,), 0, located, (arrays, totals))()
-        return float(sum(totals.tolist()))
+        return math.hypot(*totals.tolist())
 
     def scaled(self, arrays: Sequence[Array], factor: float) -> list[Array]:
         results = list(map(self.backend.empty_like, arrays))

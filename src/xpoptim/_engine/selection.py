@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from xpoptim._backends import Backend, Guard, guard
@@ -95,5 +96,9 @@ class Selection:
         """Return what writes the step, or None if a kernel would meet an array with no memory."""
         if not self._memory.locate(job) and job.fuse != NO_MEMORY and self._uses_addresses():
             return None
-        count = [self._counters.prepare(job)] if self._counts else []
-        return [runner.prepare(job) for runner in self._runners] + count
+        if self._counts:
+            count = self._counters.prepare(job)
+        else:
+            self._counters.check(job)
+            count = partial(self._counters.note, job)
+        return [*[runner.prepare(job) for runner in self._runners], count]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from xpoptim._cache import Cache
 from xpoptim._dtypes import FLOATS, working
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.trace import ImpureRuleError, Tracer, UntraceableError
+from xpoptim._ir.trace import Dtypes, ImpureRuleError, Tracer, UntraceableError
 from xpoptim._messages import type_name
 from xpoptim._typing import Namespace, Slots, Spec
 
@@ -23,6 +23,7 @@ class Formula(NamedTuple):
         scalars: Floats, and any 0-d arrays that are off the host.
         fill: Returns the object with `slots` and `update`, given stand-ins for the scalars.
         lazy: Whether a sparse gradient leaves the rows that it does not list alone.
+        is_pure: Whether it is known, even without a trace, to write to no argument.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Formula(NamedTuple):
     scalars: tuple[Any, ...]
     fill: Callable[[Iterator[Any]], Any]
     lazy: bool = False
+    is_pure: bool = False
 
     def scaled(self, factor: float) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""
@@ -42,7 +44,7 @@ class Formula(NamedTuple):
 
             return SimpleNamespace(slots=rule.slots, update=update)
 
-        return Formula(self.name, ("scaled", self.key), (factor, *self.scalars), fill, self.lazy)
+        return Formula(self.name, ("scaled", self.key), (factor, *self.scalars), fill, *self[4:])
 
 
 def advance(
@@ -108,28 +110,33 @@ def _misshapen(formula: Formula, what: str, found: Any, expected: Any) -> ValueE
     return ValueError(f"{formula.name}.update returned {what} of shape {shapes}")
 
 
-def traced_slots(formula: Formula, param: Spec) -> dict[str, Spec] | str:
+def traced_slots(formula: Formula, param: Spec, dtypes: Dtypes) -> dict[str, Spec] | str:
     """Find the slots of a rule without allocating them, or say why that cannot be done."""
 
     def trace() -> dict[str, Spec] | str:
-        xp = Tracer(param[1], working(param[0]), len(formula.scalars))
+        xp = Tracer(param[1], working(param[0]), len(formula.scalars), dtypes)
         try:
             rule = formula.fill(iter(xp.scalars))
             slots = rule.slots(xp, xp.array("param", xp.working, xp.shape))
-            return {name: (slot.dtype, slot.shape) for name, slot in slots.items()}
+            return {name: (slot.node.dtype, slot.shape) for name, slot in slots.items()}
         except Exception as error:  # running it for real either works or raises what helps
             return repr(error)
 
-    return _TRACES.get((formula.key, param), trace)
+    return _TRACES.get((formula.key, param, dtypes), trace)
 
 
 def traced(
-    formula: Formula, slot_names: tuple[str, ...], specs: tuple[Spec, ...], delta: bool = False
+    formula: Formula,
+    slot_names: tuple[str, ...],
+    specs: tuple[Spec, ...],
+    delta: bool = False,
+    dtypes: Dtypes | None = None,
+    wide: bool = True,
 ) -> Graph | str:
     """Return the graph of `advance` for arrays like `specs`, or the reason why there is none."""
 
     def trace() -> Graph | str:
-        xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars))
+        xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars), dtypes, wide)
         names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
         try:
             arrays = [xp.array(name, *spec) for name, spec in zip(names, specs, strict=False)]
@@ -142,4 +149,4 @@ def traced(
         except Exception as error:
             return f"tracing {formula.name} raised {error!r}"
 
-    return _TRACES.get((formula.key, slot_names, specs, delta), trace)
+    return _TRACES.get((formula.key, slot_names, specs, delta, dtypes, wide), trace)

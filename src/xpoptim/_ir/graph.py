@@ -33,6 +33,7 @@ class Node(NamedTuple):
     - `array`: the input array at position `value`.
     - `constant`: the number `value`.
     - `astype`: its argument in this node's dtype, repeated along this node's axes.
+    - `sum`, if its `value` is 2: the sum of its argument's squares, squared in float64.
 
     Attributes:
         args: Positions of earlier nodes.
@@ -118,6 +119,8 @@ class Graph:
             args = [values[arg] for arg in node.args]
             if node.op == "constant":
                 values[index] = xp.number(node.value)
+            elif node.op == "sum" and node.value:
+                values[index] = xp.sum(args[0] * args[0])
             elif node.op != "astype":
                 values[index] = (SPELLED_AS_OPERATOR.get(node.op) or getattr(xp, node.op))(*args)
             elif not node.axes:

@@ -2,18 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial, reduce
 from operator import or_
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from xpoptim._dtypes import FLOATS, in_numpy
 from xpoptim._ir.graph import ALL_AXES, COMPARISONS, ELEMENTWISE, LOGICAL, NO_AXES, Graph, Node
+from xpoptim._ir.norm import in_one_pass
 from xpoptim._ir.operators import BINARY, Operand
-from xpoptim._typing import Shape
+from xpoptim._typing import DType, Shape
 
 _ON_BOOLEANS = {
     "bitwise_and": "logical_and",
@@ -32,12 +33,29 @@ class ImpureRuleError(TypeError):
     """The rule writes to one of its arguments."""
 
 
+class Dtypes(Hashable, Protocol):
+    """A library's dtypes. A rule sees those, so that it branches on them as it does eagerly."""
+
+    def dtype(self, name: str) -> DType: ...
+
+    def name_of(self, dtype: DType) -> str: ...
+
+
+class _Unknown:
+    """An array's device, which a rule may pass on but not look at."""
+
+    def _look(self, *args: Any) -> NoReturn:
+        raise UntraceableError("depends on the device")
+
+    __eq__ = __hash__ = __repr__ = __getattr__ = _look
+
+
 class Symbol(Operand):
     """The array that a rule sees while it is traced."""
 
     __slots__ = ("index", "xp")
     __array_ufunc__ = None
-    device = None
+    device = _Unknown()
 
     def __init__(self, xp: "Tracer", index: int) -> None:
         self.xp = xp
@@ -48,8 +66,8 @@ class Symbol(Operand):
         return self.xp.nodes[self.index]
 
     @property
-    def dtype(self) -> str:
-        return self.node.dtype
+    def dtype(self) -> DType:
+        return self.xp.dtype(self.node.dtype)
 
     @property
     def shape(self) -> Shape:
@@ -112,10 +130,22 @@ for _dunder, _function in BINARY.items():
 class Tracer:
     """The namespace for a parameter of one shape, computed in the dtype `working`.
 
-    Dtypes are their names. Equal expressions share one node.
+    Equal expressions share one node.
+
+    Args:
+        dtypes: Without them, dtypes are their names.
+        wide: Whether the device has float64 to compute uniform values in.
     """
 
-    def __init__(self, shape: Shape, working: str, scalars: int) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        working: str,
+        scalars: int,
+        dtypes: Dtypes | None = None,
+        wide: bool = True,
+    ) -> None:
+        self._dtypes, self._wide = dtypes, wide
         self.shape = shape
         self.working = working
         self.nodes: list[Node] = []
@@ -155,7 +185,8 @@ class Tracer:
     def graph(self, writes: Iterable[tuple[Symbol, Symbol]]) -> Graph:
         """Finish the trace, given each input array that is written and what it becomes."""
         outputs = tuple(
-            (old.node.value, self._cast(new, old.dtype, old.node.axes).index) for old, new in writes
+            (old.node.value, self._cast(new, old.node.dtype, old.node.axes).index)
+            for old, new in writes
         )
         return Graph(tuple(self.nodes), self._inputs, outputs).pruned()
 
@@ -163,7 +194,7 @@ class Tracer:
         if name in ELEMENTWISE:
             return partial(self._elementwise, name)
         if name in FLOATS or name == "bool":
-            return name
+            return self.dtype(name)
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         if name.startswith("_"):
@@ -172,11 +203,16 @@ class Tracer:
 
     # What the engine asks of each of its namespaces
 
-    def dtype(self, name: str) -> str:
-        return name
+    def dtype(self, name: str) -> DType:
+        return name if self._dtypes is None else self._dtypes.dtype(name)
+
+    def _name(self, dtype: DType) -> str:
+        return str(
+            dtype if self._dtypes is None or type(dtype) is str else self._dtypes.name_of(dtype)
+        )
 
     def dtype_name(self, x: Symbol) -> str:
-        return x.dtype
+        return x.node.dtype
 
     def number(self, value: Any) -> Symbol:
         if isinstance(value, Symbol):
@@ -201,9 +237,9 @@ class Tracer:
             return self.square(operands[0])
         args = [self.number(operand) for operand in operands]
         values = args[1:] if op == "where" else args
-        if op == "where" and args[0].dtype != "bool":
+        if op == "where" and args[0].node.dtype != "bool":
             raise UntraceableError("passes xp.where a condition that is not boolean")
-        dtypes = {value.dtype for value in values}
+        dtypes = {value.node.dtype for value in values}
         if not dtypes <= ({"bool"} if op in LOGICAL else {"float32", "float64"}):
             raise UntraceableError(f"applies {op} to {' and '.join(sorted(dtypes))}")
         common, axes = max(dtypes), reduce(or_, (arg.node.axes for arg in args))
@@ -213,21 +249,21 @@ class Tracer:
 
     def _cast(self, x: Symbol, dtype: str, axes: int = NO_AXES) -> Symbol:
         axes |= x.node.axes
-        if (dtype, axes) == (x.dtype, x.node.axes):
+        if (dtype, axes) == (x.node.dtype, x.node.axes):
             return Symbol(self, x.index)
         if dtype not in FLOATS:
             raise UntraceableError(f"converts to {dtype}")
-        if x.dtype != dtype and 2 in (FLOATS[dtype], FLOATS.get(x.dtype)):
+        if x.node.dtype != dtype and 2 in (FLOATS[dtype], FLOATS.get(x.node.dtype)):
             if not axes:
                 raise UntraceableError("has a 0-d value in 16 bits")
-            if "float32" not in (dtype, x.dtype):
+            if "float32" not in (dtype, x.node.dtype):
                 x = self._cast(x, "float32", axes)
         return self._record(Node("astype", (x.index,), dtype, axes))
 
-    def astype(self, x: Any, dtype: str, *, copy: bool = True) -> Symbol:
-        return self._cast(self.number(x), dtype)
+    def astype(self, x: Any, dtype: DType, *, copy: bool = True) -> Symbol:
+        return self._cast(self.number(x), self._name(dtype))
 
-    def asarray(self, x: Any, *, dtype: str | None = None, device: None = None) -> Symbol:
+    def asarray(self, x: Any, *, dtype: DType = None, device: Any = None) -> Symbol:
         return self.number(x) if dtype is None else self.astype(x, dtype)
 
     def positive(self, x: Any) -> Symbol:
@@ -253,21 +289,22 @@ class Tracer:
         return x if max is None else self.minimum(x, max)
 
     def finfo(self, x: Any) -> Any:
-        return np.finfo(in_numpy(getattr(x, "dtype", x)))
+        return np.finfo(in_numpy(x.node.dtype if isinstance(x, Symbol) else self._name(x)))
 
     # Creation
 
     def full(
-        self, shape: Any, fill_value: Any, *, dtype: str | None = None, device: None = None
+        self, shape: Any, fill_value: Any, *, dtype: DType = None, device: Any = None
     ) -> Symbol:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         if shape not in (self.shape, ()):
             raise UntraceableError(f"makes an array of shape {shape}")
         value = self.number(fill_value)
-        return self._cast(value, dtype or value.dtype, ALL_AXES if shape else NO_AXES)
+        name = value.node.dtype if dtype is None else self._name(dtype)
+        return self._cast(value, name, ALL_AXES if shape else NO_AXES)
 
-    def full_like(self, x: Symbol, fill_value: Any, *, dtype: str | None = None) -> Symbol:
-        return self.full(x.shape, fill_value, dtype=dtype or x.dtype)
+    def full_like(self, x: Symbol, fill_value: Any, *, dtype: DType = None) -> Symbol:
+        return self.full(x.shape, fill_value, dtype=x.node.dtype if dtype is None else dtype)
 
     def zeros(self, shape: Any, **options: Any) -> Symbol:
         return self.full(shape, 0, **options)
@@ -283,12 +320,22 @@ class Tracer:
 
     # Reductions over the whole array
 
-    def _reduce(self, op: str, x: Symbol, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def _reduce(
+        self,
+        op: str,
+        x: Symbol,
+        power: int | None = None,
+        /,
+        axis: Any = None,
+        keepdims: bool = False,
+    ) -> Symbol:
         if axis is not None or keepdims:
             raise UntraceableError("reduces along an axis")
-        if FLOATS.get(x.dtype, 0) < 4:
-            raise UntraceableError(f"reduces a {x.dtype} array")
-        return self._record(Node(op, (x.index,), x.dtype, NO_AXES)) if x.node.axes else x
+        if FLOATS.get(x.node.dtype, 0) < 4:
+            raise UntraceableError(f"reduces a {x.node.dtype} array")
+        return (
+            self._record(Node(op, (x.index,), x.node.dtype, NO_AXES, power)) if x.node.axes else x
+        )
 
     def sum(self, x: Symbol, **options: Any) -> Symbol:
         return self._reduce("sum", x, **options)
@@ -303,11 +350,16 @@ class Tracer:
         return self.divide(self.sum(x, **options), self._size if x.node.axes else 1)
 
     def _vector_norm(self, x: Symbol, *, ord: float = 2, **options: Any) -> Any:
-        if ord == 2:
-            return self.sqrt(self.sum(self.square(x), **options))
-        if ord in (1, math.inf):
+        def squares(scale: float) -> Symbol:
+            return self._reduce("sum", x if scale == 1 else self.multiply(x, scale), 2, **options)
+
+        if ord not in (1, 2, math.inf):
+            raise UntraceableError(f"takes a norm of order {ord}")
+        if ord != 2 or not x.node.axes:
             return self._reduce("sum" if ord == 1 else "max", self.abs(x), **options)
-        raise UntraceableError(f"takes a norm of order {ord}")
+        if x.node.dtype == "float32" and self._wide:
+            return self.sqrt(squares(1))
+        return in_one_pass(self, x.node.dtype, squares)
 
 
 class _Linalg(SimpleNamespace):

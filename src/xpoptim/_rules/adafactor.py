@@ -1,9 +1,20 @@
 """Adafactor."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from xpoptim._fields import Scalar
-from xpoptim._rules.shared import Beta, DecayMode, Descent, Limit, NonNegative, Update, average
+from xpoptim._rules.shared import (
+    Beta,
+    DecayMode,
+    Descent,
+    Limit,
+    NonNegative,
+    Update,
+    average,
+    norm,
+    squarable,
+)
 from xpoptim._typing import Array, Namespace, Shape, Slots
 
 
@@ -11,14 +22,15 @@ class Adafactor(Descent):
     """RMSprop in sublinear memory: a matrix keeps only the row and column means of g².
 
         β = 1 − t^(beta2_decay), and R, C are moving averages of those means at the rate β
-        U = g / √max(RC / mean(R), ε₁²)
+        U = g / max(√(RC / mean(R)), ε₁)
         w ← w − min(η, 1/√t) · max(ε₂, rms(w)) · U / max(1, rms(U) / d)
 
     An array that is not factored keeps the moving average of g² itself.
 
     Args:
         beta2_decay: The exponent above.
-        step_offset: Subtracted from t in β, to restart its rise in a run that is resumed.
+        step_offset: Subtracted from t in β, to restart its rise in a run that is resumed. Until
+            t has passed it, β is 0.
         eps1: ε₁. `None`, or 0, is the machine epsilon of the dtype that is computed in.
         eps2: ε₂.
         d: The bound on rms(U). `None` leaves it unbounded.
@@ -73,23 +85,25 @@ class Adafactor(Descent):
         return {"row_var": row, "col_var": col} | slots
 
     def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        age = t if self.step_offset is None else t - self.step_offset
-        beta, square = 1 - age**self.beta2_decay, grad * grad
-        floor = None
+        age = t if self.step_offset is None else xp.maximum(t - self.step_offset, 1.0)
+        axes, limits = self._factored_axes(param.shape), xp.finfo(param.dtype)
+        grad = squarable(xp, grad, 1 if axes is None else max(param.shape))
+        beta, square, floor = 1 - age**self.beta2_decay, grad * grad, float(limits.smallest_normal)
         if self.eps_mode == "floor":
-            floor = float(xp.finfo(param.dtype).eps) if self.eps1 is None else self.eps1
+            floor = float(limits.eps) if self.eps1 is None else xp.maximum(self.eps1, floor)
         elif self.eps1 is not None:
             square = square + self.eps1
 
-        if (axes := self._factored_axes(param.shape)) is None:
-            variance = slots["variance"] = average(beta, slots["variance"], square)
+        if axes is None:
+            slots["variance"] = average(beta, slots["variance"], square)
+            root = xp.sqrt(slots["variance"])
         else:
             for name, axis in zip(("row_var", "col_var"), axes, strict=True):
                 slots[name] = average(beta, slots[name], xp.mean(square, axis=axis, keepdims=True))
-            overall = xp.mean(slots["row_var"], axis=axes[1], keepdims=True)
-            overall = overall if floor is None else xp.maximum(overall, floor)
-            variance = slots["row_var"] / overall * slots["col_var"]  # R·C alone can underflow
-        u = grad / xp.sqrt(variance if floor is None else xp.maximum(variance, floor * floor))
+            overall = xp.maximum(xp.mean(slots["row_var"], axis=axes[1], keepdims=True), floor)
+            # Where a dead unit's row meets an unused input's column, the product R·C underflows.
+            root = xp.sqrt(slots["row_var"]) / xp.sqrt(overall) * xp.sqrt(slots["col_var"])
+        u = grad / xp.maximum(root, floor)
 
         rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
         if self.scale_by_param:
@@ -103,4 +117,4 @@ class Adafactor(Descent):
 
 
 def _rms(xp: Namespace, x: Array) -> Array:
-    return xp.sqrt(xp.sum(x * x) if 0 in x.shape else xp.mean(x * x))
+    return norm(xp, x) / math.sqrt(max(math.prod(x.shape), 1))

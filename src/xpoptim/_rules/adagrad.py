@@ -79,5 +79,6 @@ class Adadelta(Descent):
         acc_delta: Array,
     ) -> Update:
         v = average(self.rho, square_avg, grad * grad)
-        u = grad * xp.sqrt((acc_delta + self.eps) / (v + self.eps))
+        # One root of the ratio would underflow for a large gradient.
+        u = xp.sqrt(acc_delta + self.eps) / xp.sqrt(v + self.eps) * grad
         return -self.lr * u, {"square_avg": v, "acc_delta": average(self.rho, acc_delta, u * u)}

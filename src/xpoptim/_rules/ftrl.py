@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from xpoptim._fields import Scalar
-from xpoptim._rules.shared import DecayMode, Descent, NonNegative, Update, nonzero
+from xpoptim._rules.shared import DecayMode, Descent, NonNegative, Update, nonzero, squarable
 from xpoptim._typing import Array, Namespace, Slots
 
 
@@ -49,7 +49,8 @@ class FTRL(Descent):
         self, xp: Namespace, param: Array, grad: Array, t: Array, accumulator: Array, linear: Array
     ) -> Update:
         paused, inverse_lr = self.lr == 0, 1 / nonzero(xp, self.lr)
-        n = accumulator + grad * grad
+        grad = squarable(xp, grad)
+        n = xp.minimum(accumulator + grad * grad, float(xp.finfo(grad.dtype).max))
         new, old = n**-self.lr_power, accumulator**-self.lr_power
         z = linear + grad + (2 * self.l2_shrinkage - (new - old) * inverse_lr) * param
         curvature = (new + self.beta) * inverse_lr + 2 * self.l2

@@ -13,6 +13,7 @@ from xpoptim._rules.shared import (
     heavy_ball,
     nonzero,
     norm,
+    squarable,
     zeros,
 )
 from xpoptim._typing import Array, Namespace, Slots
@@ -20,10 +21,16 @@ from xpoptim._typing import Array, Namespace, Slots
 TrustDecayMode: TypeAlias = Literal[DecayMode, "trust"]
 
 
+def _ratio(xp: Namespace, above: Array, below: Array) -> Array:
+    """Return above / below, which stays finite while a direction without gradients fades away."""
+    ceiling = float(xp.finfo(above.dtype).max) / 2**16
+    return above / xp.maximum(below, above / ceiling)
+
+
 def _ratio_or_one(xp: Namespace, above: Array, below: Array, *norms: Array) -> Array:
     """Return above / below, or 1 if either of two norms is zero."""
     idle = (norms[0] == 0) | (norms[1] == 0)
-    return xp.where(idle, 1.0, above / xp.where(idle, 1.0, below))
+    return xp.where(idle, 1.0, _ratio(xp, above, xp.where(idle, 1.0, below)))
 
 
 def clipped_local_rate(
@@ -37,13 +44,13 @@ def clipped_local_rate(
     lowest: Array,
     highest: Array,
 ) -> Array:
-    """Return trust / (‖g‖ / ‖w‖ + λ + offset), or 1 unless ‖w‖ > 0, clipped.
+    """Return trust / (‖g‖ / ‖w‖ + λ + offset), or 1 unless ‖w‖² > 0, clipped.
 
     The clipping is C's `fmax(fmin(rate, highest), lowest)`: a NaN gives way to the other operand.
     """
     weight = norm(xp, param)
     rate = trust / (norm(xp, grad) / nonzero(xp, weight) + weight_decay + offset)
-    rate = xp.where(weight > 0, rate, 1.0)
+    rate = xp.where(weight * weight > 0, rate, 1.0)
     rate = xp.where((rate < highest) | xp.isnan(highest), rate, highest)
     return xp.where(rate > lowest, rate, lowest)
 
@@ -77,7 +84,7 @@ class LAMB(Moments):
     def _descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
-        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        m, v = self._moments(squarable(xp, grad), exp_avg, exp_avg_sq)
         m_hat, v_hat = m * (1 / bias_correction(xp, self.beta1, t)), self._debiased(xp, v, t)
 
         def direction(denominator: Array) -> Array:
@@ -147,7 +154,7 @@ class LARS(Descent):
         if self.guard_zero_norms:
             ratio = _ratio_or_one(xp, above, below, weight, size)
         else:
-            ratio = above / nonzero(xp, below)
+            ratio = _ratio(xp, above, nonzero(xp, below))
         if self.clip_ratio:
             lr = getattr(self.inner, "lr", self.lr)
             ratio = xp.where(ratio >= lr, 1.0, ratio / nonzero(xp, lr))

@@ -14,6 +14,7 @@ from xpoptim._rules.shared import (
     Update,
     average,
     debiased_nesterov,
+    nonzero,
     norm,
     zeros,
 )
@@ -98,7 +99,8 @@ class Muon(Descent):
         if x.shape[0] > x.shape[1]:  # A is the smaller square for a wide matrix
             return self._orthogonalised(xp, x.T).T
         size = norm(xp, x)
-        x = x / (xp.maximum(size, self.eps) if self.eps_mode == "floor" else size + self.eps)
+        size = xp.maximum(size, self.eps) if self.eps_mode == "floor" else size + self.eps
+        x = x / nonzero(xp, size)
         a, b, c = self.ns_coefficients
         for _ in range(self.ns_steps):
             gram = x @ x.T

@@ -9,6 +9,7 @@ from xpoptim._rules.shared import (
     average,
     heavy_ball,
     root,
+    squarable,
     zeros,
 )
 from xpoptim._typing import Array, Namespace, Slots
@@ -74,6 +75,7 @@ class RMSprop(Descent):
         def debiased(mean: Array) -> Array:
             return mean / bias_correction(xp, self.alpha, t) if self.debias else mean
 
+        grad = squarable(xp, grad) if self.centered else grad
         slots = {"square_avg": average(self.alpha, square_avg, grad * grad)}
         variance = debiased(slots["square_avg"])
         if self.centered:

@@ -1,5 +1,6 @@
 """What the rules have in common: gradient conditioning, weight decay and a few formulas."""
 
+import math
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -57,8 +58,7 @@ class Descent(Rule):
         if self.grad_scale is not None:
             grad = self.grad_scale * grad
         if self.clip_norm is not None:
-            size = norm(xp, grad)
-            grad = grad * xp.where(size <= self.clip_norm, 1.0, self.clip_norm / nonzero(xp, size))
+            grad = grad * clip_factor(xp, norm(xp, grad), self.clip_norm)
         if self.clip_value is not None:
             grad = xp.clip(grad, -self.clip_value, self.clip_value)
 
@@ -113,7 +113,23 @@ def debiased_nesterov(xp: Namespace, beta: Scalar, t: Array, mean: Array, grad: 
 
 
 def norm(xp: Namespace, x: Array) -> Array:
-    return xp.sqrt(xp.sum(x * x))
+    """The 2-norm. Unlike √Σx², it neither overflows nor underflows, and has a derivative at 0."""
+    return xp.linalg.vector_norm(x)
+
+
+def clip_factor(xp: Namespace, size: Array, limit: Scalar) -> Array:
+    """What brings a norm down to `limit`. A NaN norm gives NaN, and so reaches every element."""
+    return xp.where(size <= limit, 1.0, limit / xp.where(size <= limit, 1.0, size))
+
+
+def squarable(xp: Namespace, grad: Array, terms: int = 1) -> Array:
+    """Clip a finite gradient to where `terms` of its squares still have a finite sum.
+
+    No slot could hold more. It is for rules in which an infinite one would spoil other elements
+    too, or give NaN. A gradient that is not finite still spreads, as NaN.
+    """
+    limit = math.sqrt(float(xp.finfo(grad.dtype).max) / (4 * terms))
+    return xp.clip(grad, -limit, limit) + 0 * grad
 
 
 def nonzero(xp: Namespace, x: Array) -> Array:

@@ -88,7 +88,7 @@ class Rprop(Descent):
     def _descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, prev: Array, step_size: Array
     ) -> Update:
-        agreement = grad * prev
+        agreement = grad * xp.sign(prev)  # g·prev itself can underflow
         factor = xp.where(
             agreement > 0, self.eta_plus, xp.where(agreement < 0, self.eta_minus, 1.0)
         )

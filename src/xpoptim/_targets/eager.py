@@ -24,6 +24,7 @@ def computing(leaf: Leaf, job: Job) -> Iterator[EagerNamespace]:
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(backend.on_device(param))
+        stack.enter_context(backend.exact(param))
         if job.inplace:
             stack.enter_context(backend.untracked())
         try:
@@ -65,7 +66,8 @@ def _update(leaf: Leaf, job: Job) -> list[Array]:
             arrays[1] = _sparse.dense(backend, lazy, arrays[0])
         formula, delta = job.formula(leaf), job.mode == "delta"
         *scalars, t = map(xp.number, (*formula.scalars, job.counts[leaf.count]))
-        given = [xp.hand_over(x) for x in arrays]
+        may_write = isinstance(leaf.graph, str) and not formula.is_pure  # a trace would have told
+        given = [xp.hand_over(backend.lent(x) if may_write else x) for x in arrays]
         new = advance(formula, xp, scalars, t, leaf.slot_names, given, delta)
         results: list[Array] = []
         listed = None if lazy is None else _sparse.listed_rows(backend, lazy, arrays[0])

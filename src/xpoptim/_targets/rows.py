@@ -41,7 +41,7 @@ def _rests(leaf: Leaf, job: Job) -> bool:
     param, _, *slots = leaf.take(job)
     shapes = [param.shape, param.shape, *(x.shape for x in slots[: len(leaf.slot_names)])]
     specs = tuple((leaf.backend.working_dtype(param), tuple(shape)) for shape in shapes)
-    graph = traced(job.formula(leaf), leaf.slot_names, specs)
+    graph = traced(job.formula(leaf), leaf.slot_names, specs, dtypes=leaf.backend)
     return isinstance(graph, Graph) and sparsity.rests_without_gradient(graph)
 
 

@@ -9,7 +9,15 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 import pytest
 import stand_in
-from devices.lowerings import OPERATIONS, RULES, TOLERANCES, assert_same_moves, problem, run
+from devices.lowerings import (
+    OPERATIONS,
+    RULES,
+    TOLERANCES,
+    assert_norms_span_the_range,
+    assert_same_moves,
+    problem,
+    run,
+)
 from stand_in import cupy, events
 
 import xpoptim as xo
@@ -25,6 +33,8 @@ def runner():
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setitem(sys.modules, "array_api_compat.cupy", stand_in.compat)
         patch.setattr(array_api_compat, "cupy", stand_in.compat, raising=False)
+        for name in ("xpoptim._targets.cuda", "xpoptim._backends.cupy"):  # they have the real CuPy
+            patch.delitem(sys.modules, name, raising=False)
         module = importlib.import_module("xpoptim._targets.cuda")
         patch.setitem(BACKENDS, cupy.ndarray, module.CUPY)
         yield module
@@ -137,3 +147,8 @@ def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, runne
     with pytest.warns(RuntimeWarning, match=f"{name} runs eagerly.*{message}") as caught:
         check(opt, data=data, path="eager: its CUDA kernel")
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_norms_span_the_range(dtype):
+    assert_norms_span_the_range(partial(cupy.array, dtype=dtype), host, dtype)

@@ -158,6 +158,7 @@ class _Emitter:
                     w.store(values[index], target, i)
             for column, index in enumerate(self.one.reductions):
                 term = w.resize(values[nodes[index].args[0]], "double")
+                term = w.apply("multiply", term, term) if nodes[index].value else term
                 carried[column] = w.apply(folds[column][0], carried[column], term)
         return carried
 

@@ -132,9 +132,9 @@ def _reducing(graph: Graph, work: Pass, body: list[str]) -> list[str]:
     folds = []
     for index in work.reductions:
         node, total = graph.nodes[index], f"total{index}"
-        folds.append(
-            f"{total} = {_EXPRESSIONS[REDUCTIONS[node.op][0]].format(total, f'v{node.args[0]}')};"
-        )
+        term = f"v{node.args[0]}"
+        term = f"static_cast<double>({term}) * {term}" if node.value else term
+        folds.append(f"{total} = {_EXPRESSIONS[REDUCTIONS[node.op][0]].format(total, term)};")
     return [
         *(f"double total{index} = partials{index}[first + i];" for index in work.reductions),
         "for (long long j = i; j < count; j += lanes) {",

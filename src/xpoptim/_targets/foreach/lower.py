@@ -222,6 +222,8 @@ class _Selector:
         return self._emit("foreach", addend.op, base.dtype, *operands, factor=addend.scale)
 
     def _total(self, node: Node) -> int:
+        if node.value:
+            return self._emit("reduce", "sum_of_squares", node.dtype, self._value(node.args[0]))
         term = self.terms[node.args[0]]
         is_square = term.op == "addcmul" and term.values[0] == term.values[1]
         if node.op == "sum" and is_square and term.scale is None:

@@ -115,7 +115,8 @@ class Program:
             for i, symbol in enumerate(symbols)
         ]
         t = Number(xp, self._tape.xp.t)
-        new = advance(self._fills[formula], xp, scalars, t, slot_names, arrays, self._delta)
+        with JAX.exact(arrays[0]):
+            new = advance(self._fills[formula], xp, scalars, t, slot_names, arrays, self._delta)
         return [xp.array(x) for x in new]
 
 
