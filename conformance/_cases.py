@@ -58,6 +58,7 @@ class Case:
         start: The parameters before the first step.
         grads: Their dense gradients, with the step as first axis.
         rows: For each parameter whose gradient is row-sparse, the rows listed at each step.
+        skips: Whether a gradient that is all zero was passed as None.
         displacements: Parameter minus start after each step, with the step as first axis.
         tolerances: By dtype, for each dtype in which the case can be replayed.
     """
@@ -74,12 +75,18 @@ class Case:
     start: Arrays = field(repr=False)
     grads: Arrays = field(repr=False)
     rows: Arrays = field(repr=False)
+    skips: bool = field(repr=False)
     displacements: Arrays = field(repr=False)
     tolerances: Mapping[str, Tolerance] = field(repr=False)
 
     @property
     def steps(self) -> int:
         return len(next(iter(self.grads.values())))
+
+    @property
+    def in_training(self) -> bool:
+        """Whether its gradients are those of a real network."""
+        return "/training" in self.name
 
     @property
     def label(self) -> str:
@@ -151,6 +158,7 @@ def _read(path: Path) -> Iterator[Case]:
             start=_split(arrays[f"{problem}/start"], shapes),
             grads=_split(arrays[f"{problem}/grads"], shapes),
             rows={name: listed for name, listed in rows.items() if listed is not None},
+            skips=entry.get("skips", False),
             displacements=_split(arrays[entry["name"]], shapes),
             tolerances={dtype: t for dtype, t in tolerances.items() if stated.get(dtype, True)},
         )

@@ -97,6 +97,8 @@ def replay(
 
     def gradient(name: str, index: int) -> Any:
         dense = case.grads[name][index].astype(dtype)
+        if case.skips and not dense.any():
+            return None
         if name not in case.rows:
             return to_backend(dense)
         rows = case.rows[name][index].astype("int32")

@@ -5,14 +5,17 @@ from __future__ import annotations
 import bisect
 import zlib
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from itertools import product
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping
 
 import numpy as np
+
+from . import _training
 
 if TYPE_CHECKING:
     Arrays = dict[str, np.ndarray[Any, Any]]
 
-STEPS = 20
+STEPS = _training.STEPS
 
 
 class Call:
@@ -110,6 +113,41 @@ class Problem:
         return steps
 
 
+def _layer(name: str) -> str:
+    return name.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class Training(Problem):
+    """The gradients of the network in `_training.py`, and its initial weights times `weights`.
+
+    Attributes:
+        scales: What each layer's gradients are multiplied by, if not by 1. A layer whose gradients
+            shrink starts from zero, since no other weight could hold its steps.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=lambda: _training.SHAPES)
+    scales: Mapping[str, float] = field(default_factory=dict)
+
+    def _scale(self, name: str) -> float:
+        return self.scales.get(_layer(name), 1.0)
+
+    def start(self, dtype: str) -> Arrays:
+        initial = _training.initial()
+        sizes = {name: self.weights * (self._scale(name) >= 1) for name in self.shapes}
+        return {name: (size * initial[name] + 0.0).astype(dtype) for name, size in sizes.items()}
+
+    def grads(self, dtype: str) -> list[Arrays]:
+        return [
+            {k: (grads[k] * np.float32(self._scale(k))).astype(dtype) for k in self.shapes}
+            for grads in _training.gradients()
+        ]
+
+
+TRAINING = Training("training")
+_LAYERS = {"embedding": 1e10, "norm": 1e-20, "hidden": 1e-20, "head": 1e-10}
+SPREAD = Training("training-spread", scales=_LAYERS)
+HUGE = Training("training-huge", scales=dict.fromkeys(_LAYERS, 1e20))
 UNIT = Problem("unit")
 # Only where gradients are near eps does its place in the formula show.
 TINY = Problem("tiny", gradients=(1e-6, 1e-4))
@@ -131,6 +169,8 @@ class Run:
         source: "formula" if the recorder works the numbers out, since the framework cannot.
         note: What a reader should know of how it was recorded.
         tolerances: `(value, reason)` by dtype, where rounding alone does not explain the error.
+            With None, the case is not replayed in that dtype.
+        skips: Whether a gradient that is all zero is passed as None.
     """
 
     variant: str
@@ -138,7 +178,8 @@ class Run:
     problem: Problem = UNIT
     source: str = "framework"
     note: str = ""
-    tolerances: Mapping[str, tuple[float, str]] = field(default_factory=dict)
+    tolerances: Mapping[str, tuple[float, str] | None] = field(default_factory=dict)
+    skips: bool = False
 
     @property
     def name(self) -> str:
@@ -147,6 +188,29 @@ class Run:
     def within(self, tolerance: float, reason: str, *dtypes: str) -> Run:
         """Return this run with its own tolerance, for a framework that rounds more than it must."""
         return replace(self, tolerances=dict.fromkeys(dtypes, (tolerance, reason)))
+
+    def in_float64_alone(self) -> Run:
+        return replace(self, tolerances={**self.tolerances, "float32": None})
+
+
+# The others keep g² in their state, which float32 cannot hold above 1.8e19.
+_KEEP_NO_SQUARES = {"adamax", "adamaxw", "asgd", "lars", "lion", "momentumsgd", "rprop", "sgd"}
+
+
+def in_training(runs: Iterable[Run], *problems: Training, **layers: set[str]) -> Iterator[Run]:
+    """Yield each run with default arguments again on each problem, from weights of the same size.
+
+    Args:
+        layers: For a function that cannot take them all, those that it gets.
+    """
+    for run, problem in product([run for run in runs if run.variant == "defaults"], problems):
+        some = layers.get(run.call.function, set())
+        shapes = {k: s for k, s in problem.shapes.items() if not some or _layer(k) in some}
+        name = "-".join([problem.name, run.problem.name, *sorted(some)])
+        fitted = replace(problem, name=name, shapes=shapes, weights=run.problem.weights)
+        again = replace(run, variant=problem.name, problem=fitted)
+        overflows = problem is HUGE and run.call.function.lower() not in _KEEP_NO_SQUARES
+        yield again.in_float64_alone() if overflows else again
 
 
 @dataclass(frozen=True)

@@ -99,5 +99,5 @@ def _entry(run: Run, dtype: str, float32_resolves: bool) -> dict[str, Any]:
             raise ValueError(f"{run.name} moves too little for float32: start from smaller weights")
         tolerances["float32"] = None
     entry = {"name": run.name, "call": repr(run.call), "problem": run.problem.name, "dtype": dtype}
-    rest = {"source": run.source, "note": run.note, "tolerances": tolerances}
+    rest = {"source": run.source, "note": run.note, "tolerances": tolerances, "skips": run.skips}
     return {**entry, **{key: value for key, value in rest.items() if value}}

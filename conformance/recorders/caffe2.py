@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Iterator
 
 import numpy as np
 
-from ._runs import TINY, UNIT, ZERO_NORMS, Call, Problem, Run
+from ._runs import SPREAD, TINY, TRAINING, UNIT, ZERO_NORMS, Call, Problem, Run, in_training
 from ._write import write
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ RUNS = [
     lars("zero-norms", ZERO_NORMS, wd=0.5, lr_min=0.0),
     lars("zero-norms-clipped", ZERO_NORMS, wd=0.5, trust=0.1, lr_max=0.1),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD)]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:

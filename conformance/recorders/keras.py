@@ -5,7 +5,20 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Iterator
 
-from ._runs import MATRICES, SMALL_WEIGHTS, TINY, ZERO_NORMS, Call, Run, Spelling, rate_at
+from ._runs import (
+    HUGE,
+    MATRICES,
+    SMALL_WEIGHTS,
+    SPREAD,
+    TINY,
+    TRAINING,
+    ZERO_NORMS,
+    Call,
+    Run,
+    Spelling,
+    in_training,
+    rate_at,
+)
 from ._write import write
 
 if TYPE_CHECKING:
@@ -54,6 +67,7 @@ RUNS = [
     ),
     Run("tall-and-wide", Call("Muon", learning_rate=0.01), MATRICES),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD, HUGE)]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:

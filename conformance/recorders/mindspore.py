@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Iterator
 
-from ._runs import Changing, Run, Spelling
+from ._runs import SPREAD, TRAINING, Changing, Run, Spelling, in_training
 from ._write import write
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ def with_float32_rectifier(run: Run) -> Run:
     if "betas" in run.call.arguments:
         return run
     reason = "MindSpore finds RAdam's rectifier in float32, from a difference of numbers near 2000"
-    return run.within(3e-4 if run.variant == "tiny-gradients" else 3e-5, reason, "float32")
+    wider = {"tiny-gradients": 3e-4, "training": 1e-4, "training-spread": 3e-4}
+    return run.within(wider.get(run.variant, 3e-5), reason, "float32")
 
 
 RUNS = [
@@ -39,6 +40,11 @@ RUNS = [
     *runs("RMSprop", {"alpha": 0.9, "eps": 1e-3, "momentum": 0.8, "centered": True}),
     *Spelling("lr", {}).runs("Rprop", {"etas": (0.4, 1.5), "step_sizes": (2e-3, 0.03)}, lr=0.005),
     *runs("ASGD", {"lambd": 0.5, "alpha": 0.5, "t0": 5.0}),
+]
+RUNS += [
+    with_float32_rectifier(run) if run.call.function == "RAdam" else run
+    for run in in_training(RUNS, TRAINING, SPREAD)
+    if run.name != "Rprop/training-spread"  # its product of two such gradients underflows
 ]
 
 

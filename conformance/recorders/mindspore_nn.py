@@ -11,7 +11,19 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from . import _formulas
 from ._formulas import worked_out
-from ._runs import NAMED, SMALL_WEIGHTS, TINY, ZERO_NORMS, Call, Changing, Run, Spelling
+from ._runs import (
+    NAMED,
+    SMALL_WEIGHTS,
+    SPREAD,
+    TINY,
+    TRAINING,
+    ZERO_NORMS,
+    Call,
+    Changing,
+    Run,
+    Spelling,
+    in_training,
+)
 from ._write import write
 from .mindspore import parameters, step
 
@@ -85,6 +97,7 @@ RUNS = [
         ),
     ),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD, RMSProp={"norm"})]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Iterator
 
-from ._runs import TINY_FROM_ZERO, UNIT, Call, Changing, Problem, Run
+from ._runs import SPREAD, TINY_FROM_ZERO, TRAINING, UNIT, Call, Changing, Problem, Run
 from ._write import write
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ RUNS = [
     adagrad("late-scheduler", lr_scheduler=Changing(0.1), begin_num_update=2),
     adagrad("name-filter", SUFFIXED, wd=0.5, param_idx2name=dict(enumerate(SUFFIXED.shapes))),
 ]
+RUNS += [adagrad(problem.name, problem) for problem in (TRAINING, SPREAD)]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:

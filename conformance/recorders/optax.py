@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Iterator
 
 import numpy as np
 
-from ._runs import MATRICES, TINY, ZERO_NORMS, Call, Changing, Run, Spelling
+from ._runs import (
+    HUGE,
+    MATRICES,
+    SPREAD,
+    TINY,
+    TRAINING,
+    ZERO_NORMS,
+    Call,
+    Changing,
+    Run,
+    Spelling,
+    in_training,
+)
 from ._write import write
 
 if TYPE_CHECKING:
@@ -73,6 +86,17 @@ RUNS = [
     ),
     Run("tall-and-wide", Call("muon", **RATE), MATRICES),
     Run("match-rms", Call("muon", learning_rate=Changing(0.01), consistent_rms=0.3), MATRICES),
+]
+# By default, Adafactor factors only matrices far larger than these.
+FACTORED = Run("defaults", Call("adafactor", **RATE, min_dim_size_to_factor=2))
+RUNS += [
+    *in_training(RUNS, TRAINING, SPREAD, HUGE, muon={"norm", "hidden", "head"}),
+    *(
+        replace(run, variant=f"{run.variant}-factored")
+        for run in in_training(
+            [FACTORED.within(1e-7, FLOAT32_DECAY, "float64")], TRAINING, SPREAD, HUGE
+        )
+    ),
 ]
 
 

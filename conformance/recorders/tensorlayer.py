@@ -12,7 +12,19 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from . import _formulas
 from ._formulas import worked_out
-from ._runs import NAMED, SMALL_WEIGHTS, TINY, Call, Changing, Problem, Run, Spelling
+from ._runs import (
+    NAMED,
+    SMALL_WEIGHTS,
+    SPREAD,
+    TINY,
+    TRAINING,
+    Call,
+    Changing,
+    Problem,
+    Run,
+    Spelling,
+    in_training,
+)
 from ._write import write
 
 if TYPE_CHECKING:
@@ -63,6 +75,7 @@ RUNS = [
     worked_out("defaults", Call("LARS", optimizer=HEAVY_BALL), NAMED),
     worked_out("tuned", Call("LARS", optimizer=HEAVY_BALL, epsilon=1e-2, coefficient=0.02), NAMED),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD)]
 
 
 def scheduled_lamb(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ._runs import SMALL_WEIGHTS, TINY_FROM_ZERO, Call, Changing, Run
+from ._runs import SMALL_WEIGHTS, SPREAD, TINY_FROM_ZERO, TRAINING, Call, Changing, Run, in_training
 from ._write import write
 from .tensorlayer import FTRL, on_tensorflow
 
@@ -29,6 +29,7 @@ RUNS = [
     Run("tiny-gradients", Call("Adagrad", initial_accumulator=0.0), TINY_FROM_ZERO),
     Run("defaults", Call("Momentum")),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD)]
 
 if __name__ == "__main__":
     write(

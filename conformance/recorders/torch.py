@@ -5,7 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Iterator
 
-from ._runs import MATRICES, TINY, Call, Changing, Problem, Run, Spelling, rate_at
+from ._runs import (
+    HUGE,
+    MATRICES,
+    SPREAD,
+    TINY,
+    TRAINING,
+    Call,
+    Changing,
+    Problem,
+    Run,
+    Spelling,
+    in_training,
+    rate_at,
+)
 from ._write import write
 
 if TYPE_CHECKING:
@@ -52,6 +65,18 @@ RUNS = [
     muon("tuned", lr=Changing(0.01), momentum=0.8, nesterov=False, ns_steps=3),
     muon("match-rms", lr=0.01, adjust_lr_fn="match_rms_adamw"),
 ]
+# Under a norm layer an embedding's gradient lacks full rank, and Muon then amplifies rounding.
+DENSE = {"hidden", "head"}
+RUNS += [
+    # These gradients are under Adafactor's default first eps in float32, and over it in float64.
+    run.in_float64_alone() if run.name == "Adafactor/training-spread" else run
+    for run in in_training(RUNS, TRAINING, SPREAD, HUGE, Muon=DENSE)
+    if run.name != "Muon/training-huge"  # its norm overflows in bfloat16, and it only decays
+]
+RUNS += [
+    replace(run, variant="training-none", skips=True)
+    for run in in_training(RUNS, TRAINING, Muon=DENSE)
+]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
@@ -65,7 +90,8 @@ def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
         if "lr" in arguments:
             optimizer.param_groups[0]["lr"] = rate_at(run.call.arguments["lr"], step)
         for name, param in params.items():
-            param.grad = torch.tensor(grads[name])
+            frozen = run.skips and not grads[name].any()
+            param.grad = None if frozen else torch.tensor(grads[name])
         optimizer.step()
         yield {name: param.numpy() for name, param in params.items()}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Iterator
 
-from ._runs import Run, Spelling
+from ._runs import HUGE, SPREAD, TRAINING, Run, Spelling, in_training
 from ._write import write
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ RUNS = [
     ),
     *runs("Adam", {"betas": (0.8, 0.9), "eps": 1e-3}, required={"lr": 0.01}),
 ]
+RUNS += [*in_training(RUNS, TRAINING, SPREAD, HUGE)]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:

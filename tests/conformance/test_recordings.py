@@ -1,4 +1,4 @@
-"""Every recording replays on NumPy, torch and JAX, and the runner notices when one does not."""
+"""The recordings replay on NumPy, torch and JAX, and the runner notices when one does not."""
 
 import ast
 import contextlib
@@ -31,8 +31,20 @@ def on_numpy(case, **options):
     return replay(case, np.asarray, np.asarray, **options)
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def compiled_for_jax(case):
+    """Of the cases in training, JAX gets those of the framework that runs on it."""
+    return not case.in_training or case.dialect == "optax"
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        (backend, name)
+        for backend in ("numpy", "torch", "jax")
+        for name, case in CASES.items()
+        if backend != "jax" or compiled_for_jax(case)
+    ],
+)
 def test_recording_replays(backend, name):
     case = CASES[name]
     # Each dtype costs JAX a compilation, so it gets float64 only where float32 will not do.
@@ -52,8 +64,10 @@ def test_all_eight_frameworks_and_every_rule_were_really_run():
 
 
 @pytest.mark.parametrize("dialect", xo.like.__all__)
-def test_every_function_of_a_dialect_has_a_case(dialect):
-    called = {case.call.partition("(")[0] for case in CASES.values() if case.dialect == dialect}
+@pytest.mark.parametrize("in_training", [False, True])
+def test_every_function_of_a_dialect_has_a_case(dialect, in_training):
+    cases = (c for c in CASES.values() if (c.dialect, c.in_training) == (dialect, in_training))
+    called = {case.call.partition("(")[0] for case in cases}
     assert called == set(getattr(xo.like, dialect).__all__)
 
 
@@ -79,7 +93,8 @@ def test_recording_is_of_its_recorder_as_it_stands(name):
     cases = [case for case in CASES.values() if case.recorder == f"recorders/{name}.py"]
     assert [(c.name, c.call) for c in cases] == [(f"{name}.{r.name}", repr(r.call)) for r in runs]
     for case, run in zip(cases, runs, strict=True):
-        assert run.tolerances.items() <= case.tolerances.items()
+        assert {key: case.tolerances.get(key) for key in run.tolerances} == run.tolerances
+        assert run.skips == case.skips
         grads = run.problem.grads("float32")
         for key, start in run.problem.start("float32").items():
             np.testing.assert_array_equal(case.start[key], start)
@@ -132,6 +147,11 @@ def test_report_names_the_first_step_and_parameter_that_differ():
     assert result.curve[:6].max() < 1e-10 < result.curve[6:].min()
     assert result.errors["dense.weight"].max() < 1e-10
     assert "first at step 7 in 'dense.bias', from PyTorch 2.13.0" in str(result)
+
+
+def test_a_frozen_phase_of_none_is_not_one_of_zeros():
+    case = CASES["torch.Adam/training-none"]
+    assert not on_numpy(dataclasses.replace(case, skips=False)).passed
 
 
 def test_nan_fails():
