@@ -244,8 +244,9 @@ class Cell:
     def active(self) -> Iterator[None]:
         """Select this cell's path and dtype for the steps taken inside the block."""
         with ExitStack() as stack:
-            if self.path == "eager":
-                stack.enter_context(mock.patch.dict(os.environ, XPOPTIM_FUSE="0"))
+            if self.path == "eager" or os.environ.get("XPOPTIM_FUSE") == "0":
+                fuse = "0" if self.path == "eager" else "1"
+                stack.enter_context(mock.patch.dict(os.environ, XPOPTIM_FUSE=fuse))
             stack.enter_context(self.library.using(self.dtype))
             yield
 

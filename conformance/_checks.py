@@ -23,19 +23,48 @@ from xpoptim.conformance._results import Finding
 from xpoptim.conformance._trials import (
     Problem,
     Run,
+    TrainingTrial,
     Trial,
     arrays,
     blaming,
     failure,
     not_run,
 )
+from xpoptim.conformance.recorders._training import SCALES
 
 _FEW = 4  # steps, for a check that is about the mechanics of a step and not its maths
+_LARGEST = float(np.finfo("float32").max)
 
 
 def agreement(trial: Trial) -> Finding:
     """The steps equal those of eager NumPy in float64."""
     return trial.agrees(trial.trajectory, trial.problem)
+
+
+def training(trial: Trial) -> Finding:
+    """The steps equal those of eager NumPy in float64 on the gradients of a real network too."""
+    return agreement(trial)
+
+
+@np.errstate(all="ignore")  # a slot may overflow, as long as no parameter does
+def finite(trial: Trial) -> Finding:
+    """On real gradients times 1e-20 to 1e20, parameters stay finite wherever they do in float64."""
+    for scale in SCALES:
+        grads = [
+            {name: g * np.float32(scale) for name, g in step.items() if g is not None}
+            for step in trial.problem.grads
+        ]
+        found = trial.start().through(grads)
+        if all(np.isfinite(x).all() for params in found.values() for x in params.values()):
+            continue
+        for step, expected in trial.reference_for(Problem(trial.problem.start, grads)).items():
+            if any((np.isfinite(x) & (abs(x) > _LARGEST)).any() for x in expected.values()):
+                break  # float32 cannot hold the right answer
+            for name, x in expected.items():
+                if (np.isfinite(x) & ~np.isfinite(found[step][name])).any():
+                    message = f"is finite in float64 but not in float32, with gradients × {scale:g}"
+                    raise failure(message, step, name)
+    return Finding()
 
 
 def fusion(trial: Trial) -> Finding:
@@ -289,6 +318,7 @@ class Check(NamedTuple):
     name: str
     function: Callable[[Trial], Finding]
     applies: Callable[[Cell], bool] = lambda cell: True
+    trial: type[Trial] = Trial
 
 
 def _float32(cell: Cell) -> bool:
@@ -305,6 +335,8 @@ CHECKS = (
     # Only float64 can tell a small step from none.
     Check("progress", progress, lambda cell: cell.dtype == "float64"),
     Check("agreement", agreement),
+    Check("training", training, _float32, TrainingTrial),
+    Check("finite", finite, _float32, TrainingTrial),
     Check("fusion", fusion, lambda cell: cell.path != "eager"),
     Check("purity", purity, _pure_is_cheap),
     Check("dtypes", dtypes),

@@ -12,9 +12,11 @@ from xpoptim.conformance._runner import DESCRIPTIONS
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2128; --faint: #626b76; --line: #d8dde3; --page: #fff;
-  --good: #e2f4e6; --bad: #c62828; --a: #0072b2; --b: #c77700; --c: #009e73; --d: #b0569b; }
+  --good: #e2f4e6; --part: #fdf1cf;
+  --bad: #c62828; --a: #0072b2; --b: #c77700; --c: #009e73; --d: #b0569b; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6eaef; --faint: #98a2ae; --line: #343b44;
-  --page: #14181d; --good: #17351f; --bad: #ef5350; --a: #56b4e9; --b: #e69f00; } }
+  --page: #14181d; --good: #17351f; --part: #40350f;
+  --bad: #ef5350; --a: #56b4e9; --b: #e69f00; } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--page);
   max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h1 { margin-bottom: 0; } h2 { margin: 2.2rem 0 .3rem; } p { margin: .4rem 0; max-width: 48rem; }
@@ -28,7 +30,8 @@ th, td { padding: .15rem .7rem; text-align: left; vertical-align: top; }
 .matrix thead th { text-align: right; }
 .matrix thead span { font-weight: 400; color: var(--faint); }
 .matrix tbody th { font-weight: 500; padding-left: 0; }
-td.passed { background: var(--good); } td.failed { background: var(--bad); color: #fff; }
+td.passed { background: var(--good); } td.partial { background: var(--part); }
+td.failed { background: var(--bad); color: #fff; }
 .list th { padding-left: 0; white-space: nowrap; } .list tr { border-top: 1px solid var(--line); }
 .failure { border-left: 3px solid var(--bad); padding: .1rem .8rem; margin: .8rem 0; }
 .failure code { display: block; font-size: .85em; color: var(--faint); }
@@ -91,7 +94,7 @@ def _matrix(report: Report, title: str, rows: Rows) -> Iterator[str]:
             tally = Tally.of(results)
             by_dtype = grouped(results, lambda case: case.dtype).items()
             hover = ", ".join(f"{dtype}: {Tally.of(some)}" for dtype, some in by_dtype)
-            yield f'<td class="{tally.status.replace(" ", "-")}" title="{hover}">{tally}</td>'
+            yield f'<td class="{tally.style}" title="{hover}">{tally}</td>'
         ran = sum(result.finding.status != "not run" for results in cells for result in results)
         yield f"<td>{ran}</td></tr>"
     yield "</tbody></table></div>"

@@ -19,7 +19,6 @@ from xpoptim.conformance._trials import (
     Trial,
     blaming,
     not_run,
-    why_eager,
 )
 
 _SAMPLE = 3
@@ -41,22 +40,27 @@ class Recording(NamedTuple):
         usable = [dtype for dtype in dtypes if dtype in self.case.tolerances]
         return self.case.dtype if self.case.dtype in usable else next(iter(usable), None)
 
+    def trial(self, cell: Cell, kind: type[Trial] = Trial) -> Trial:
+        """Make the recorded call on the subject's rules."""
+        opt = _swapped(self.case.optimizer(), self.stand_ins)
+        if cell.path != "eager" and not is_made_of_rules(opt):
+            raise not_run(f"{self.case.framework}'s operator runs only eagerly")
+        trial = kind(opt, cell, {})
+        if kind is Trial:
+            first = {name: grads[0] for name, grads in self.case.grads.items()}
+            trial.problem = Problem(self.case.start, [first])
+        return trial
+
     def check(self, trial: Trial) -> Finding:
         """Every step equals what the real framework did with the same arguments and gradients."""
         case, cell, library = self.case, trial.cell, trial.cell.library
-        opt = _swapped(case.optimizer(), self.stand_ins)
-        if cell.path != "eager" and not is_made_of_rules(opt):
-            raise not_run(f"{case.framework}'s operator runs only eagerly")
-        first = Problem(case.start, [{name: grads[0] for name, grads in case.grads.items()}])
-        if (reason := why_eager(opt, cell, first)) is not None:
-            raise not_run(reason)
         outcome = replay(
             case,
             library.put,
             library.get,
             cell.dtype,
             inplace=True,
-            optimizer=opt,
+            optimizer=trial.opt,
             transform=lambda step: _watched(step, cell),
         )
         curve = tuple(enumerate(outcome.curve.tolist(), 1))
@@ -90,11 +94,19 @@ def recordings_of(subject: Subject) -> list[Recording]:
     ]
 
 
+def settings(recordings: Iterable[Recording]) -> list[Recording]:
+    """Return one recording for each call that a framework made on the real gradients."""
+    found: dict[tuple[str, str], Recording] = {}
+    for recording in (one for one in recordings if one.case.in_training):
+        found.setdefault((recording.case.dialect, recording.case.call), recording)
+    return list(found.values())
+
+
 def sample(recordings: Iterable[Recording]) -> list[Recording]:
     """Return one recording from each of a few sources. One that has few rules comes first."""
     pairs = {(Recording(case, {}).source, rules) for case, rules in _rules_by_case().items()}
     sizes = Counter(source for source, _ in pairs)
-    by_source = {recording.source: recording for recording in recordings}
+    by_source = {recording.source: recording for recording in recordings}  # the last of each
     return [by_source[source] for source in sorted(by_source, key=sizes.__getitem__)[:_SAMPLE]]
 
 

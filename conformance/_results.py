@@ -3,8 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import __version__
@@ -22,6 +22,7 @@ class Finding:
         parameter: For a failure, the parameter that differs there.
         curve: The error at each step that was compared.
         reason: Why a recording has its tolerance.
+        eager: The parameters that did not take the compiled path of their case, and why.
     """
 
     status: Status = "passed"
@@ -32,6 +33,7 @@ class Finding:
     tolerance: float | None = None
     curve: tuple[tuple[int, float], ...] = ()
     reason: str = ""
+    eager: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         places = [] if self.step is None else [f"step {self.step}"]
@@ -83,10 +85,11 @@ class Backend(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Several results in one: an entry of a table."""
+    """Several results in one: an entry of a table, `partial` if some parameters were eager."""
 
     status: Status
     error: float | None
+    partial: bool = False
 
     @classmethod
     def of(cls, results: Iterable[Result]) -> "Tally":
@@ -95,12 +98,18 @@ class Tally(NamedTuple):
         error = max((f.error for f in failed or findings if f.error is not None), default=None)
         if failed:
             return cls("failed", error)
-        return cls("passed" if any(f.status == "passed" for f in findings) else "not run", error)
+        passed = [finding for finding in findings if finding.status == "passed"]
+        return cls("passed" if passed else "not run", error, any(f.eager for f in passed))
 
     def __str__(self) -> str:
+        prefix = "FAIL " if self.status == "failed" else "part " * self.partial
         if self.error is None:
-            return {"passed": "ok", "failed": "FAIL", "not run": "not run"}[self.status]
-        return "FAIL " * (self.status == "failed") + short(self.error)
+            return prefix.strip() or {"passed": "ok", "not run": "not run"}[self.status]
+        return prefix + short(self.error)
+
+    @property
+    def style(self) -> str:
+        return "partial" if self.partial else self.status.replace(" ", "-")
 
 
 @dataclass(frozen=True)

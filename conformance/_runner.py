@@ -11,19 +11,21 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from xpoptim import Groups
-from xpoptim.conformance import _adapters, _backends, _checks, _recorded
-from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS, Cell, Library
+from xpoptim.conformance import _adapters, _backends, _checks, _paths, _recorded
+from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS, REFERENCE, Cell, Library
+from xpoptim.conformance._recorded import Recording
 from xpoptim.conformance._results import Backend, Case, Finding, Report, Result
 from xpoptim.conformance._subjects import Subject
-from xpoptim.conformance._trials import Trial, Verdict, blaming, not_run
+from xpoptim.conformance._trials import TrainingTrial, Trial, Verdict, blaming
 
 DESCRIPTIONS = {
     name: (function.__doc__ or "").replace("`", "")
     for name, function in (
-        ("recordings", _recorded.Recording.check),
+        ("recordings", Recording.check),
         *((check.name, check.function) for check in _checks.CHECKS),
         ("adapters", _adapters.Host.check),
     )
@@ -63,15 +65,17 @@ class Selection:
 class Job(NamedTuple):
     case: Case
     subject: Subject
-    trial: Trial
+    cell: Cell
+    trial: Callable[[Cell], Trial]
     check: Callable[[Trial], Finding]
 
     def run(self) -> Result:
         try:
-            with blaming(None), self.trial.cell.active():
-                if self.trial.off_path is not None:
-                    raise not_run(self.trial.off_path)
-                finding = self.check(self.trial)
+            with blaming(None), self.cell.active():
+                trial = self.trial(self.cell)
+                if trial.eager is None:
+                    trial.eager = _paths.left_eager(trial, self.subject.opt)
+                finding = replace(self.check(trial), eager=trial.eager)
         except Verdict as verdict:
             finding = verdict.finding
         return Result(self.case, finding, self._repeat())
@@ -159,12 +163,20 @@ def _jobs(subject: Subject, libraries: Sequence[Library], selection: Selection) 
     opt = subject.opt
     if any(isinstance(member, Groups) for member in opt._walk()):
         opt = opt.replace(require_match=False)  # some checks use only a few of the parameters
-    trials: dict[Cell, Trial] = {}
-    recordings = _recorded.recordings_of(subject) if selection.patterns("recordings") else []
+    trials = {kind: kind(opt, REFERENCE, {}).within for kind in (Trial, TrainingTrial)}
+    recorded = selection.patterns("recordings") or selection.patterns("finite")
+    recordings = _recorded.recordings_of(subject) if recorded else []
+    settings = _recorded.settings(recordings)
 
-    def job(cell: Cell, name: str, check: Callable[[Trial], Finding], *details: str) -> Job:
+    def job(
+        cell: Cell,
+        name: str,
+        trial: Callable[[Cell], Trial],
+        check: Callable[[Trial], Finding],
+        *details: str,
+    ) -> Job:
         case = Case(subject.name, cell.library.name, cell.path, cell.dtype, name, *details)
-        return Job(case, subject, trials.setdefault(cell, Trial(opt, cell, trials)), check)
+        return Job(case, subject, cell, trial, check)
 
     for library in libraries:
         dtypes = [dtype for dtype in library.dtypes if dtype in selection.dtypes]
@@ -172,23 +184,32 @@ def _jobs(subject: Subject, libraries: Sequence[Library], selection: Selection) 
             for cell in (Cell(library, path, dtype) for dtype in dtypes):
                 for check in _checks.CHECKS:
                     if check.applies(cell) and selection.wants(check.name):
-                        yield job(cell, check.name, check.function)
+                        yield job(cell, check.name, trials[check.trial], check.function)
                 for host in _adapters.HOSTS:
                     if host.applies(cell) and selection.wants("adapters", host.name):
-                        yield job(cell, "adapters", host.check, host.name)
-            for recording in _replayed(recordings, library, path, selection):
-                if (dtype := recording.dtype_among(dtypes)) is not None:
-                    details = recording.case.name, recording.source
-                    yield job(Cell(library, path, dtype), "recordings", recording.check, *details)
+                        yield job(cell, "adapters", trials[Trial], host.check, host.name)
+                if cell.dtype == "float32":
+                    for one in _chosen("finite", settings, library, path, selection):
+                        trial = partial(one.trial, kind=TrainingTrial)
+                        yield job(cell, "finite", trial, _checks.finite, one.case.name)
+            for one in _chosen("recordings", recordings, library, path, selection):
+                if (dtype := one.dtype_among(dtypes)) is not None:
+                    cell, details = Cell(library, path, dtype), (one.case.name, one.source)
+                    yield job(cell, "recordings", one.trial, one.check, *details)
 
 
-def _replayed(
-    recordings: Sequence[_recorded.Recording], library: Library, path: str, selection: Selection
-) -> list[_recorded.Recording]:
+def _chosen(
+    check: str, recordings: Sequence[Recording], library: Library, path: str, selection: Selection
+) -> list[Recording]:
     """Choose the recordings for one column: all of them only where that is cheap, or asked for.
 
     JAX compiles each case afresh, and a slow eager path runs the very code that NumPy's does.
     """
-    wanted = [one for one in recordings if selection.wants("recordings", one.case.name)]
-    in_full = library.name == "numpy" or path == "fused" or any(selection.patterns("recordings"))
-    return wanted if in_full or not wanted else _recorded.sample(wanted)
+    wanted = [one for one in recordings if selection.wants(check, one.case.name)]
+    if path == "fused" or any(selection.patterns(check)):
+        return wanted
+    if check == "finite":  # XLA flushes subnormal numbers to zero, so it underflows sooner
+        return _recorded.sample(wanted) if library.name == "numpy" or path == "jit" else []
+    if library.name == "numpy":
+        return wanted
+    return _recorded.sample(one for one in wanted if not one.case.in_training)

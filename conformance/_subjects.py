@@ -18,6 +18,7 @@ RULES: dict[str, type[xo.Rule]] = {
 
 # Steps as large as the weights, so that float32's rounding of a weight hides nothing, with the
 # optional terms on. The recordings cover the defaults and the switches.
+_USUAL: dict[str, Any] = {"lr": 0.05, "weight_decay": 0.1}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "Adadelta": {"lr": 10.0},
     "Adafactor": {"lr": 0.3},
@@ -28,6 +29,19 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "LARS": {"lr": 1.0, "trust_coefficient": 0.1},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "SGD": {"momentum": 0.9, "nesterov": True},
+}
+
+# The dialect of each module in which a framework keeps optimizers. optax.contrib has only the one.
+_MODULES = {
+    "keras.optimizers": "keras",
+    "mindspore.experimental.optim": "mindspore",
+    "mindspore.nn": "mindspore_nn",
+    "mindspore.nn.optim": "mindspore_nn",
+    "mxnet.optimizer": "mxnet",
+    "optax.contrib.muon": "optax",
+    "tensorlayer.optimizers": "tensorlayer",
+    "torch.optim": "torch",
+    "tvm.relax.training.optimizer": "tvm",
 }
 
 
@@ -47,11 +61,10 @@ class Subject(NamedTuple):
 
 def built_in() -> dict[str, Subject]:
     """Return every rule, and `Groups` and `Clipped` around a scheduled one."""
-    usual: dict[str, Any] = {"lr": 0.05, "weight_decay": 0.1}
-    subjects = {
-        name: Subject(name, kind(**usual | _SETTINGS.get(name, {})), name)
-        for name, kind in RULES.items()
-    }
+    subjects = {}
+    for name, kind in RULES.items():
+        usual = {key: value for key, value in _USUAL.items() if key in kind._fields}
+        subjects[name] = Subject(name, kind(**usual | _SETTINGS.get(name, {})), name)
     scheduled = xo.AdamW(xo.schedules.cosine(0.05, 12))
     groups = xo.Groups({"bias": xo.SGD(0.05), "frozen": None}, default=scheduled)
     for opt in (groups, xo.Clipped(scheduled, 7.5)):
@@ -142,14 +155,19 @@ def match(word: str, choices: Iterable[str], what: str, hint: str = "") -> str:
 
 
 def dialect_function(name: str) -> tuple[str, str]:
-    """Return the proper spelling of a name such as "Keras.rmsprop", in its two parts."""
-    dialect, dot, function = name.partition(".")
+    """Return the dialect and the function meant by "Keras.rmsprop" or "torch.optim.SGD"."""
+    path, dot, function = name.rpartition(".")
     if not dot:
         raise ValueError(f"expected framework.Optimizer, as in keras.RMSprop, found {name!r}")
-    dialect = match(dialect, xo.like.__all__, "framework")
+    package = path.lower().removesuffix(f".{function.lower()}")  # as in torch.optim.sgd.SGD
+    dialect = _MODULES.get(package) or _MODULES.get(name.lower())
+    if dialect is None and "." in path:
+        known = ", ".join([*xo.like.__all__, *_MODULES])
+        raise ValueError(f"no dialect has {name!r}. The modules that are known are {known}.")
+    dialect = dialect or match(path, xo.like.__all__, "framework")
     module = getattr(xo.like, dialect)
     functions = [key for key in module.__all__ if inspect.isfunction(getattr(module, key))]
-    return dialect, match(function.rpartition(".")[2], functions, f"{dialect} optimizer")
+    return dialect, match(function, functions, f"{dialect} optimizer")
 
 
 def _imported(name: str) -> Any:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from xpoptim.conformance._results import Case, Report, Rows, Tally, grouped
 
-_STYLES = {"passed": "green", "failed": "bold red", "not run": "dim"}
+_STYLES = {"passed": "green", "partial": "yellow", "failed": "bold red", "not-run": "dim"}
 _GAP = 2
 
 
@@ -61,7 +61,7 @@ def failures(report: Report, *, verbose: bool = False) -> Iterator[tuple[str, st
 
 
 def omissions(report: Report) -> Iterator[str]:
-    """Yield a line for each reason why something was not run."""
+    """Yield a line for each reason why something was not run, or ran for only some parameters."""
     backends: dict[str, list[str]] = {}
     for backend in report.backends:
         if backend.status == "not run":
@@ -76,7 +76,18 @@ def omissions(report: Report) -> Iterator[str]:
     for reason, names in cases.items():
         distinct = dict.fromkeys(names)
         whose = ", ".join(distinct) if len(distinct) < 4 else f"{len(distinct)} optimizers"
-        yield f"not run: {len(names)} case{'s' * (len(names) > 1)} of {whose} ({reason})"
+        yield f"not run: {_cases(len(names))} of {whose} ({reason})"
+    partial = (result for result in report.results if result.finding.eager)
+    for (name, path), results in grouped(partial, lambda case: (case.optimizer, case.path)).items():
+        parameter, reason = next(iter(results[0].finding.eager.items()))
+        yield (
+            f"part: {_cases(len(results))} of {name} did not show the {path} path for every "
+            f"parameter ({parameter!r}: {reason})"
+        )
+
+
+def _cases(count: int) -> str:
+    return f"{count} case{'s' * (count > 1)}"
 
 
 def _tables(report: Report, rows: Rows, width: int) -> Iterator[Table]:
@@ -87,7 +98,7 @@ def _tables(report: Report, rows: Rows, width: int) -> Iterator[Table]:
     columns = []
     for index, (backend, path) in enumerate(report.columns):
         tallies = [Tally.of(cells[index]) for cells in rows.values()]
-        entries = [Text(str(tally), _STYLES[tally.status]) for tally in tallies]
+        entries = [Text(str(tally), _STYLES[tally.style]) for tally in tallies]
         columns.append([Text(f"{report.label(backend)}\n{path}"), *entries])
     first = min(max(map(len, names)), width * 3 // 10)
     while columns:

@@ -7,19 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from xpoptim import Groups, Optimizer
 from xpoptim._backends import NUMPY, backend_of
-from xpoptim._host import routes
-from xpoptim._rule import PerArray, is_made_of_rules
+from xpoptim._rule import PerArray
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Shape, State, Tree
 from xpoptim.conformance._backends import REFERENCE, Cell, Values
 from xpoptim.conformance._compare import Trajectory, compare
 from xpoptim.conformance._results import Finding
+from xpoptim.conformance.recorders import _training
 
 STEPS = 10
 """Enough to pass RAdam's switch at step 6 and to let an error grow."""
@@ -127,33 +127,24 @@ def arrays(tree: Tree) -> dict[str, Array]:
     return {name: leaf for name, leaf in pairs if backend_of(leaf) is not None}
 
 
-def why_eager(opt: Optimizer, cell: Cell, problem: Problem) -> str | None:
-    """Say why no parameter takes the cell's compiled path, if none does."""
-    if cell.path == "eager" or not is_made_of_rules(opt):
-        return None
-    params, grads = cell.put(problem.start), cell.put(problem.grads[0])
-    try:
-        taken = routes(opt, params, list(map(grads.get, params)), opt.init(params), "inplace")
-    except Exception:  # the checks will meet it again, and report it
-        return None
-    reasons = [reason for path, reason in taken.values() if path == "eager"]
-    return f"no {cell.path} path: {reasons[0]}" if reasons and len(reasons) == len(taken) else None
-
-
 @dataclass
 class Trial:
     """One optimizer in one cell, with the runs that several checks share.
 
     Attributes:
         siblings: The same optimizer's trials in other cells.
+        eager: The parameters that miss the cell's path, and why, once that is known.
     """
 
     opt: Optimizer
     cell: Cell
     siblings: dict[Cell, "Trial"]
+    eager: Mapping[str, str] | None = None
+    usual: ClassVar[Mapping[str, Shape]] = SHAPES
+    matched: ClassVar[Shape] = (3, 2)
 
     def within(self, cell: Cell) -> "Trial":
-        return self.siblings.setdefault(cell, Trial(self.opt, cell, self.siblings))
+        return self.siblings.setdefault(cell, type(self)(self.opt, cell, self.siblings))
 
     def accepted(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """Leave out what `init` refuses with a ValueError, as Muon does all but matrices."""
@@ -172,12 +163,12 @@ class Trial:
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         """The usual parameters, and more that are named to match each pattern of any `Groups`."""
-        shapes: dict[str, Shape] = dict(SHAPES)
+        shapes = dict(self.usual)
         for member in self.opt._walk():
             if isinstance(member, Groups) and isinstance(member.members, Mapping):
                 for pattern in member.members:
                     name = re.sub(r"\[([^!])[^]]*\]", r"\1", pattern)
-                    shapes.setdefault(re.sub(r"\[![^]]*\]|[*?]", "_", name), (3, 2))
+                    shapes.setdefault(re.sub(r"\[![^]]*\]|[*?]", "_", name), self.matched)
         return self.accepted(shapes)
 
     @cached_property
@@ -193,10 +184,6 @@ class Trial:
         """This trial's problem, solved by eager NumPy in float64."""
         first = self.within(Cell(REFERENCE.library, "eager", self.cell.dtype))
         return self.reference_for(self.problem) if first is self else first.reference
-
-    @cached_property
-    def off_path(self) -> str | None:
-        return why_eager(self.opt, self.cell, self.problem)
 
     def reference_for(self, problem: Problem) -> Trajectory:
         return follow(self.opt, REFERENCE, problem)
@@ -218,3 +205,17 @@ class Trial:
         if finding.status == "not run":
             raise failure(f"no parameter moves, even on {against}", 1)
         return finding
+
+
+class TrainingTrial(Trial):
+    """A trial on the gradients of a real network, which have zero rows, columns and phases."""
+
+    usual = _training.SHAPES
+    matched = usual["hidden.weight"]
+
+    @cached_property
+    def problem(self) -> Problem:
+        def named(arrays: Mapping[str, Values]) -> dict[str, Values]:
+            return {name: arrays.get(name, arrays["hidden.weight"]) for name in self.shapes}
+
+        return Problem(named(_training.initial()), list(map(named, _training.gradients()[:STEPS])))

@@ -60,8 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         "(default: all that are built in)",
         "--path": ", ".join(PATHS),
         "--dtype": ", ".join(DTYPES),
-        "--check": f"{', '.join(_runner.DESCRIPTIONS)}; the first and the last take a glob, as in "
-        "'recordings:keras.*'",
+        "--check": f"{', '.join(_runner.DESCRIPTIONS)}; recordings, finite and adapters take a "
+        "glob, as in 'recordings:keras.*'",
     }.items():
         conformance.add_argument(
             option, action="extend", nargs="+", default=[], metavar="NAME", help=meaning

@@ -13,6 +13,8 @@ import pytest
 
 import xpoptim as xo
 from xpoptim._cli import main
+from xpoptim._ir.trace import UntraceableError
+from xpoptim.conformance import _subjects
 
 QUICK = ["conformance", "--backend", "numpy", "--dtype", "float64", "--check", "agreement"]
 HOSTILE = "<script>[bold]&:smile:"
@@ -36,6 +38,10 @@ class Rude(xo.Rule):
 
     def update(self, xp, param, grad, t):
         raise RuntimeError(self.note)
+
+class Turned(Good):
+    def update(self, xp, param, grad, t):
+        return -self.lr * (grad.T.T if param.ndim == 2 else grad), {}
 
 class Needy(Good):
     width: int
@@ -134,6 +140,58 @@ def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path, capsys):
     assert page.tags.count("polyline") == 1
 
 
+def raising(error):
+    def broken(*arguments):
+        raise error
+
+    return broken
+
+
+@pytest.mark.parametrize(
+    ("backend", "place", "broken", "message"),
+    [
+        ("numpy", "cpu.machine.compile_graph", raising(RuntimeError("bad IR")), "raised Runtime"),
+        ("numpy", "cpu.Kernel", raising(UntraceableError("a failed probe")), "eager: a failed"),
+        ("torch", "cpu.missing_compiler", lambda: "no LLVM", "but is eager: no LLVM"),
+        ("jax", "jax.Program", raising(UntraceableError("no XLA")), "but is eager: no XLA"),
+    ],
+    ids=["compilation", "probe", "compiler", "jit"],
+)
+def test_a_path_that_should_have_run_and_did_not_fails(
+    backend, place, broken, message, monkeypatch
+):
+    monkeypatch.setattr(f"xpoptim._targets.{place}", broken)
+    options = ["--optimizer", "mine:Turned", "--dtype", "float32", "--check", "agreement"]
+    assert main(["conformance", "--backend", backend, *options, "--json", "report.json"]) == 1
+    eager, compiled = load()["results"]
+    assert (eager["status"], compiled["status"]) == ("passed", "failed")
+    assert message in compiled["message"]
+    if backend == "jax":  # which, unlike a kernel, should have taken the matrix too
+        assert compiled["parameter"] == "weight"
+
+
+def test_a_path_that_only_some_parameters_take_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XPOPTIM_FUSE", "0")  # a cell selects its own path
+    options = ["--optimizer", "mine:Turned", "--json", "report.json", "--html", "page.html"]
+    assert main([*QUICK, *options]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"Turned 0 part [\de-]+ ", text)
+    assert (
+        "part: 1 case of Turned did not show the fused path for every parameter ('weight'" in text
+    )
+    assert [list(result["eager"]) for result in load()["results"]] == [[], ["weight"]]
+    assert re.search(r'<td class="partial"[^>]*>part ', (tmp_path / "page.html").read_text("utf-8"))
+
+
+def test_a_built_in_rule_needs_neither_a_rate_nor_weight_decay(monkeypatch):
+    class Bare(xo.Rule):
+        def update(self, xp, param, grad, t):
+            return -grad, {}
+
+    monkeypatch.setitem(_subjects.RULES, "Bare", Bare)
+    assert main(["conformance", "--backend", "numpy", "--optimizer", "Bare"]) == 0
+
+
 def test_a_matrix_too_wide_for_the_terminal_is_split(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "16")
     assert main([*QUICK, "--optimizer", "SGD"]) == 0
@@ -169,6 +227,9 @@ def test_inspect_describes_a_checkpoint(capsys):
         ("diff keras.RMSprop", "required"),
         ("diff RMSprop torch.RMSprop", "expected framework.Optimizer"),
         ("diff kers.RMSprop torch.RMSprop", "Did you mean 'keras'?"),
+        ("diff torch.banana.Adam torch.Adam", "no dialect has 'torch.banana.Adam'"),
+        ("diff keras.optimizers.legacy.Adam keras.Adam", "no dialect has"),
+        ("conformance --optimizer optax.contrib.adam", "no dialect has"),
         ("diff keras.RMSprob torch.RMSprop", "Did you mean 'RMSprop'?"),
         ("diff 'torch.SGD(rho=1)' keras.SGD", "rho"),
         ("diff 'torch.SGD(lr=\"fast\")' keras.SGD", "torch.SGD"),

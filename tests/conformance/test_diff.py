@@ -64,6 +64,24 @@ def test_equal_optimizers_do_not_drift(diff):
     assert re.search(r"as they are( +0){4}\n", text)
 
 
+@pytest.mark.parametrize(
+    ("named", "meant"),
+    [
+        ("mindspore.nn.Adagrad", "mindspore_nn.Adagrad"),
+        ("mindspore.experimental.optim.Adagrad", "mindspore.Adagrad"),
+        ("torch.optim.Adam", "torch.Adam"),
+        ("torch.optim.adamw.AdamW", "torch.AdamW"),
+        ("keras.optimizers.Adam", "keras.Adam"),
+        ("optax.contrib.muon", "optax.muon"),
+        ("mxnet.optimizer.AdaGrad", "mxnet.AdaGrad"),
+        ("tensorlayer.optimizers.Adam", "tensorlayer.Adam"),
+        ("tvm.relax.training.optimizer.SGD", "tvm.SGD"),
+    ],
+)
+def test_the_class_that_was_named_is_the_one_compared(named, meant):
+    assert str(_diff.Side.parse(named)) == meant
+
+
 def test_different_rules_are_named(diff):
     assert "different rules: SGD and Lion" in diff("torch.SGD", "keras.Lion")
 

@@ -160,6 +160,22 @@ class BlowsUp(Momentum):
         return xp.sqrt(grad)
 
 
+class DividesByADeadUnit(Momentum):
+    def direction(self, xp, grad):
+        return grad / xp.abs(grad)
+
+
+class SquareUnderflows(Momentum):
+    def direction(self, xp, grad):
+        square = grad * grad * 1e-10
+        return grad / xp.sqrt(xp.where(grad == 0, 1.0, square))
+
+
+class SquareOverflows(Momentum):
+    def direction(self, xp, grad):
+        return grad * xp.abs(grad) / (grad * grad + 1)
+
+
 FAULTS = [
     (EpsUnderRoot, "numpy", "recordings", r"step \d+, parameter '[\w.]+': .* differs from"),
     (BiasCorrectionOffByOne, "numpy", "recordings", r"step 1, parameter '[\w.]+': .* differs from"),
@@ -184,6 +200,9 @@ FAULTS = [
     (KernelDiffers, "numpy", "fusion", "step 1, parameter 'weight': differs from the eager path"),
     (TorchDiffers, "torch", "agreement", "step 1, parameter '.*': differs from eager NumPy"),
     (BlowsUp, "numpy", "agreement", "step 1, parameter 'weight': is not finite"),
+    (DividesByADeadUnit, "numpy", "training", "step 1, parameter 'embedding.weight': is not fin"),
+    (SquareUnderflows, "numpy", "finite", "not in float32, with gradients × 1e-20"),
+    (SquareOverflows, "numpy", "finite", r"not in float32, with gradients × 1e\+20"),
 ]
 
 
@@ -205,6 +224,14 @@ def run(opt, **selection):
 def test_each_framework_reports_a_host_read(fault, backend):
     assert run(Momentum(), backends=[backend], checks=["host-read"]).passed
     assert run(fault(), backends=[backend], checks=["host-read"]).failures
+
+
+def test_an_answer_that_float32_cannot_hold_is_no_fault():
+    class Quadratic(Momentum):
+        def direction(self, xp, grad):
+            return grad * xp.abs(grad)
+
+    assert run(Quadratic(), backends=["numpy"], checks=["finite"]).passed
 
 
 def test_a_faulty_subclass_is_found_inside_a_wrapper():

@@ -1,0 +1,46 @@
+"""Whether a compiled cell's steps really take its path."""
+
+from collections.abc import Mapping
+
+from xpoptim import Optimizer, _host
+from xpoptim._rule import is_made_of_rules
+from xpoptim.conformance._checks import host_read
+from xpoptim.conformance._trials import Trial, Verdict, blaming, failure, not_run
+
+
+def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
+    """Return the parameters that miss the cell's path, and why, of those that `subject` stands for.
+
+    Raises:
+        Verdict: A failure if one of them should have taken it, and "not run" if none can.
+    """
+    opt, cell = trial.opt, trial.cell
+    if cell.path == "eager":
+        return {}
+    params, grads = cell.put(trial.problem.start), cell.put(trial.problem.grads[0])
+    if not is_made_of_rules(opt):
+        return dict.fromkeys(params, "it has a step of its own, whose path cannot be seen")
+    with blaming(None, f"preparing the {cell.path} path raised "):
+        rules = _host.rules_of(opt, params) or {}
+        routes = _host.routes(opt, params, list(grads.values()), opt.init(params), "inplace")
+    eager = {name: reason for name, (path, reason) in routes.items() if path == "eager"}
+    for name, reason in eager.items():
+        traces = _host.why_untraceable(rules[name], name, params[name]) is None
+        # jax.jit takes more than the kernels' tracer does: whatever reads no value.
+        if traces or (cell.path == "jit" and _reads_no_value(trial)):
+            raise failure(f"should be on the {cell.path} path, but is eager: {reason}", None, name)
+    # A recording of Muon has AdamW for the biases, and neither's cell is about the other.
+    kinds = set(map(type, subject._walk()))
+    own = [name for name in routes if kinds.intersection(map(type, rules[name]._walk()))]
+    own = own or list(routes)
+    if own and eager.keys() >= set(own):
+        raise not_run(f"no {cell.path} path: {eager[own[0]]}")
+    return {name: eager[name] for name in own if name in eager}
+
+
+def _reads_no_value(trial: Trial) -> bool:
+    try:
+        host_read(trial)
+    except Verdict:
+        return False
+    return True
