@@ -39,6 +39,7 @@ class Library:
     dtypes: tuple[str, ...] = DTYPES[:2]
     device: Any = None
     has_views = True
+    slow_when_eager = False
     hides_values = False
     """Whether `blindly` works."""
 
@@ -135,6 +136,7 @@ class _Jax(Library):
     paths = ("eager", "jit")
     dtypes = DTYPES
     has_views = False
+    slow_when_eager = True
     hides_values = True
 
     def __init__(self, name: str) -> None:
@@ -172,6 +174,8 @@ class _CuPy(Library):
 
 
 class _Strict(Library):
+    slow_when_eager = True
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.label = "strict"
@@ -181,6 +185,7 @@ class _Strict(Library):
 
 class _Dask(Library):
     has_views = False
+    slow_when_eager = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name, "dask.array")

@@ -326,6 +326,11 @@ def _float32(cell: Cell) -> bool:
     return cell.dtype == "float32"
 
 
+def takes_real_gradients(cell: Cell) -> bool:
+    """Leave out the slow eager paths. Their arithmetic is NumPy's, or that of their own `jit`."""
+    return _float32(cell) and not (cell.path == "eager" and cell.library.slow_when_eager)
+
+
 def _pure_is_cheap(cell: Cell) -> bool:
     """JAX compiles a pure step apart from one in place, so it does that in only one dtype."""
     return cell.path != "jit" or _float32(cell)
@@ -335,8 +340,8 @@ CHECKS = (
     # Only float64 can tell a small step from none.
     Check("progress", progress, lambda cell: cell.dtype == "float64"),
     Check("agreement", agreement),
-    Check("training", training, _float32, TrainingTrial),
-    Check("finite", finite, _float32, TrainingTrial),
+    Check("training", training, takes_real_gradients, TrainingTrial),
+    Check("finite", finite, takes_real_gradients, TrainingTrial),
     Check("fusion", fusion, lambda cell: cell.path != "eager"),
     Check("purity", purity, _pure_is_cheap),
     Check("dtypes", dtypes),

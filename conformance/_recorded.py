@@ -106,7 +106,7 @@ def sample(recordings: Iterable[Recording]) -> list[Recording]:
     """Return one recording from each of a few sources. One that has few rules comes first."""
     pairs = {(Recording(case, {}).source, rules) for case, rules in _rules_by_case().items()}
     sizes = Counter(source for source, _ in pairs)
-    by_source = {recording.source: recording for recording in recordings}  # the last of each
+    by_source = {recording.source: recording for recording in recordings}
     return [by_source[source] for source in sorted(by_source, key=sizes.__getitem__)[:_SAMPLE]]
 
 

@@ -188,7 +188,7 @@ def _jobs(subject: Subject, libraries: Sequence[Library], selection: Selection) 
                 for host in _adapters.HOSTS:
                     if host.applies(cell) and selection.wants("adapters", host.name):
                         yield job(cell, "adapters", trials[Trial], host.check, host.name)
-                if cell.dtype == "float32":
+                if _checks.takes_real_gradients(cell):
                     for one in _chosen("finite", settings, library, path, selection):
                         trial = partial(one.trial, kind=TrainingTrial)
                         yield job(cell, "finite", trial, _checks.finite, one.case.name)
@@ -208,8 +208,8 @@ def _chosen(
     wanted = [one for one in recordings if selection.wants(check, one.case.name)]
     if path == "fused" or any(selection.patterns(check)):
         return wanted
-    if check == "finite":  # XLA flushes subnormal numbers to zero, so it underflows sooner
-        return _recorded.sample(wanted) if library.name == "numpy" or path == "jit" else []
+    if check == "finite":  # no kernel takes a factored matrix, so the fused path cannot stand in
+        return [one for one in wanted if one.case.name.endswith("-factored")]
     if library.name == "numpy":
         return wanted
     return _recorded.sample(one for one in wanted if not one.case.in_training)
