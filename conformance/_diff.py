@@ -291,7 +291,8 @@ def show(difference: Difference, console: Console) -> None:
         kinds = (type(side.rule).__name__ for side in (first, second))
         console.print("These are different rules: {} and {}.\n".format(*kinds))
     elif not difference.fields:
-        console.print(f"{first} and {second} have the same defaults and switches.\n")
+        same = f"{first} and {second} have the same defaults and switches.\n"
+        console.print(same, soft_wrap=True)  # on one line, for a script to find
     words = section("", str(first), str(second))
     for title, default in (("Defaults", True), ("Switches", False)):
         fields = [field for field in difference.fields if difference.is_default(field) == default]

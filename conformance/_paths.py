@@ -1,5 +1,6 @@
 """Whether a compiled cell's steps really take its path."""
 
+import os
 from collections.abc import Mapping
 
 from xpoptim import Optimizer, _host
@@ -29,13 +30,19 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
         # jax.jit takes more than the kernels' tracer does: whatever reads no value.
         if traces or (cell.path == "jit" and _reads_no_value(trial)):
             raise failure(f"should be on the {cell.path} path, but is eager: {reason}", None, name)
+    # On a GPU, torch falls back to its foreach calls, which would hide a broken kernel.
+    asked = os.environ.get("XPOPTIM_FUSE") == "foreach"
+    foreach = {name: why for name, (path, why) in routes.items() if path == "foreach" and not asked}
+    for name, reason in foreach.items():
+        if _host.has_gpu_kernel(params[name]):
+            raise failure(f"should be on the fused path, but is on {reason}", None, name)
     # A recording of Muon has AdamW for the biases, and neither's cell is about the other.
     kinds = set(map(type, subject._walk()))
     own = [name for name in routes if kinds.intersection(map(type, rules[name]._walk()))]
     own = own or list(routes)
     if own and eager.keys() >= set(own):
         raise not_run(f"no {cell.path} path: {eager[own[0]]}")
-    return {name: eager[name] for name in own if name in eager}
+    return {name: reason for name, reason in (eager | foreach).items() if name in own}
 
 
 def _reads_no_value(trial: Trial) -> bool:

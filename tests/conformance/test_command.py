@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import xpoptim as xo
+from xpoptim import _host
 from xpoptim._cli import main
 from xpoptim._ir.trace import UntraceableError
 from xpoptim.conformance import _subjects
@@ -151,7 +152,7 @@ def raising(error):
     ("backend", "place", "broken", "message"),
     [
         ("numpy", "cpu.machine.compile_graph", raising(RuntimeError("bad IR")), "raised Runtime"),
-        ("numpy", "cpu.Kernel", raising(UntraceableError("a failed probe")), "eager: a failed"),
+        ("numpy", "cpu.machine.compile_graph", raising(UntraceableError("probe")), "eager: probe"),
         ("torch", "cpu.missing_compiler", lambda: "no LLVM", "but is eager: no LLVM"),
         ("jax", "jax.Program", raising(UntraceableError("no XLA")), "but is eager: no XLA"),
     ],
@@ -168,6 +169,18 @@ def test_a_path_that_should_have_run_and_did_not_fails(
     assert message in compiled["message"]
     if backend == "jax":  # which, unlike a kernel, should have taken the matrix too
         assert compiled["parameter"] == "weight"
+
+
+@pytest.mark.parametrize(
+    ("fuse", "has_kernel", "cell"),
+    [("1", True, "FAIL"), ("1", False, r"part [\de-]+"), ("foreach", True, r"[\de-]+")],
+)
+def test_foreach_stands_for_a_kernel_only_if_asked(fuse, has_kernel, cell, capsys, monkeypatch):
+    monkeypatch.setenv("XPOPTIM_FUSE", fuse)
+    monkeypatch.setattr(_host, "has_gpu_kernel", lambda param: has_kernel)
+    monkeypatch.setattr(_host, "routes", lambda *arguments: {"bias": ("foreach", "its fallback")})
+    assert main([*QUICK, "--optimizer", "SGD", "--path", "fused"]) == (cell == "FAIL")
+    assert re.search(rf"(?m)^SGD +{cell}$", capsys.readouterr().out)
 
 
 def test_a_path_that_only_some_parameters_take_says_so(tmp_path, capsys, monkeypatch):
