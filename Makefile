@@ -28,10 +28,12 @@ check-install: .venv/ready  ## every way to install, in clean environments outsi
 
 bench: .venv/ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
-	$(if $(SUITES),,$(BIN)/python -m benchmarks.foreach)
+	$(if $(SUITES),,for part in foreach traffic launch; do $(BIN)/python -m benchmarks.$$part || exit; done)
 
 gpu:  ## conformance and the benchmark on a CUDA GPU, with the libraries that $(PYTHON) has
-	$(PYTHON) -m benchmarks.gpu
+	rm -rf build/gpu && mkdir -p build/gpu
+	cp -r src/xpoptim build/gpu && cp -r adapters conformance build/gpu/xpoptim
+	PYTHONPATH=build/gpu:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 record:  ## record conformance/recordings again from the real frameworks
 	$(PYTHON) conformance/recorders $(ARGS)

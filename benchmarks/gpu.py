@@ -1,17 +1,18 @@
-"""On a CUDA GPU: run conformance on CuPy, torch and JAX, then time AdamW against torch's fused one.
+"""On a CUDA GPU: run conformance on CuPy, torch and JAX, capture a step, and time some rules.
 
 It uses whichever of the three libraries can reach a GPU, and says which cannot.
 """
 
 import argparse
 import math
+import os
 import subprocess
 import sys
+from unittest import mock
 
 from benchmarks.timing import Contender, race
 from benchmarks.workloads import gpt
 
-GOAL = 1.25
 PROBES = {
     "cupy": "import cupy; cupy.zeros(1)",
     "torch:cuda": "import torch; torch.zeros(1, device='cuda')",
@@ -26,9 +27,38 @@ def obstacle(backend):
 
 
 def conforms(backend):
-    # One process at a time, since each would reserve memory on the device.
-    command = [sys.executable, "-m", "xpoptim", "conformance", "--backend", backend, "--jobs", "1"]
-    return subprocess.run(command).returncode == 0
+    return succeeds("xpoptim", "conformance", "--backend", backend, "--path", "fused", "jit")
+
+
+def succeeds(*command):
+    return subprocess.run([sys.executable, "-m", *command]).returncode == 0
+
+
+def finished(contender, device):
+    import torch
+
+    wait = torch.get_device_module(device).synchronize  # for the whole device, CuPy's work too
+    return Contender(lambda data: (contender.run(data), wait()), wait)
+
+
+def against_foreach(shapes, device, rounds=15):
+    """Time rules for which torch has no fused kernel against their batched form."""
+    import torch
+
+    from benchmarks.foreach import model, show, stepping
+    from xpoptim.adapters import torch as optim
+
+    def batched(optimizer):
+        return Contender(
+            mock.patch.dict(os.environ, XPOPTIM_FUSE="foreach")(stepping(optimizer).run)
+        )
+
+    params = model(shapes, device)
+    for name in ("NAdam", "Lion", "LAMB"):
+        kind, own = getattr(optim, name), getattr(torch.optim, name, None)
+        peer = batched(kind(params)) if own is None else stepping(own(params, foreach=True))
+        both = {f"{name} by foreach": peer, f"adapters.torch.{name}": stepping(kind(params))}
+        show(race({label: finished(x, device) for label, x in both.items()}, rounds))
 
 
 def benchmark(shapes, device, cupy=None, rounds=15):
@@ -46,13 +76,8 @@ def benchmark(shapes, device, cupy=None, rounds=15):
     if cupy is not None:
         arrays = ([cupy.from_dlpack(x) for x in tensors] for tensors in (params, grads))
         contenders["xo.AdamW on CuPy"] = core(*arrays)
-    wait = torch.get_device_module(device).synchronize  # for the whole device, CuPy's work too
-
-    def finished(contender):
-        return Contender(lambda data: (contender.run(data), wait()), wait)
-
     print(f"{sum(map(math.prod, shapes)):,} float32 parameters in {len(shapes)} tensors")
-    show(race({name: finished(contender) for name, contender in contenders.items()}, rounds))
+    show(race({name: finished(x, device) for name, x in contenders.items()}, rounds))
 
 
 def main(argv=None):
@@ -75,9 +100,13 @@ def main(argv=None):
     if "torch:cuda" in usable:
         import torch
 
+        verdicts["capture"] = "passed" if succeeds("benchmarks.capture") else "FAILED"
+        print(f"a CUDA graph and GradScaler: {verdicts['capture']}")
         cupy = __import__("cupy") if "cupy" in usable else None
-        print(f"\n{torch.cuda.get_device_name()}; the goal on CuPy is {GOAL}×")
-        benchmark(gpt(width=2048, layers=layers), "cuda", cupy)
+        print(f"\n{torch.cuda.get_device_name()}; the goals are 1.05× fused and 0.5× foreach")
+        for shapes in (gpt2 := gpt(width=768, layers=12), gpt(width=2048, layers=layers)):
+            benchmark(shapes, "cuda", cupy)
+        against_foreach(gpt2, "cuda")
     else:
         print("benchmark: not run (its peer is torch's fused CUDA AdamW)")
     return int("FAILED" in verdicts.values())

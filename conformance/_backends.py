@@ -149,14 +149,9 @@ class _Jax(Library):
     def get(self, x: Array) -> Values:
         return np.array(x)
 
-    @contextmanager
-    def using(self, dtype: str) -> Iterator[None]:
-        # By default, an accelerator multiplies float32 matrices with 10 bits.
-        with (
-            self._jax.enable_x64(dtype == "float64"),
-            self._jax.default_matmul_precision("highest"),
-        ):
-            yield
+    def using(self, dtype: str) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = self._jax.enable_x64(dtype == "float64")
+        return context
 
     def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:
         self._jax.eval_shape(function, *inputs)
@@ -164,7 +159,7 @@ class _Jax(Library):
 
 class _CuPy(Library):
     paths = ("eager", "fused")
-    dtypes = ("float64", "float32", "float16")
+    dtypes = DTYPES
 
     def put(self, values: Values) -> Array:
         return self.module.array(values)

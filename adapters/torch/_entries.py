@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from xpoptim._backends import backend_of, moved, spec_of
 from xpoptim._host import slots_of
@@ -35,7 +36,12 @@ class Member(NamedTuple):
 def as_real(x: Any) -> Any:
     """View a complex tensor as pairs of reals, which is how torch's optimizers treat it."""
     is_complex = isinstance(x, Tensor) and x.is_complex()
-    return torch.view_as_real(x.detach().resolve_conj()) if is_complex else x
+    return torch.view_as_real((x.detach() if x.is_leaf else x).resolve_conj()) if is_complex else x
+
+
+def has_no_values(x: Any) -> bool:
+    """Tell whether `x` is a meta tensor, or one of `FakeTensorMode`."""
+    return isinstance(x, FakeTensor) or (isinstance(x, Tensor) and x.is_meta)
 
 
 def key_of(slot: str) -> str:
@@ -92,7 +98,9 @@ def record_of(
     slot_of = {key_of(slot): slot for slot in wanted.slots}
     held = {slot_of.get(k, k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
     started = not held.keys().isdisjoint(wanted.slots)
-    if counted and "step" in entry:
+    if counted and has_no_values(entry.get("step")):
+        count = 1
+    elif counted and "step" in entry:
         count = as_count(entry["step"], f"the 'step' of {parameter(name)}")
     elif not started or isinstance(rule, SGD) or (isinstance(rule, Muon) and not rule.debias):
         count = int(started)  # all that these two need to know

@@ -11,6 +11,8 @@ def lamb(
     weight_decay: Scalar = 0,
     *,
     maximize: bool = False,
+    capturable: bool = False,
+    fused: bool | None = None,
 ) -> LAMB:
     return forwarded(LAMB, locals())
 
@@ -24,6 +26,8 @@ def lars(
     nesterov: bool = False,
     *,
     maximize: bool = False,
+    capturable: bool = False,
+    fused: bool | None = None,
 ) -> LARS:
     return forwarded(LARS, locals())
 
@@ -39,6 +43,8 @@ def ftrl(
     weight_decay: Scalar = 0,
     *,
     maximize: bool = False,
+    capturable: bool = False,
+    fused: bool | None = None,
 ) -> FTRL:
     return forwarded(FTRL, locals())
 
@@ -49,5 +55,7 @@ def lion(
     weight_decay: Scalar = 1e-3,
     *,
     maximize: bool = False,
+    capturable: bool = False,
+    fused: bool | None = None,
 ) -> Lion:
     return forwarded(Lion, locals())

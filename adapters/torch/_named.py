@@ -11,11 +11,6 @@ from xpoptim._rule import Rule
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._optimizer import ByGroup, Group, names_in, unboxed
 
-_UNSUPPORTED = {
-    "capturable": "steps are counted on the host",
-    "differentiable": "use the pure `step` of the optimizer from xo.like.torch",
-}
-
 
 class Named(FromDialect, ByGroup):
     """A subclass names its dialect function, and gets that function's arguments after `params`."""
@@ -53,10 +48,9 @@ class Named(FromDialect, ByGroup):
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> Rule:
         name = type(self).__name__
-        for option, reason in _UNSUPPORTED.items():
-            if group.get(option):
-                raise ValueError(f"{name}: {option}=True is not supported: {reason}")
-        arguments = {key: unboxed(group[key]) for key in self._dialect.signature.parameters}
+        arguments = {
+            key: unboxed(group[key]) for key in self._dialect.signature.parameters if key in group
+        }
         for key, value in arguments.items():
             if callable(value) or (type(value) is tuple and any(map(callable, value))):
                 raise TypeError(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.optim.optimizer import (
     ParamsT,
     StateDict,
@@ -19,7 +20,7 @@ from torch.optim.optimizer import (
 from xpoptim._backends import backend_of
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
-from xpoptim._host import Storage, bind
+from xpoptim._host import LossScale, RuleStepper, Stepper, Storage, bind, has_gpu_kernel
 from xpoptim._lists import pick
 from xpoptim._messages import parameter
 from xpoptim._optimizer import Optimizer
@@ -86,8 +87,11 @@ class Base(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        untraced(self._update)
+        self._dispatch()
         return loss
+
+    def _dispatch(self) -> None:
+        untraced(self._update)
 
     def state_dict(self) -> StateDict:
         for group in self.param_groups:  # `torch.load` refuses other libraries' numbers by default
@@ -203,10 +207,43 @@ class ByGroup(Base):
     _lineup: Sequence[Any] = ()
     _rules: Sequence[Rule | None] = ()
     _view: StateView | None = None
+    _scheduled = False  # whether the groups show the values of schedules
 
     def __init__(self, params: ParamsT, defaults: Group, storage: Storage) -> None:
         self._storage = storage._replace(state_dtype=storage.chosen(TORCH, "float32"))
         super().__init__(params, defaults)
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def _register(self) -> None:
+        from xpoptim.adapters.torch import _compiled  # torch has loaded its compiler by now
+
+        self._handle = id(self)
+        _compiled.OPTIMIZERS[self._handle] = self
+
+    def _dispatch(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            from xpoptim.adapters.torch import _compiled
+
+            if _compiled.needs_one_graph() and not self.defaults.get("differentiable"):
+                return _compiled.step(self)
+        return untraced(self._update)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Ask `GradScaler` for `grad_scale` and `found_inf`, where a kernel can act on them.
+
+        As in torch, the user opts in: gradients then stay scaled, and Lightning will not clip them.
+        """
+        if not any(group.get("fused") or group.get("capturable") for group in self.param_groups):
+            return False
+        params = [param for group in self.param_groups for param in group["params"]]
+        if self._scheduled or len({x.device for x in params}) != 1 or TORCH.any_sharded(params):
+            return False
+        return has_gpu_kernel(params[0]) and not self.defaults.get("differentiable")
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> Rule | None:
         """Return the rule for a group's present values, or None if it is frozen."""
@@ -238,7 +275,7 @@ class ByGroup(Base):
         entries = {m.param: admitted(m, saved[m.param], *options) for m in members}
         return {param: entry for param, entry in entries.items() if entry}
 
-    def _open(self, groups: list[Group], needed: Iterable[bool]) -> StateView:
+    def _open(self, groups: list[Group], needed: Iterable[bool], device: Any = None) -> StateView:
         """Return a view of the state, with new entries for the parameters that are `needed`."""
         members = self._members(groups)
         names, params, rules = zip(*members, strict=True) if members else ((), (), ())
@@ -246,23 +283,31 @@ class ByGroup(Base):
         stepper = bind(
             self._source, names, params, rules=rules, storage=self._storage, aliases=aliases
         )
-        return StateView(stepper, members, self.state, needed, self._counted)
+        return StateView(stepper, members, self.state, needed, self._counted, device)
 
-    def _update(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-            raise ValueError("a CUDA graph cannot capture this step: it counts steps on the host")
-        view, grads = self._prepare()
-        params, arrays = self._params, view.arrays
+    def _update(self, params: Any = None, grads: Any = None) -> None:
+        """Step the groups' parameters, or the tensors that stand for them in a compiled graph."""
+        found_inf = getattr(self, "found_inf", None)
+        view, grads = self._prepare(grads, found_inf)
+        params, arrays, stepper = params or self._params, view.arrays, view.stepper
         if view.is_complex:
             params, grads, arrays = (list(map(as_real, x)) for x in (params, grads, arrays))
         if (calls := self._calls()) is not None:
             view.step.fill_(calls)
-        view.stepper.step(params, grads, arrays, "inplace", lambda *_: self._finish(view))
+        if self.defaults.get("differentiable"):
+            _step_differentiably(stepper, params, grads, arrays)
+            self._finish(view)
+            return
+        assert isinstance(stepper, RuleStepper)
+        scaler = (
+            None if found_inf is None else LossScale(getattr(self, "grad_scale", None), found_inf)
+        )
+        stepper.step(params, grads, arrays, "inplace", lambda *_: self._finish(view), scaler)
 
     def _finish(self, view: StateView) -> None:
         view.publish(self.state)
 
-    def _prepare(self) -> tuple[StateView, list[Tensor]]:
+    def _prepare(self, grads: Any, found_inf: Any) -> tuple[StateView, list[Tensor]]:
         """Catch up with whatever has changed, and return the state and the gradients."""
         groups, view = self.param_groups, self._view
         lineup: list[Any] = []
@@ -285,17 +330,51 @@ class ByGroup(Base):
             # A list of betas can change without being replaced, so it is read on every step.
             volatile = any(type(group.get(k)) is list for group in groups for k in self.defaults)
             self._rules, self._values = rules, (None,) if volatile else values
+            capturable = (group["params"] for group in groups if group.get("capturable"))
+            first = next(
+                chain(*capturable, (x for x in self._params[:1] if isinstance(x, FakeTensor))), None
+            )
+            self._device = None if first is None else first.device
 
-        grads = list(map(_GRAD, self._params))
-        if view is not None and not view.reopen(self.state):
+        grads = list(map(_GRAD, self._params)) if grads is None else grads
+        device = self._device if found_inf is None else found_inf.device
+        if view is not None and not (device in (None, view.device) and view.reopen(self.state)):
             view = None
+        is_captured = bool(self._params) and TORCH.is_capturing(self._params[0])
+        if is_captured and (device is None or self._scheduled):
+            raise ValueError(
+                "a CUDA graph would freeze this step, which is counted on the host: pass "
+                "capturable=True, and drive a tensor lr with a scheduler in place of a schedule"
+            )
         if view is None or not view.covers_all:
             present = [grad is not None for grad in grads]
             if view is None or not all(compress(view.covered, present)):
+                if is_captured:
+                    raise ValueError(
+                        "take one step, which makes the state, before a CUDA graph captures one"
+                    )
                 # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
                 needed = present if view is None else map(or_, present, view.covered)
-                self._view = view = self._open(groups, needed)
+                self._view = view = self._open(groups, needed, device)
         return view, grads
+
+
+def _step_differentiably(stepper: Stepper, params: Any, grads: Any, arrays: Any) -> None:
+    """Take a pure step on copies, which autograd may keep, and record the writes."""
+    olds, size = [*params, *arrays], len(params)
+    with torch.enable_grad():
+        copies = [x.clone() for x in olds]
+        stepped = chain(*stepper.step(copies[:size], grads, copies[size:], "pure"))
+        writes = [
+            (x, new) for x, copy, new in zip(olds, copies, stepped, strict=True) if new is not copy
+        ]
+        if any(x.is_leaf and x.requires_grad for x, _ in writes):
+            raise ValueError(
+                "with differentiable=True, a step cannot overwrite a leaf that requires grad: "
+                "give the optimizer a clone of it"
+            )
+        for x, new in writes:
+            x.copy_(new)
 
 
 def _keys(rules: Sequence[Rule | None]) -> list[Any]:

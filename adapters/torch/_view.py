@@ -1,17 +1,17 @@
 """torch's state seen as a stepper's list, at a cost per step that involves no tensor operation."""
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from itertools import count
+from itertools import count, repeat
 from operator import is_, itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from xpoptim._host import Stepper, record_for
 from xpoptim._lists import picker
 from xpoptim._state import LARGEST, Record, count_positions, pack
+from xpoptim._typing import State
 from xpoptim.adapters.torch._entries import (
     EXACT_IN_FLOAT32,
     RESIDUAL,
@@ -24,6 +24,52 @@ from xpoptim.adapters.torch._entries import (
     record_of,
 )
 
+_COUNTERS = ("step", "counts")
+
+
+class _HostCounts:
+    """The stepper's counters, and the entries' "step": each a window on one vector of floats."""
+
+    def __init__(self, state: State, shown: Any) -> None:
+        self._counts, self._shown = state["counts"], shown
+        self.counters = [torch.from_numpy(state[key]) for key in _COUNTERS]
+
+    def window(self, position: int) -> Tensor:
+        return torch.from_numpy(self._shown[position, ...])
+
+    def remember(self, steps: list[Tensor]) -> None:
+        self._addresses = list(map(Tensor.data_ptr, steps))
+
+    def show(self) -> None:
+        self._shown[:] = self._counts
+        self._bytes = self._shown.tobytes()
+
+    def is_current(self, steps: list[Tensor]) -> bool:
+        in_place = list(map(Tensor.data_ptr, steps)) == self._addresses
+        return in_place and self._shown.tobytes() == self._bytes
+
+
+class _DeviceCounts:
+    """The same without reading a value, so that a CUDA graph can capture all of it."""
+
+    def __init__(self, state: State, shown: Any, device: torch.device) -> None:
+        with torch.inference_mode(False):  # later steps may be outside it
+            self._shown = torch.tensor(shown, device=device)
+            self.counters = [torch.tensor(state[key], device=device) for key in _COUNTERS]
+
+    def window(self, position: int) -> Tensor:
+        return self._shown[position]
+
+    def remember(self, steps: list[Tensor]) -> None:
+        self._storage = self._shown.untyped_storage()
+
+    def show(self) -> None:
+        self._shown.copy_(self.counters[1])
+
+    def is_current(self, steps: list[Tensor]) -> bool:
+        self.counters[1].copy_(self._shown)  # so that a replay, too, sees a "step" that was reset
+        return all(map(is_, map(Tensor.untyped_storage, steps), repeat(self._storage)))
+
 
 class StateView:
     """Lends the tensors of `optimizer.state` to a stepper, until someone edits that state.
@@ -34,6 +80,7 @@ class StateView:
     Args:
         needed: For each member, whether it must have a state, if it has none yet.
         counted: Whether entries have a "step". In torch's SGD and Muon they do not.
+        device: Where to keep the counts, so that a step reads none. The default is the host.
 
     Attributes:
         covered: For each member, whether it can be stepped without another view.
@@ -48,6 +95,7 @@ class StateView:
         entries: Mapping[Tensor, Entry],
         needed: Iterable[bool],
         counted: bool,
+        device: torch.device | None = None,
     ) -> None:
         self.stepper, self._counted = stepper, counted
         self.is_complex = any(member.param.is_complex() for member in members)
@@ -66,13 +114,18 @@ class StateView:
         self.covers_all = all(self.covered)
 
         largest = max((record.updates for record in records.values()), default=0)
-        state = pack(largest, records, [member.param for member in members[:1]])
-        self.arrays: Sequence[Any] = stepper.borrow(state)
-        self._counters = [state["step"], state["counts"]]
-        self.step, self._counts = state["step"], np.asarray(state["counts"])
+        state = pack(largest, records)
         # With room for one more step. Past float32's range, `reopen` asks for a wider view.
-        self._shown = self._counts.astype(count_dtype(largest + 1))
-        self._headroom = EXACT_IN_FLOAT32 - largest if self._shown.itemsize == 4 else LARGEST
+        shown = state["counts"].astype(count_dtype(largest + 1))
+        self._headroom = EXACT_IN_FLOAT32 - largest if shown.itemsize == 4 else LARGEST
+        self.counts = (
+            _HostCounts(state, shown) if device is None else _DeviceCounts(state, shown, device)
+        )
+        self._counters = self.counts.counters
+        self.step, self.device = self._counters[0], device
+        self.arrays: Sequence[Any] = stepper.borrow(
+            state | dict(zip(_COUNTERS, self._counters, strict=True))
+        )
 
     def reopen(self, entries: Mapping[Tensor, Entry]) -> bool:
         """Borrow the tensors again, or return False if `entries` are not as `publish` left them."""
@@ -89,35 +142,30 @@ class StateView:
         self.arrays = self._pick_arrays(values)
         if not self._counted:  # torch's SGD starts again from a buffer that is set to None
             return not any(x is None for x in self.arrays)
-        return (
-            same(values[2 : 2 + len(self._steps)], self._steps)
-            and list(map(Tensor.data_ptr, self._steps)) == self._addresses
-            and self._shown.tobytes() == self._shown_bytes
-        )
+        steps = self._steps
+        return same(values[2 : 2 + len(steps)], steps) and self.counts.is_current(steps)
 
     def publish(self, entries: MutableMapping[Tensor, Entry]) -> None:
         """Bring `entries` up to date with the stepper's state, and let go of their tensors."""
         if self._unpublished is not None:
             self._install(self._unpublished, entries)
         self._unpublished, self.arrays = None, ()
-        self._shown[:] = self._counts
-        self._shown_bytes = self._shown.tobytes()
+        self.counts.show()
         self._headroom -= 1
 
     def _install(
         self, new: dict[str, tuple[Tensor, Entry]], entries: MutableMapping[Tensor, Entry]
     ) -> None:
-        # Each "step" is a window on one vector, so that one assignment updates them all.
         positions = count_positions(new if self._counted else ())
-        steps = {name: torch.from_numpy(self._shown[i, ...]) for name, i in positions.items()}
+        steps = {name: self.counts.window(i) for name, i in positions.items()}
         for name, (param, added) in new.items():
             # New tensor objects, which lie side by side and not among their data. Every step reads
             # them all, and on 1,000 small parameters the scattered ones cost a tenth of its time.
-            added = {key: x.data for key, x in added.items()}
+            added = {key: x if x.requires_grad else x.data for key, x in added.items()}
             if entry := ({"step": steps[name]} if steps else {}) | added:
                 entries.setdefault(param, {}).update(entry)
         self._steps = [steps[name] for name in new if steps]
-        self._addresses = list(map(Tensor.data_ptr, self._steps))
+        self.counts.remember(self._steps)
 
         # The tensors are read a key at a time, from all the entries that have it.
         self._owners = list(entries)

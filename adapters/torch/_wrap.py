@@ -16,7 +16,7 @@ from xpoptim._rule import PerArray, Rule
 from xpoptim._state import GROW, Record, unpack
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _keys as keys
-from xpoptim.adapters.torch._entries import Entry, as_real, copied, entry_of
+from xpoptim.adapters.torch._entries import Entry, as_real, copied, entry_of, has_no_values
 from xpoptim.adapters.torch._optimizer import Base, ByGroup, Group, names_in
 from xpoptim.adapters.torch._view import StateView
 
@@ -144,11 +144,11 @@ class Wrapped(ByGroup):
             rule = self._base(group, names)
             group.update({} if rule is None else keys.scheduled(rule, group, calls), step=calls)
 
-    def _update(self) -> None:
+    def _update(self, params: Any = None, grads: Any = None) -> None:
         if not self.state and self._is_priming():
             self._prime()
         else:
-            super()._update()
+            super()._update(params, grads)
 
     def _finish(self, view: StateView) -> None:
         super()._finish(view)
@@ -162,7 +162,7 @@ class Wrapped(ByGroup):
         return (
             all(rate is not None and rate == 0 for rate in rates)
             and bool(grads)
-            and not any(grad.is_meta or grad.is_sparse or grad.any() for grad in grads)
+            and not any(has_no_values(grad) or grad.is_sparse or grad.any() for grad in grads)
         )
 
     def _prime(self) -> None:

@@ -37,13 +37,12 @@ def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     """
     tree = flatten(grads)
     limit = _MAX_NORM.read(max_norm)
-    if (found := _measured(tree.leaves, limit)) is None:
+    found = _measured(tree.leaves, limit)
+    if (products := found and found.kernels.scaled(found.arrays, found.factor)) is None:
         clipped, norm = _clipped(tree.names, tree.leaves, limit, widen=False)
         return tree.rebuild(clipped), norm
-    scaled = iter(found.kernels.scaled(found.arrays, found.factor))
-    norm = found.kernels.backend.from_host(
-        np.array(found.norm, found.kernels.working), found.arrays[0]
-    )
+    assert found is not None
+    scaled, norm = iter(products), found.kernels.as_array(found.norm, found.arrays[0])
     return tree.rebuild([leaf if leaf is None else next(scaled) for leaf in tree.leaves]), norm
 
 
@@ -55,6 +54,9 @@ def all_finite(grads: Tree) -> Array:
     False
     """
     tree = flatten(grads)
+    arrays = [leaf for leaf in tree.leaves if leaf is not None]
+    if (kernels := norms_for(arrays)) and (verdict := kernels.all_finite(arrays)) is not None:
+        return verdict
     backend, found = _present(tree.names, tree.leaves)
     arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
     if not arrays:
@@ -97,9 +99,13 @@ class Clipped(PerArray):
         return [Clip(self._clip, range(len(names)), last=not inner), *inner]
 
     def _clip(
-        self, names: Sequence[str], grads: list[Any], step: Array, last: bool
-    ) -> tuple[list[Any], float | None]:
+        self, names: Sequence[str], grads: list[Any], step: Array, last: bool, loss_scale: Array
+    ) -> tuple[list[Any], Any]:
         limit = self._limit(step)
+        is_read = type(limit) is float and type(self.max_norm) not in (int, float)
+        if is_read and require_array(step, "the step").is_capturing(step):
+            raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
+        limit = limit if loss_scale is None else limit * loss_scale
         if last and (found := _measured(grads, limit)) is not None:
             return grads, found.factor
         return _clipped(names, grads, limit, widen=True)[0], None
@@ -156,18 +162,29 @@ def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict
 class _Measured(NamedTuple):
     kernels: Norms
     arrays: list[Array]
-    norm: float
-    factor: float
+    norm: Any
+    factor: Any
 
 
 def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
-    """Take the norm with a kernel, if one can take every gradient and the norm is finite."""
+    """Take the norm with a kernel, if one can take every gradient."""
     arrays = [leaf for leaf in leaves if leaf is not None]
-    kernels = norms_for(arrays) if type(limit) is float else None
-    norm = None if kernels is None else kernels.norm(arrays)
-    if kernels is None or norm is None or not math.isfinite(norm):
+    if (kernels := norms_for(arrays)) is None:
         return None
-    return _Measured(kernels, arrays, norm, 1.0 if norm <= limit else limit / norm)
+    if type(limit) is not float and (
+        kernels.gpu is None or kernels.backend.obstacle([limit], False)
+    ):
+        return None
+    if (norm := kernels.norm(arrays)) is None:
+        return None
+    if type(norm) is float:
+        factor = 1.0 if norm <= limit else limit / norm
+        return _Measured(kernels, arrays, norm, factor) if math.isfinite(norm) else None
+    xp = EagerNamespace(kernels.backend, norm, "float64")
+    with xp.backend.on_device(norm):
+        return _Measured(
+            kernels, arrays, norm, xp.array(clip_factor(xp, xp.wrap(norm), xp.number(limit)))
+        )
 
 
 def _clipped(

@@ -12,12 +12,13 @@ from xpoptim._messages import parameter, some, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
 from xpoptim._state import USUAL, Record, Schema, Storage, completed, pack, schema, unpack
-from xpoptim._stepper import Arrays, RuleStepper, StateKey, Stepper, Then
+from xpoptim._stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
+from xpoptim._targets import cuda
 from xpoptim._targets.job import Mode
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
 
-__all__ = ["Mode", "Stepper", "Storage", "is_per_array"]
+__all__ = ["LossScale", "Mode", "RuleStepper", "Stepper", "Storage", "is_per_array"]
 
 
 def require_optimizer(opt: Any) -> Optimizer:
@@ -74,6 +75,11 @@ def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, Rule] | N
 def slots_of(rule: Rule, name: str, param: Array, step: int = 0) -> Schema:
     """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
     return schema(rule._template.at(step), name, param)
+
+
+def has_gpu_kernel(param: Array) -> bool:
+    """Tell whether a kernel can run beside `param`, and read its scalars and its count there."""
+    return cuda.missing(require_array(param, "a parameter"), param) is None
 
 
 def why_untraceable(rule: Rule, name: str, param: Array) -> str | None:

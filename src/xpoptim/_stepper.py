@@ -30,14 +30,26 @@ class Clip(NamedTuple):
     """A norm that some parameters' gradients share.
 
     Attributes:
-        apply: Takes their names and gradients, the step, and `last`. It returns the gradients, and
-            a factor for them if it may leave that to the rules.
+        apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
+            gradients, and a factor for them if it may leave that to the rules.
         last: Whether no other clip follows for any of them.
     """
 
-    apply: Callable[[Sequence[str], list[Any], Array, bool], tuple[list[Any], float | None]]
+    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any]]
     positions: Sequence[int]
     last: bool
+
+
+class LossScale(NamedTuple):
+    """What a loss scaler has found, as 0-d arrays on the device of the counts.
+
+    Attributes:
+        scale: What the gradients are too large by, or None.
+        found_inf: Where it is not 0, the step changes nothing and is not counted.
+    """
+
+    scale: Array
+    found_inf: Array
 
 
 class Stepper:
@@ -209,9 +221,17 @@ class RuleStepper(Stepper):
         return self._layout.filled(arrays)
 
     def step(
-        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode, then: Then = None
+        self,
+        params: Arrays,
+        grads: Arrays,
+        arrays: Arrays,
+        mode: Mode,
+        then: Then = None,
+        scaler: LossScale | None = None,
     ) -> tuple[Arrays, Arrays]:
-        job, selection = self._job(params, grads, arrays, mode)
+        job, selection = self._job(params, grads, arrays, mode, scaler)
+        if selection.is_captured(job):
+            self._refuse_to_freeze(job)
         commits = selection.prepare(job) or self._plan.prepare(job)
         held = _signals.hold() if mode == "inplace" else None
         try:
@@ -225,6 +245,19 @@ class RuleStepper(Stepper):
         finally:
             if held is not None:
                 _signals.release(*held)
+
+    def _refuse_to_freeze(self, job: Job) -> None:
+        """Raise if the replays of a CUDA graph would not be further steps."""
+        if require_array(job.counters[1], "the counts").host_view(job.counters[1]) is not None:
+            raise ValueError(
+                "a CUDA graph would freeze the count of steps, which is on the host: pass "
+                "capturable=True, or move state['step'] and state['counts'] to the device"
+            )
+        if any(map(Template.follows_the_host, self._templates, job.formulas)):
+            raise ValueError(
+                "a CUDA graph would freeze a hyperparameter that is read on the host: give a "
+                "number, an array on the device, or a schedule that computes there"
+            )
 
     def _results(self, job: Job) -> tuple[Arrays, Arrays]:
         new, size = list(map(job.results.get, range(len(job.arrays)), job.arrays)), len(self.names)
@@ -242,12 +275,24 @@ class RuleStepper(Stepper):
         return {leaf.name: (route.path, route.reason) for route, leaves in taken for leaf in leaves}
 
     def _job(
-        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
+        self,
+        params: Arrays,
+        grads: Arrays,
+        arrays: Arrays,
+        mode: Mode,
+        scaler: LossScale | None = None,
     ) -> tuple[Job, _engine.Selection]:
         plan, fuse = self._plan, os.environ.get("XPOPTIM_FUSE", "1")
         counters, size = [arrays[0], arrays[plan.counts]], len(params)
         formulas = [template.constant or template.at(arrays[0]) for template in self._templates]
         job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
+        if scaler is not None:
+            job.skip, factor = (
+                scaler.found_inf != 0,
+                None if scaler.scale is None else 1 / scaler.scale,
+            )
+            formulas[:] = [x if factor is None else x.scaled(factor) for x in formulas]
+            formulas[:] = [x.unless(scaler.found_inf) for x in formulas]
         # Usually the gradients are all there and as before, which one guard can tell.
         if not self._clips and (selection := plan.recall(job, self._last)):
             self._last = [selection]
@@ -258,7 +303,7 @@ class RuleStepper(Stepper):
             job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
             job.complete = job.choices == self._choices and all(x is not None for x in params)
         for clip, scaled in self._clips:
-            grads = _clipped(clip, scaled, self.names, grads, arrays[0], formulas)
+            grads = _clipped(clip, scaled, self.names, grads, arrays[0], formulas, scaler)
         job.arrays[size : 2 * size] = grads
         for i, grad in enumerate(() if is_dense or RowSparse not in map(type, grads) else grads):
             if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
@@ -302,11 +347,12 @@ def _clipped(
     grads: Arrays,
     step: Array,
     formulas: list[Formula],
+    scaler: LossScale | None,
 ) -> Arrays:
     """Return the gradients after one clip, or else put its factor into the `scaled` formulas."""
     is_part = len(clip.positions) < len(grads)
     some_names, some = (pick(x, clip.positions) if is_part else x for x in (names, grads))
-    new, factor = clip.apply(some_names, list(some), step, clip.last)
+    new, factor = clip.apply(some_names, list(some), step, clip.last, scaler and scaler.scale)
     if factor is not None:
         for choice in scaled:
             formulas[choice] = formulas[choice].scaled(factor)

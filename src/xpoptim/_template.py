@@ -87,6 +87,11 @@ class Template:
             return self.constant
         return self._formula(tuple([field.at(value, step) for field, value in self._scalars]))
 
+    def follows_the_host(self, formula: Formula) -> bool:
+        """Tell whether a scalar that can change has come out as a number, in a formula of this."""
+        pairs = zip(reversed(self._scalars), reversed(formula.scalars), strict=False)
+        return any(type(x) is float and type(given) not in (int, float) for (_, given), x in pairs)
+
     def _formula(self, scalars: tuple[Any, ...]) -> Formula:
         kinds = tuple(map(type, scalars))
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)

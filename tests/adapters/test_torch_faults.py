@@ -228,8 +228,6 @@ def test_a_bad_group_is_not_added(make):
         ("Adam", {"lr": float("nan")}, "lr"),
         ("Adam", {"lr": torch.ones(2)}, "0-d"),
         ("Adam", {"lr": xo.schedules.constant(0.1)}, "wrap"),
-        ("Adam", {"capturable": True}, "capturable"),
-        ("Adam", {"differentiable": True}, "pure"),
         ("Adam", {"state_dtype": torch.int8}, "state_dtype"),
         ("SGD", {"nesterov": True}, "nesterov"),
         ("Muon", {}, "only matrices"),

@@ -211,13 +211,13 @@ def test_operations_do_not_grow_with_the_tensors(name, dtype, monkeypatch):
     assert any("_foreach_" in operation for operation in few)
 
 
-def test_adamw_takes_ten_operations_whatever_the_shapes():
+def test_adamw_takes_nine_operations_whatever_the_shapes():
     shapes = tuple((n, n + 1) for n in range(1, 9))
-    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 10
+    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 9
 
 
-def test_adamw_holds_two_temporaries_of_one_batch(small_batches):
-    assert watched(xo.AdamW(), 12, shapes=((10,),)).peak == 2 * foreach.BATCH_ELEMENTS
+def test_adamw_holds_one_temporary_of_one_batch(small_batches):
+    assert watched(xo.AdamW(), 12, shapes=((10,),)).peak == foreach.BATCH_ELEMENTS
 
 
 def test_global_norm_is_batched():
@@ -247,3 +247,32 @@ def test_devices_and_dtypes_mix():
 def test_norms_span_the_range_even_without_float64(dtype, widest, monkeypatch, small_batches):
     monkeypatch.setattr(TORCH, "widest_float", lambda x: getattr(torch, widest))
     assert_norms_span_the_range(partial(on, "torch", dtype=dtype), host, dtype)
+
+
+def test_addresses_that_are_only_handles(monkeypatch):
+    """On a Mac's GPU, `data_ptr` is that of a small object, and so spans seem to overlap."""
+
+    def handles(arrays, real=TORCH.addresses):
+        if arrays[0].dtype == torch.int32:
+            return real(arrays)
+        return [(1 << 45) + 64 * i for i in range(len(arrays))]
+
+    opt, base = xo.SGD(0.5), torch.ones(900)
+    apart, overlapping = [base[:400], base[400:800]], [base[:401], base[400:800]]
+    runs = [(x, list(map(torch.ones_like, x)), opt.init(x)) for x in (apart, overlapping)]
+    monkeypatch.setattr(TORCH, "addresses", handles)
+    opt.step(*runs[0], inplace=True)
+    with pytest.raises(ValueError, match="share memory"):
+        opt.step(*runs[1], inplace=True)
+    assert base.tolist() == [0.5] * 800 + [1] * 100
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_addresses_beyond_2_to_the_63(count, monkeypatch, inplace):
+    def high(arrays):
+        return [x.data_ptr() | (0xFF << 56) * x.is_floating_point() for x in arrays]
+
+    opt, params = xo.SGD(0.5), [torch.ones(4) for _ in range(count)]
+    monkeypatch.setattr(TORCH, "addresses", high)
+    new = opt.step(params, [torch.ones(4)] * count, opt.init(params), inplace=inplace)[0]
+    assert torch.cat(new).tolist() == [0.5] * 4 * count

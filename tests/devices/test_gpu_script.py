@@ -1,8 +1,12 @@
 """What `make gpu` does around its measurements."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+
+from xpoptim.adapters import torch as optim
 
 
 @pytest.fixture
@@ -37,3 +41,17 @@ def test_benchmark_runs_on_the_cpu(gpu, capsys):
     assert header == "10 float32 parameters in 2 tensors"
     assert peer.endswith("1.00×")
     assert ours.startswith("xo.AdamW on torch")
+
+
+def test_the_race_against_foreach_runs_on_the_cpu(gpu, capsys):
+    gpu.against_foreach([(3, 2), (4,)], "cpu", rounds=2)
+    assert capsys.readouterr().out.count("adapters.torch.") == 3
+
+
+def test_the_batched_path_moves_little_more_than_torch_s(gpu):
+    from benchmarks.traffic import bytes_per_parameter
+
+    makers = (partial(torch.optim.AdamW, foreach=True), optim.AdamW)
+    theirs, ours = (bytes_per_parameter(make, torch.float32, [(8, 4), (3,)]) for make in makers)
+    assert theirs == 80
+    assert ours <= 88

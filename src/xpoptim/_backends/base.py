@@ -170,6 +170,10 @@ class Backend:
         """Return the address of each array. All must have a layout."""
         raise NotImplementedError
 
+    def comparable_addresses(self, arrays: Sequence[Array]) -> list[int]:
+        """Do the same more slowly, even where what passes for an address is only a handle."""
+        return self.addresses(arrays)
+
     def is_freed(self, x: Array) -> bool:
         """Tell whether the memory of a non-empty array has been taken from under it."""
         return False
@@ -205,6 +209,25 @@ class Backend:
     def threads(self) -> Threads:
         """Say how a CPU kernel should spread over cores without fighting this library."""
         return Threads(None, None)
+
+    # NVIDIA GPUs
+
+    def gpu(self, x: Array) -> int | str:
+        """Return the number of the NVIDIA GPU that `x` is on, or else say where it is."""
+        return f"there is no kernel for {self.name} arrays"
+
+    def stream(self, gpu: int) -> int:
+        """Return the handle of the stream on which the library now queues its work there."""
+        raise NotImplementedError
+
+    def is_capturing(self, x: Array) -> bool:
+        """Tell whether work on `x` goes into a CUDA graph, to be replayed without Python."""
+        return False
+
+    def scratch(self, size: int, like: Array) -> Array:
+        """Allocate a float64 vector beside `like`."""
+        with self.on_device(like):
+            return self.xp.empty(size, dtype=self.dtype("float64"), **self.at(like))
 
     # Computing
 
@@ -243,7 +266,12 @@ class Backend:
     def all_finite(self, arrays: Sequence[Array]) -> Array:
         """Return a 0-d boolean array beside the first of `arrays`."""
         xp = self.xp
-        return xp.all(xp.stack([self.beside(xp.all(xp.isfinite(x)), arrays[0]) for x in arrays]))
+        verdicts = []
+        for x in arrays:
+            with self.on_device(x):
+                verdicts.append(self.beside(xp.all(xp.isfinite(x)), arrays[0]))
+        with self.on_device(arrays[0]):
+            return xp.all(xp.stack(verdicts))
 
     def argument(self, x: Array) -> Array:
         """Return `x` as a rule should get it."""

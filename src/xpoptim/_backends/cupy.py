@@ -17,7 +17,22 @@ from xpoptim._typing import Array
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "device.id")
 
 
+def _clip(x: Array, min: Array = None, max: Array = None) -> Array:
+    x = x if min is None else cupy.maximum(x, min)
+    return x if max is None else cupy.minimum(x, max)
+
+
+def _where(condition: Array, x: Array, y: Array) -> Array:
+    return cupy.where(condition, x, y).astype(cupy.result_type(x, y), copy=False)  # for bfloat16
+
+
 class CuPy(WithNumPyDtypes):
+    def __init__(self) -> None:
+        super().__init__("CuPy", array_api_compat.cupy)
+        # array-api-compat's `clip` and `sign` write through a mask, which waits for the device.
+        self.overrides = {"clip": _clip, "sign": lambda x: _where(cupy.isnan(x), x, cupy.sign(x))}
+        self.overrides["where"] = _where
+
     def describe(self, x: Array) -> Hashable:
         return _FACTS(x)
 
@@ -49,6 +64,23 @@ class CuPy(WithNumPyDtypes):
         device: AbstractContextManager[Any] = cupy.cuda.Device(x.device.id)
         return device
 
+    def gpu(self, x: Array) -> int | str:
+        return (
+            "there is no kernel for ROCm devices" if cupy.cuda.runtime.is_hip else int(x.device.id)
+        )
+
+    def stream(self, gpu: int) -> int:
+        return int(cupy.cuda.get_current_stream(gpu).ptr)
+
+    def is_capturing(self, x: Array) -> bool:
+        return not cupy.cuda.runtime.is_hip and bool(
+            cupy.cuda.get_current_stream(x.device.id).is_capturing()
+        )
+
+    def empty_like(self, x: Array) -> Array:
+        with self.on_device(x):
+            return cupy.empty_like(x)
+
     def result(self, x: Array, others: Sequence[Array]) -> Array:
         return x.copy(order="K") if x.base is not None or any(x is y for y in others) else x
 
@@ -72,4 +104,4 @@ class CuPy(WithNumPyDtypes):
         return table
 
 
-CUPY = BACKEND = CuPy("CuPy", array_api_compat.cupy)
+CUPY = BACKEND = CuPy()

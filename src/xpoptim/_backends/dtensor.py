@@ -78,6 +78,11 @@ class Shards:
         self.sizes = [x.numel() for x in tensors]
         self._split = split_of(tensors[0])
 
+    def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
+        """Do as `combined` does to some columns of a NumPy array or a tensor."""
+        totals = [torch.as_tensor(table)[:, column] for column in columns]
+        torch._foreach_copy_(totals, self.combined(totals, ops))
+
     def combined(self, totals: Sequence[Array], ops: Sequence[str]) -> list[Array]:
         """Reduce each vector of `totals` over the parts, by "sum", "max" or "min".
 

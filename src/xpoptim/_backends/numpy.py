@@ -110,6 +110,9 @@ class NumPy(WithNumPyDtypes):
     def empty_like(self, x: Array) -> Array:
         return np.empty_like(x, subok=False)
 
+    def scratch(self, size: int, like: Array) -> Array:
+        return np.empty(size)
+
     def argument(self, x: Array) -> Array:
         view = np.asarray(x).view()  # a plain array, since np.matrix redefines `*`
         view.flags.writeable = False

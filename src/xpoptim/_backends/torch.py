@@ -147,7 +147,7 @@ class Torch(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         if _has_dtensor(arrays):
             return ("sharded",)
-        return ("rows", "cpu", "foreach") if arrays[0].is_cpu else ("rows", "foreach")
+        return ("rows", "cpu", "foreach") if arrays[0].is_cpu else ("rows", "cuda", "foreach")
 
     def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
         if is_recording():
@@ -179,6 +179,17 @@ class Torch(Backend):
         found = list(map(torch.Tensor.data_ptr, arrays))  # a DTensor's is 0
         return found if all(found) else list(map(torch.Tensor.data_ptr, _parts(arrays)))
 
+    def comparable_addresses(self, arrays: Sequence[Array]) -> list[int]:
+        """On a Mac's GPU, `data_ptr` is that of the buffer's object. Storages get made-up ones."""
+        made_up: dict[int, int] = {}
+        found = []
+        for x in _parts(arrays):
+            start = x.untyped_storage().data_ptr()
+            if x.device.type not in ("cpu", "cuda", "xpu"):
+                start = made_up.setdefault(start, (1 << 62) + (len(made_up) << 40))
+            found.append(start + x.storage_offset() * x.element_size())
+        return found
+
     def is_freed(self, x: Array) -> bool:
         x = _parts([x])[0]
         return not (x.is_meta or x._is_zerotensor()) and x.untyped_storage().nbytes() == 0
@@ -207,6 +218,20 @@ class Torch(Backend):
 
     def threads(self) -> Threads:
         return Threads(torch.get_num_threads(), _openmp())
+
+    def gpu(self, x: Array) -> int | str:
+        if x.is_cuda and torch.version.hip is None:
+            return int(x.get_device())
+        return f"there is no kernel for {'ROCm' if x.is_cuda else x.device.type} devices"
+
+    def stream(self, gpu: int) -> int:
+        return int(torch._C._cuda_getCurrentRawStream(gpu))  # as Inductor does, for speed
+
+    def is_capturing(self, x: Array) -> bool:
+        return bool(x.is_cuda and type(x) in _PLAIN and torch.cuda.is_current_stream_capturing())
+
+    def scratch(self, size: int, like: Array) -> Array:
+        return torch.empty(size, dtype=torch.float64, device=like.device)
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return x.to(dtype)

@@ -14,6 +14,9 @@ from xpoptim._state import LARGEST, as_count, ticked
 from xpoptim._targets.job import Commit, Job, Leaf
 from xpoptim._typing import Array
 
+_CAPTURED: list[Array] = []
+"""Masks that a CUDA graph reads, which may be replayed after its plan has been dropped."""
+
 
 class Counters:
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
@@ -32,6 +35,7 @@ class Counters:
                 raise ValueError(refusal)
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
         self._readable = job.counts_on_host
+        self._on_gpu: Array = None
         self._made: list[Any] = []
         self._on_host = job.counts_on_host and bool(foreign or not backend.queues)
         if foreign and not self._on_host:
@@ -54,6 +58,21 @@ class Counters:
 
     def _views(self, job: Job) -> list[Array]:
         return [b.host_view(x) for b, x in zip(self._backends, job.counters, strict=True)]
+
+    def _mask(self, like: Array) -> Array:
+        """Return which counts advance. A CUDA graph cannot capture its copy, so it is kept."""
+        backend = self._backends[1]
+        if isinstance(backend.gpu(like), str):
+            return backend.from_host(self._updated, like)
+        if self._on_gpu is None:
+            if backend.is_capturing(like):
+                raise ValueError(
+                    "take a step with the same parameters before a CUDA graph captures one"
+                )
+            self._on_gpu = backend.from_host(self._updated, like)
+        if backend.is_capturing(like):
+            _CAPTURED.append(self._on_gpu)
+        return self._on_gpu
 
     def check(self, job: Job) -> None:
         """Raise for a negative count in host memory, unless a step has just made these."""
@@ -79,9 +98,13 @@ class Counters:
             new = [holder.from_host(values, like) for holder, values, like in pairs]
         else:
             self.check(job)
-            updated = self._all or backend.from_host(self._updated, old[1])
-            new = list(backend.compiled(ticked)(old[0], old[1], updated))
-            job.counts = new[1]
+            updated = self._all or self._mask(old[1])
+            with backend.on_device(old[1]):
+                new = list(backend.compiled(ticked)(old[0], old[1], updated))
+            job.counts = new[1]  # even if they are not kept: a count of 0 would divide by zero
+            if job.skip is not None:
+                skip = backend.beside(job.skip, old[1])
+                new = [backend.xp.where(skip, *pair) for pair in zip(old, new, strict=True)]
 
         def commit() -> None:
             if self._mutable:

@@ -62,11 +62,11 @@ class Memory:
         self._pick_opaque = picker(self._opaque)
         backends = dict.fromkeys(chain.from_iterable(spans))
         tables = {b: joined([x.get(b, b"") for x in spans], 4) for b in backends}
-        self._readers = [(b.addresses, picker(table[:, 0].tolist())) for b, table in tables.items()]
+        self._readers = [(b, picker(table[:, 0].tolist())) for b, table in tables.items()]
         table = np.concatenate([np.zeros((0, 4), np.int64), *tables.values()]).T.copy()
         self._positions, self._writes, self._spans = table[0], table[1] != 0, table[2:]
         self._firsts, self._lasts = self._spans[:, :_FEW].tolist()
-        self._pack = struct.Struct(f"8x{len(self._positions)}q").pack
+        self._pack = struct.Struct(f"8x{len(self._positions)}Q").pack
         self._verified: tuple[list[int] | None, bytes] = (None, b"")
         job.places = np.zeros(len(job.arrays), np.int64)
         job.places[self._positions] = np.arange(1, 1 + len(self._positions))
@@ -78,8 +78,8 @@ class Memory:
             raise ValueError(self._refusal)
         if self._opaque and len(set(map(id, self._pick_opaque(arrays)))) < len(self._opaque):
             self._refuse_repeats(arrays)
-        for addresses, pick in self._readers:
-            found += addresses(pick(arrays))
+        for backend, pick in self._readers:
+            found += backend.addresses(pick(arrays))
         known, job.addresses = self._verified
         if found == known:
             return True
@@ -93,13 +93,14 @@ class Memory:
             starts = sorted(map(add, found, self._firsts))
             ends = sorted(map(add, found, self._lasts))
             meet = any(map(lt, starts[1:], ends))
-        doubtful = found and starts[0] < NEAR_NULL
+        doubtful = found and starts[0] < NEAR_NULL and min(found) < NEAR_NULL
         for position, address in zip(self._positions, found, strict=True) if doubtful else ():
             x = arrays[position]
             if address < NEAR_NULL and require_array(x, "an array").is_freed(x):
                 raise ValueError(f"the storage of {self._label(position)} has been freed")
         if self._inplace and meet:
-            self._refuse_overlaps(np.array(found), arrays)
+            sure = [x for b, pick in self._readers for x in b.comparable_addresses(pick(arrays))]
+            self._refuse_overlaps(np.array(sure, np.uint64).view(np.int64), arrays)
         if doubtful and 0 in found:
             return False
         self._verified = (found, job.addresses)
@@ -166,7 +167,7 @@ def _ghost(address: int, layout: Layout) -> Any:
     """Describe memory to NumPy, to ask about its geometry. It may be a device's: never read it."""
     interface = {
         "version": 3,
-        "data": (int(address), True),
+        "data": (int(address) % 2**64, True),
         "typestr": f"|V{layout.itemsize}",
         "shape": layout.shape,
         "strides": layout.strides,

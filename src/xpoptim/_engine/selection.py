@@ -89,6 +89,12 @@ class Selection:
             self._quick = guard(pick(job.arrays)), pick
         return alike
 
+    def is_captured(self, job: Job) -> bool:
+        for _, leaves in self.routes:
+            if leaves[0].backend.is_capturing(job.arrays[leaves[0].index]):
+                return True
+        return False
+
     def _uses_addresses(self) -> bool:
         return any(route.path in ("fused", "rows") for route, _ in self.routes)
 

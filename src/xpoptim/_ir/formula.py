@@ -33,7 +33,7 @@ class Formula(NamedTuple):
     lazy: bool = False
     is_pure: bool = False
 
-    def scaled(self, factor: float) -> "Formula":
+    def scaled(self, factor: Any) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""
 
         def fill(scalars: Iterator[Any]) -> Any:
@@ -44,7 +44,23 @@ class Formula(NamedTuple):
 
             return SimpleNamespace(slots=rule.slots, update=update)
 
-        return Formula(self.name, ("scaled", self.key), (factor, *self.scalars), fill, *self[4:])
+        key: Any = ("scaled", type(factor), self.key)
+        return Formula(self.name, key, (factor, *self.scalars), fill, *self[4:])
+
+    def unless(self, skip: Any) -> "Formula":
+        """Return the formula that changes nothing where a scalar is not 0, and needs no branch."""
+
+        def fill(scalars: Iterator[Any]) -> Any:
+            skips, rule = next(scalars), self.fill(scalars)
+
+            def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
+                change, new = _checked(self, rule.update(xp, param, grad, t, **old), old)
+                kept = {name: xp.where(skips != 0, old[name], x) for name, x in new.items()}
+                return xp.where(skips != 0, -0.0, change), kept
+
+            return SimpleNamespace(slots=rule.slots, update=update)
+
+        return Formula(self.name, ("unless", self.key), (skip, *self.scalars), fill, *self[4:])
 
 
 def advance(

@@ -13,15 +13,19 @@ from xpoptim._targets.job import Job, Leaf, Route
 
 def choose(leaf: Leaf, job: Job) -> Route | None:
     """Return the route of a leaf, or None if its sparse gradient should be made dense first."""
-    reason = f"there is no kernel for {leaf.backend.name} arrays"
-    sparse = job.sparse.get(leaf.index)
+    refused, sparse = "", job.sparse.get(leaf.index)
     for name in leaf.backend.targets(leaf.take(job)):
         target = importlib.import_module(f"{__name__}.{name}")
         if sparse is None or getattr(target, "SEES_SPARSE", False):
             if isinstance(found := target.route(leaf, job), Route):
-                return found
-            reason = found or reason
+                is_fallback = found.path == "foreach" and refused
+                return (
+                    found._replace(reason=f"{found.reason}, since {refused}")
+                    if is_fallback
+                    else found
+                )
+            refused = found or refused
     if sparse is None:
-        return eagerly(reason)
+        return eagerly(refused or f"there is no kernel for {leaf.backend.name} arrays")
     masked = eagerly("a lazy step, masked to the rows that the gradient lists")
     return masked if sparse.lazy else None

@@ -74,6 +74,8 @@ def _update(leaf: Leaf, job: Job) -> list[Array]:
         for x, old in zip(map(xp.array, new), (arrays[0], *arrays[2:]), strict=True):
             if listed is not None and old.shape == arrays[0].shape:
                 is_change = delta and not results
-                x = backend.xp.where(listed, x, backend.xp.zeros_like(old) if is_change else old)
+                x = backend.function("where")(
+                    listed, x, backend.xp.zeros_like(old) if is_change else old
+                )
             results.append(backend.result(x, [*arrays, *results]))
     return results

@@ -43,6 +43,7 @@ class Job:
         complete: Whether every parameter that has a rule has a gradient too.
         recurs: Whether this choice of parameters is likely to come again, and so worth compiling.
         counts_on_host: Whether the host can read the counters.
+        skip: A 0-d array on a device. Where it is true, nothing is counted.
         results: Where runners put each new array, under the position of the old one.
         counts: The vector of counts after this step: a NumPy array if it is on the host.
         addresses: A list of int64 that starts with 0, and has the address of every array with one.
@@ -59,6 +60,7 @@ class Job:
     complete: bool = True
     recurs: bool = True
     counts_on_host: bool = True
+    skip: Array = None
     results: dict[int, Array] = field(default_factory=dict)
     counts: Array = None
     addresses: bytes = b""
@@ -161,15 +163,20 @@ def fusion_refusal(job: Job) -> str | None:
     return {"0": "XPOPTIM_FUSE is 0", NO_MEMORY: "an array has no memory of its own"}.get(job.fuse)
 
 
-def graph_refusal(leaf: Leaf, job: Job) -> str | None:
-    """Say why no lowering of its graph can take a leaf, whatever its layout."""
+def graph_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
+    """Say why no lowering of its graph can take a leaf, whatever its layout.
+
+    Args:
+        on_device: Whether the lowering can read scalars and counts where they are.
+    """
     if reason := fusion_refusal(job) or leaf.backend.obstacle(leaf.take(job), job.inplace):
         return reason
     if isinstance(leaf.graph, str):
         return leaf.graph
-    if not job.counts_on_host or any(type(x) is not float for x in job.formula(leaf).scalars):
+    arrays = [x for x in job.formula(leaf).scalars if type(x) is not float]
+    if not on_device and (arrays or not job.counts_on_host):
         return "a hyperparameter or the count is traced or on a device"
-    return None
+    return leaf.backend.obstacle(arrays, job.inplace) if arrays else None
 
 
 def layout_refusal(leaf: Leaf, job: Job) -> str | None:

@@ -7,9 +7,9 @@ only ever a fact of the whole tensors, never the size or the layout of this proc
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from xpoptim._backends import dtensor
@@ -17,10 +17,11 @@ from xpoptim._backends.torch import TORCH
 from xpoptim._ir import sparsity
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import Pass
-from xpoptim._targets import cpu, foreach
-from xpoptim._targets.device import Columns, Uniforms
+from xpoptim._targets import cpu, cuda, foreach
 from xpoptim._targets.eager import Eager, eagerly
+from xpoptim._targets.foreach.runner import Columns, Uniforms
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, graph_refusal, layout_refusal
+from xpoptim._targets.kernel import Kernel
 from xpoptim._typing import Array
 
 SEES_SPARSE = True  # to refuse it
@@ -39,8 +40,13 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return Route(Gathered, "gathered", summary, mixes_formulas=True)
     where = ", on the local shard" + ("" if elementwise else ", with reductions all-reduced")
     batch = (dtensor.split_of(param), param.device, leaf.graph)
-    if param.is_cpu and job.fuse != "foreach" and not moved and cpu.missing_compiler() is None:
-        return Route(ShardedOnCpu, "fused", cpu.summary(leaf) + where, batch)
+    if job.fuse != "foreach" and not moved:
+        part = dtensor.local(param)
+        if "cpu" in TORCH.targets([part]) and cpu.missing_compiler() is None:
+            return Route(Fused, "fused", cpu.summary(leaf) + where, batch)
+        name = job.formula(leaf).name
+        if not (cuda.missing(TORCH, part) or cuda.probe.verdict(leaf.traced, name, TORCH, part)):
+            return Route(Fused, "fused", cuda.summary(leaf) + where, batch)
     return Route(Sharded, "foreach", foreach.summary(leaf) + where, batch)
 
 
@@ -85,18 +91,6 @@ class ForeachOnShards(foreach.Foreach):
         return self._shards.combined(super()._reduce(work, sources, uniforms), ops)
 
 
-class KernelOnShards(cpu.Kernel):
-    def __init__(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> None:
-        super().__init__(leaves, job)
-        self._shards = shards
-        self._uniforms[:, leaves[0].traced.inputs["size"]] = shards.sizes
-
-    def _reduced(self, work: Pass, uniforms: npt.NDArray[np.float64]) -> None:
-        columns = [torch.from_numpy(uniforms[:, node]) for node in work.reductions]
-        ops = [self._nodes[node].op for node in work.reductions]
-        torch._foreach_copy_(columns, self._shards.combined(columns, ops))
-
-
 class Sharded(Runner):
     """Runs a graph on the local parts, and all-reduces the totals of each pass together.
 
@@ -139,13 +133,15 @@ class Sharded(Runner):
         return commit
 
 
-class ShardedOnCpu(Sharded):
-    """Prefers the compiled kernel. Both runners make the same collective calls."""
+class Fused(Sharded):
+    """Prefers a compiled kernel. Both runners make the same collective calls."""
 
     def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
         if any(layout_refusal(leaf, job) for leaf in leaves):
             return super()._local_runner(leaves, job, shards)
-        return KernelOnShards(leaves, job, shards)
+        gpu = TORCH.gpu(job.arrays[leaves[0].index])
+        make = cpu.Batch if isinstance(gpu, str) else partial(cuda.Batch, gpu)
+        return Kernel(make, leaves, job, shards)
 
 
 class Gathered(Runner):

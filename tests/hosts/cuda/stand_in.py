@@ -1,47 +1,11 @@
-"""A stand-in for CuPy: NumPy arrays, and kernels that the host's C++ compiler builds.
+"""A stand-in for CuPy: NumPy arrays that say they are on a GPU, and count the host's reads."""
 
-It shows that the generated text computes the right numbers and that the runner calls it rightly.
-It shows nothing about a GPU.
-"""
-
-import ctypes
-import subprocess
-import tempfile
-from collections import Counter
 from contextlib import nullcontext
-from functools import cache
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import array_api_compat.numpy
 import numpy as np
-
-events = Counter()
-"""The numbers of "launches" and of "reads" by the host."""
-
-_PRELUDE = """
-#include <stdint.h>
-#include <string.h>
-#include <math.h>
-typedef float float32;
-typedef double float64;
-typedef int64_t int64;
-typedef _Float16 float16;
-struct bfloat16 {
-    uint16_t bits;
-    explicit bfloat16(float x) {
-        uint32_t wide;
-        memcpy(&wide, &x, 4);
-        bits = x != x ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
-    }
-    explicit operator float() const {
-        uint32_t wide = uint32_t(bits) << 16;
-        float x;
-        memcpy(&x, &wide, 4);
-        return x;
-    }
-};
-"""
+from host_driver import GPU
 
 
 class Device(nullcontext):
@@ -58,7 +22,7 @@ class Device(nullcontext):
 
 def _read(name):
     def method(self, *args):
-        events["reads"] += 1
+        GPU.events["reads"] += 1
         return getattr(np.asarray(self), name)(*args)
 
     return method
@@ -74,61 +38,16 @@ class ndarray(np.ndarray):
     def data(self):
         return SimpleNamespace(ptr=self.ctypes.data)
 
+    def get(self):
+        GPU.events["reads"] += 1
+        return np.array(self)
+
     def __getitem__(self, key):
         return _on_device(super().__getitem__(key))
 
 
 def _on_device(x):
     return np.asarray(x).view(ndarray) if isinstance(x, np.ndarray | np.generic) else x
-
-
-def asnumpy(x):
-    events["reads"] += 1
-    return np.array(x)
-
-
-@cache
-def _compiled(text):
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-        # -nostdinc++ takes C's math.h, which compiles faster and has no overloads to hide behind.
-        flags = ["-shared", "-fPIC", "-ffp-contract=off", "-nostdinc++", "-Wall", "-Werror"]
-        command = ["g++", *flags, "-x", "c++", "-", "-o", library]
-        subprocess.run(command, input=text, text=True, check=True)
-        return ctypes.CDLL(str(library)).kernel
-
-
-class ElementwiseKernel:
-    def __init__(self, in_params, out_params, operation, name, options):
-        self.operation = operation
-        self.params = [
-            SimpleNamespace(raw=words[0] == "raw", dtype=words[-2], name=words[-1], const=const)
-            for params, const in ((in_params, "const "), (out_params, ""))
-            for words in map(str.split, params.split(","))
-        ]
-
-    def __call__(self, *args, size=None):
-        events["launches"] += 1
-        buffers, lines, shapes = [], [], set()
-        for i, (param, x) in enumerate(zip(self.params, args, strict=True)):
-            pointer = f"(({param.const}{param.dtype}*) args[{i}])"
-            if isinstance(x, np.ndarray):
-                assert isinstance(x, ndarray), "a host array"
-                assert (x.dtype.name, x.ndim, x.flags.c_contiguous) == (param.dtype, 1, True)
-                shapes |= set() if param.raw else {x.size}
-                value = pointer if param.raw else f"{pointer}[i]"
-            else:
-                x, value = np.array(x, param.dtype), f"*{pointer}"
-            buffers.append(x)
-            lines.append(f"[[maybe_unused]] auto&& {param.name} = {value};")
-        (size,) = shapes if size is None else [size, *shapes]
-        body = "\n".join([*lines, self.operation])
-        loop = f"for (long long i = 0; i < size; i++) {{\n{body}\n}}"
-        kernel = _compiled(
-            f'{_PRELUDE}extern "C" void kernel(long long size, void** args) {{{loop}}}'
-        )
-        addresses = (ctypes.c_void_p * len(buffers))(*(x.ctypes.data for x in buffers))
-        kernel(ctypes.c_longlong(size), addresses)
 
 
 def _module(name, library, **own):
@@ -143,12 +62,9 @@ def _module(name, library, **own):
     return module
 
 
-cupy = _module(
-    "cupy",
-    np,
-    ndarray=ndarray,
-    ElementwiseKernel=ElementwiseKernel,
-    asnumpy=asnumpy,
-    cuda=SimpleNamespace(Device=Device),
+_stream = SimpleNamespace(ptr=GPU.stream, is_capturing=GPU.is_capturing)
+_cuda = SimpleNamespace(
+    Device=Device, get_current_stream=lambda gpu: _stream, runtime=SimpleNamespace(is_hip=False)
 )
+cupy = _module("cupy", np, ndarray=ndarray, cuda=_cuda)
 compat = _module("array_api_compat.cupy", array_api_compat.numpy)

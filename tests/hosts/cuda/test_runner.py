@@ -1,14 +1,15 @@
-"""The CuPy runner and the text of its kernels, on a stand-in for CuPy. No GPU takes part."""
+"""The launcher and the text of its kernels, on a stand-in for the driver. No GPU takes part."""
 
-import importlib
+import os
+import subprocess
 import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
-import array_api_compat
-import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 import numpy as np
 import pytest
-import stand_in
+from cuda.pathfinder import load_nvidia_dynamic_lib
 from devices.lowerings import (
     OPERATIONS,
     RULES,
@@ -18,41 +19,24 @@ from devices.lowerings import (
     problem,
     run,
 )
-from stand_in import cupy, events
+from stand_in import cupy
 
 import xpoptim as xo
-from xpoptim._backends import BACKENDS
+from benchmarks.workloads import gpt
 from xpoptim._engine import plan
+from xpoptim._engine.norms import Norms
+from xpoptim._targets import cuda
+from xpoptim._targets.cuda import emit, probe
+from xpoptim._targets.kernel import Kernel
 
-pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture(scope="module")
-def runner():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "cupy", cupy)
-        patch.setitem(sys.modules, "array_api_compat.cupy", stand_in.compat)
-        patch.setattr(array_api_compat, "cupy", stand_in.compat, raising=False)
-        for name in ("xpoptim._targets.cuda", "xpoptim._backends.cupy"):  # they have the real CuPy
-            patch.delitem(sys.modules, name, raising=False)
-        module = importlib.import_module("xpoptim._targets.cuda")
-        patch.setitem(BACKENDS, cupy.ndarray, module.CUPY)
-        yield module
-
-
-@pytest.fixture(autouse=True)
-def first_use(runner):
-    plan.forget()
-    runner._kernel.cache_clear()
-    runner._verdict.cache_clear()
-    events.clear()
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("gpu")]
 
 
 def host(x):
     return np.array(x, "float64")
 
 
-def check(opt, dtype="float64", inplace=True, data=None, order="C", path="fused: one CUDA launch"):
+def check(opt, dtype="float64", inplace=True, data=None, order="C", path="fused: one CUDA kernel"):
     start, grads = data or problem(opt)
     put = partial(cupy.array, dtype=dtype, order=order)
     paths = xo.explain(opt, {name: put(x) for name, x in start.items()}, inplace=inplace)
@@ -88,12 +72,61 @@ def test_transposed_arrays_stay_fused(name, inplace):
     check(RULES[name], inplace=inplace, order="F")
 
 
-@pytest.mark.parametrize("name", ["LAMB", "Extremes"])
-def test_reductions_over_many_rows_of_lanes(name, runner, monkeypatch):
-    monkeypatch.setattr(runner, "_MOST_LANES", 700)
-    rng = np.random.default_rng(0)
-    start, grad = ({n: rng.normal(size=n) for n in (1, 9000, 33, 40001)} for _ in range(2))
-    check(RULES[name], data=(start, [grad]))
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "LAMB", "Extremes"])
+def test_awkward_tensors_match_the_cpu_kernel(name, dtype, monkeypatch):
+    """Odd sizes, an empty one, misaligned views, several blocks, and more than one launch holds."""
+    if fault := os.environ.get("PLANTED"):
+        plant(monkeypatch, *PLANTED[fault])
+        monkeypatch.setattr(probe, "verdict", lambda *_: None)
+    rng, sizes = np.random.default_rng(0), [1, 3 * emit.CHUNK + 5, 0, emit.CHUNK, *range(2, 130)]
+    start, *grads = ({str(i): rng.normal(size=n) for i, n in enumerate(sizes)} for _ in range(3))
+
+    def put(library, x):  # it ends where its allocation does, which the sanitizer watches
+        return library.array([*[0] * (x.size % 3), *x], dtype)[x.size % 3 :]
+
+    assert xo.explain(RULES[name], put(cupy, np.ones(4))).count("one CUDA kernel") == 1
+    found, expected = (run(RULES[name], start, grads, partial(put, x), host) for x in (cupy, np))
+    if name in ("AdamW", "NAdam"):  # sums are taken in another order
+        np.testing.assert_equal(found, expected)
+    assert_same_moves(found, expected, TOLERANCES[dtype])
+
+
+def plant(monkeypatch, right, wrong):
+    def planted(graph, real=emit.emit):
+        text, names = real(graph)
+        assert right in text
+        return text.replace(right, wrong), names
+
+    monkeypatch.setattr(emit, "emit", planted)
+
+
+PLANTED = {
+    "no barrier": ("__syncthreads();", ""),
+    "one too many": ("? stop - i : LANES", "? stop - i + 1 : LANES"),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [("", "passed"), ("no barrier", "AssertionError"), ("one too many", "heap-buffer-overflow")],
+)
+def test_that_again_under_address_sanitizer(fault, outcome):
+    library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    env = {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    # The sanitizer's dlopen forgets where NVRTC keeps its own libraries.
+    env["LD_LIBRARY_PATH"] = os.path.dirname(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    tests = "test_awkward and " + ("LAMB and float32" if fault else "(float32 or bfloat16)")
+    options = ["-qs", "-o", "addopts=", "--confcutdir", Path(__file__).parent, "-k", tests]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, __file__],
+        env=os.environ | env | {"PLANTED": fault},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert bool(done.returncode) == bool(fault), done.stdout
+    assert outcome in done.stdout
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -113,38 +146,94 @@ def test_strided_view_runs_eagerly():
     assert host(base).tolist() == [0.5, 1, 0.5, 1]
 
 
-@pytest.mark.parametrize(("name", "passes"), [("AdamW", 1), ("NAdam", 1), ("LAMB", 2)])
-def test_one_read_for_the_probe_and_one_launch_per_tensor_and_pass(name, passes):
-    opt, params = RULES[name], [cupy.ones(n) for n in (3, 4, 5)]
+@pytest.mark.parametrize(("name", "launches"), [("AdamW", 2), ("NAdam", 2), ("LAMB", 5)])
+def test_only_the_probe_reads_and_launches_do_not_grow_with_the_tensors(name, launches, gpu):
+    opt, params = RULES[name], [cupy.ones(n) for n in range(1, 30)]
     state = opt.init(params)
     opt.step(params, [cupy.ones_like(x) for x in params], state, inplace=True)
-    assert events["reads"] == 1
-    events.clear()
+    assert gpu.events["reads"]
+    gpu.events.clear()
     plan.forget()
     opt.replace(lr=0.5).step(params, [cupy.ones_like(x) for x in params], state, inplace=True)
-    assert events == {"launches": 3 * passes}
+    assert gpu.events == {"launches": launches}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_adamw_on_the_tensors_of_gpt2_takes_eight_launches_and_one_sweep(dtype, gpu):
+    shapes = gpt(width=4, layers=12, vocabulary=9, context=8)
+    opt, (params, grads) = xo.AdamW(), ([cupy.ones(x, dtype) for x in shapes] for _ in "pg")
+    state = opt.step(params, grads, opt.init(params), inplace=True)[1]
+    gpu.events.clear()
+    opt.step(params, grads, state, inplace=True)
+    assert (len(shapes), gpu.events) == (148, {"launches": 8})
+    (text,) = gpu.texts.values()
+    arrays = 4 + (dtype == "bfloat16")  # with its residual
+    assert [text.count(x) for x in ("KERNEL(sweep", "= load<", "store(tensor")] == [
+        1,
+        arrays,
+        arrays - 1,
+    ]
+
+
+def test_sizes_past_32_bits_reach_the_kernel(gpu, monkeypatch):
+    """A mean divides by the whole size, which a shard's own does not tell."""
+
+    class Mean(xo.Rule):
+        def update(self, xp, param, grad, t):
+            return xp.mean(grad) * 2.0**33, {}
+
+    shards = SimpleNamespace(sizes=[2**33], combine=lambda table, *_: table.__imul__(2))
+    monkeypatch.setattr(
+        cuda, "_builder", lambda number: partial(Kernel, partial(cuda.Batch, 0), shards=shards)
+    )
+    w = cupy.zeros(3)
+    assert host(Mean().step(w, cupy.array([1.0, 2.0, 4.0]), Mean().init(w))[0]).tolist() == [14] * 3
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_clipping_scales_inside_the_sweep_and_reads_nothing(dtype, gpu, monkeypatch):
+    opt, grads = xo.Clipped(xo.SGD(1.0), 2.5), [cupy.array([3], dtype), cupy.array([0, 4], dtype)]
+    for _ in range(2):  # the first time, the kernels are probed
+        gpu.events.clear()
+        params = [cupy.zeros_like(x) for x in grads]
+        with monkeypatch.context() as patch:
+            patch.setattr(Norms, "scaled", None)
+            opt.step(params, grads, opt.init(params, compensate=False), inplace=True)
+    assert gpu.events == {"launches": 4 + 2}
+    assert [host(x).tolist() for x in params] == [[-1.5], [0, -2]]
+    clipped, norm = xo.clip_by_global_norm(grads, 2.5)
+    assert ([host(x).tolist() for x in clipped], host(norm)) == ([[1.5], [0, 2]], 5)
+
+
+@pytest.mark.parametrize("value", [1e38, np.inf, np.nan])
+def test_all_finite_is_one_pass(value, gpu):
+    grads = [cupy.full(n, 1e38, "float32") for n in (0, 5, emit.CHUNK + 1)]
+    xo.all_finite(grads)
+    gpu.events.clear()
+    grads[2][-1] = value
+    verdict = xo.all_finite(grads)
+    assert gpu.events == {"launches": 4}
+    assert host(verdict) == np.isfinite(value)
 
 
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "message"),
     [
         ("AdamW", "sqrt(", "fabs(", "disagrees"),
-        ("AdamW", "y2 = ", "(void) ", "disagrees"),
-        ("NAdam", "if (i == 0)", "if (i < 0)", "disagrees"),
-        ("LAMB", "j += lanes", "j += 2 * lanes", "disagrees"),
+        ("AdamW", "store(tensor.targets[1]", "(void) (tensor.targets[1]", "disagrees"),
+        ("NAdam", "*static_cast<double*>(tensor.targets[3]) =", "(void)", "disagrees"),
+        ("LAMB", *PLANTED["no barrier"], "disagrees"),
+        ("LAMB", "block = 1;", "block = 2;", "disagrees"),
+        ("AdamW", *PLANTED["one too many"], "disagrees"),
         ("AdamW", "sqrt(", "no_such_function(", "failed"),
     ],
 )
-def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, runner, monkeypatch):
-    def emit(graph, work, emit=runner.emit.emit):
-        source = emit(graph, work)
-        return source._replace(operation=source.operation.replace(right, wrong))
-
-    monkeypatch.setattr(runner.emit, "emit", emit)
+def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, monkeypatch):
+    plant(monkeypatch, right, wrong)
     start, grads = problem(None, steps=3)
     data = {"w": start["w"]}, [{"w": grad["w"]} for grad in grads]
     opt = RULES[name].replace(lr=xo.schedules.linear(0.0, 0.01, 2))  # 0 must not hide the fault
-    with pytest.warns(RuntimeWarning, match=f"{name} runs eagerly.*{message}") as caught:
+    with pytest.warns(RuntimeWarning, match=f"{name} takes a slower path.*{message}") as caught:
         check(opt, data=data, path="eager: its CUDA kernel")
     assert len(caught) == 1
 

@@ -12,6 +12,7 @@ from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import Pass
 from xpoptim._targets.cpu import threads
 from xpoptim._targets.cpu.emit import Compiled, Field
+from xpoptim._targets.kernel import Shards
 
 _CHUNK = 1 << 15  # elements that a thread claims at a time
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -33,12 +34,7 @@ class _Argument:
 
 
 class Batch:
-    """A kernel, and how tensors of the given sizes are cut into chunks for it.
-
-    Args:
-        sources: For each tensor, the places of its inputs in a step's list of addresses.
-        targets: Likewise for its outputs.
-    """
+    """A `kernel.Batch`: how its tensors are cut into chunks for threads."""
 
     def __init__(
         self,
@@ -47,12 +43,13 @@ class Batch:
         sources: Table,
         targets: Table,
         backend: Backend,
+        shards: Shards | None = None,
     ) -> None:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
         self._nodes = graph.nodes
         self._kernels = machine.compile_graph(graph, machine.host())
-        self._backend = backend
+        self._backend, self._shards = backend, shards
         self._idle: list[_Argument] = []
 
         lengths = np.array(sizes, np.int64)
@@ -68,7 +65,7 @@ class Batch:
 
         self._t = graph.inputs["t"]  # the rule's scalars come before it
         self._uniforms = np.zeros((len(sizes), len(graph.nodes)))
-        self._uniforms[:, graph.inputs["size"]] = lengths
+        self._uniforms[:, graph.inputs["size"]] = lengths if shards is None else shards.sizes
 
     def start(
         self,
@@ -78,13 +75,7 @@ class Batch:
         owners: object,
         used: int | None = None,
     ) -> Callable[[], None]:
-        """Run the passes that only read, and return the function that writes.
-
-        Args:
-            located: The list of addresses, as int64.
-            owners: Whatever keeps that memory alive.
-            used: How many of the tensors there are this time, for a graph with no reduction.
-        """
+        """`used` is how many of the tensors there are this time, for a graph with no reduction."""
         try:
             argument = self._idle.pop()
         except IndexError:  # the first step, or one beside another thread's
@@ -128,7 +119,6 @@ class Batch:
             for node, column in zip(work.reductions, columns, strict=True):
                 combine = _COMBINE[self._nodes[node].op]
                 uniforms[:, node] = combine.reduceat(column, self._first_chunks)
-        self._reduced(work, uniforms)
-
-    def _reduced(self, work: Pass, uniforms: Table) -> None:
-        """See the totals of a pass, one row per tensor, before anything uses them."""
+        if self._shards is not None:
+            ops = [self._nodes[node].op for node in work.reductions]
+            self._shards.combine(uniforms, work.reductions, ops)

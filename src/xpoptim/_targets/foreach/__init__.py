@@ -11,9 +11,9 @@ import torch
 from xpoptim._backends.torch import TORCH
 from xpoptim._ir.graph import REDUCTIONS
 from xpoptim._ir.passes import Pass
-from xpoptim._targets.device import Columns, DeviceRunner, Uniforms
 from xpoptim._targets.foreach import lower
 from xpoptim._targets.foreach.lower import Instruction, Operand, Program, Uniform
+from xpoptim._targets.foreach.runner import Columns, DeviceRunner, Uniforms
 from xpoptim._targets.job import Job, Leaf, Route, graph_refusal, kernel_of, passes_of
 from xpoptim._typing import Array, Shape
 
@@ -22,7 +22,7 @@ BATCH_ELEMENTS = 1 << 25
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
-    if job.arrays[leaf.index].is_cpu and job.fuse != "foreach":
+    if job.fuse != "foreach" and "cpu" in TORCH.targets(leaf.take(job)):
         return ""
     return graph_refusal(leaf, job) or Route(
         Foreach, "foreach", summary(leaf), kernel_of(leaf, job)

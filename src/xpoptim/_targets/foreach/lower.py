@@ -117,9 +117,22 @@ class _Selector:
         self.on_device = {i for i, stage in enumerate(stages(graph)) if stage == Stage.TENSOR}
         self.arrays = dict(enumerate(graph.arrays))
         outputs = () if work.reductions else graph.outputs
-        self.outputs = [(array, node) for array, node in outputs if graph.nodes[node].axes]
+        self.outputs = [(a, self._unrounded(node)) for a, node in outputs if graph.nodes[node].axes]
         self.terms: dict[int, _Term] = {}
+        self.sums: dict[int, tuple[_Term, _Term]] = {}
         self.code: list[Instruction] = []
+
+    def _unrounded(self, index: int) -> int:
+        """Leave an output's rounding to 16 bits to the copy that stores it."""
+        node = self.nodes[index]
+        rounds = node.op == "astype" and node.dtype in ("float16", "bfloat16")
+        return (
+            node.args[0]
+            if rounds
+            and self.nodes[node.args[0]].dtype == "float32"
+            and self.nodes[node.args[0]].axes
+            else index
+        )
 
     def program(self) -> Program:
         nodes = self.nodes
@@ -127,7 +140,14 @@ class _Selector:
         needed = self.graph.needed_for(roots, lambda i: nodes[i].op in REDUCTIONS)
         needed = [index for index in needed if nodes[index].axes]
         uses = Counter([*roots, *(arg for index in needed for arg in nodes[index].args)])
+        # A change of two terms goes onto the parameter a term at a time, with no temporary.
+        new = next((nodes[node] for array, node in self.outputs if array == 0), None)
+        is_sum = new is not None and new.op == "add" and self._is_sum(new)
+        change = new.args[1] if new is not None and is_sum and uses[new.args[1]] == 1 else None
         for index in needed:
+            if index == change and self._is_sum(nodes[index]):
+                self.sums[index] = self._addends(nodes[index])
+                continue
             term = self._term(index, nodes[index])
             self.terms[index] = self._settled(term) if uses[index] > 1 else term
         totals = tuple(self._total(nodes[index]) for index in self.reductions)
@@ -192,9 +212,18 @@ class _Selector:
 
     def _compute(self, node: Node) -> int:
         op, dtype = node.op, node.dtype
-        if op in ("add", "subtract") and all(self.nodes[arg].axes for arg in node.args):
-            x, y = (self.terms[arg] for arg in node.args)
-            return self._sum(x, y if op == "add" else self._negated(y))
+        if self._is_sum(node) and node.args[1] in self.sums:
+            total = self._settled(self.terms[node.args[0]])
+            for term in sorted(self.sums[node.args[1]], key=lambda x: x.values != total.values):
+                named = (*total.values, *term.values)
+                total = _Term(
+                    "add",
+                    (self._emit("foreach", term.op, dtype, *named, factor=term.scale),),
+                    dtype,
+                )
+            return total.values[0]
+        if self._is_sum(node):
+            return self._sum(*self._addends(node))
         operands = [self._operand(node, arg) for arg in node.args]
         if op == "astype":
             return self._emit("convert", op, dtype, *operands)
@@ -213,6 +242,13 @@ class _Selector:
                 operands[0] = self._emit("convert", "astype", dtype, operands[0])
             return self._emit("foreach", _ORDERED[op], dtype, *operands)
         return self._emit("stacked", op, dtype, *operands)
+
+    def _is_sum(self, node: Node) -> bool:
+        return node.op in ("add", "subtract") and all(self.nodes[arg].axes for arg in node.args)
+
+    def _addends(self, node: Node) -> tuple[_Term, _Term]:
+        x, y = (self.terms[arg] for arg in node.args)
+        return x, y if node.op == "add" else self._negated(y)
 
     def _sum(self, *terms: _Term) -> int:
         # The base has to be computed, and may then be overwritten, which a gradient never is.

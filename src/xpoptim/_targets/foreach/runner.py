@@ -1,4 +1,4 @@
-"""What the runners for accelerators share: a graph's passes, with no value read back."""
+"""Taking a batch through a graph's passes, with no value read back from its device."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

@@ -1,0 +1,77 @@
+"""Compiling with NVRTC and launching with the driver. Only this module imports their bindings."""
+
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any
+
+from cuda.bindings import driver, nvrtc
+
+# Without contraction the rounding is that of the other paths. Memory bounds these kernels.
+_OPTIONS = ("--fmad=false", "--std=c++17")
+
+
+def _ok(status: Any, *results: Any) -> Any:
+    if status != 0:
+        raise RuntimeError(status.name)
+    return results[0] if results else None
+
+
+def compiled(text: str, architecture: int) -> bytes:
+    """Return a CUBIN. A driver refuses the PTX of an NVRTC that is newer than itself."""
+    options = [x.encode() for x in (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+    program = _ok(*nvrtc.nvrtcCreateProgram(text.encode(), b"xpoptim.cu", 0, [], []))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
+            log = bytes(_ok(*nvrtc.nvrtcGetProgramLogSize(program)))
+            _ok(*nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(log.decode(errors="replace").strip("\0\n"))
+        binary = bytes(_ok(*nvrtc.nvrtcGetCUBINSize(program)))
+        _ok(*nvrtc.nvrtcGetCUBIN(program, binary))
+        return binary
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _opened(gpu: int) -> tuple[Any, int]:
+    """Return the context that torch and CuPy use on a GPU, and its architecture, as in 80."""
+    _ok(*driver.cuInit(0))
+    device, kinds = _ok(*driver.cuDeviceGet(gpu)), driver.CUdevice_attribute
+    major = kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    minor = kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    tens, ones = (_ok(*driver.cuDeviceGetAttribute(kind, device)) for kind in (major, minor))
+    return _ok(*driver.cuDevicePrimaryCtxRetain(device)), 10 * tens + ones
+
+
+def too_old_or_new(gpu: int) -> str | None:
+    architecture = _opened(gpu)[1]
+    if architecture < 70 or architecture not in _ok(*nvrtc.nvrtcGetSupportedArchs()):
+        return f"there is no kernel for this GPU: the installed NVRTC cannot make sm_{architecture}"
+    return None
+
+
+@lru_cache(maxsize=256)
+def loaded(text: str, names: tuple[str, ...], gpu: int) -> dict[str, Any]:
+    """Return the functions of a text. They are never unloaded: a CUDA graph may hold them."""
+    context, architecture = _opened(gpu)
+    binary = compiled(text, architecture)
+    _ok(*driver.cuCtxPushCurrent(context))
+    try:
+        module = _ok(*driver.cuModuleLoadData(binary))
+        return {name: _ok(*driver.cuModuleGetFunction(module, name.encode())) for name in names}
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def launch(gpu: int, stream: int, threads: int, calls: Iterable[tuple[Any, int, int]]) -> None:
+    """Queue functions, each with its number of blocks and the address of its list of arguments."""
+    _ok(*driver.cuCtxPushCurrent(_opened(gpu)[0]))  # this thread may have another, or none
+    try:
+        for function, blocks, arguments in calls:
+            _ok(
+                *driver.cuLaunchKernel(
+                    function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0
+                )
+            )
+    finally:
+        driver.cuCtxPopCurrent()

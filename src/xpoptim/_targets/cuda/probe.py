@@ -1,0 +1,88 @@
+"""Trying a kernel on made-up tensors before it gets a user's, since only a GPU can prove it."""
+
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends import NUMPY, Backend
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._ir.graph import Graph
+from xpoptim._targets.cuda import emit
+from xpoptim._targets.cuda.batch import Batch
+from xpoptim._typing import Array
+
+_GUARD = 24  # elements around each tensor, which must keep their values
+_COUNT = 3
+
+
+def verdict(graph: Graph, name: str, backend: Backend, like: Array) -> str | None:
+    """Compare a kernel with NumPy, once. If it fails, warn, and return why."""
+    cell = _cell(graph, backend, backend.gpu(like))
+    if cell:
+        return cell[0]
+    if backend.is_capturing(like):
+        raise ValueError(
+            f"a CUDA graph cannot capture the first step of {name}, which tries its kernel: "
+            "take one step before the capture"
+        )
+    try:
+        with backend.on_device(like), np.errstate(all="ignore"):
+            problem = None if _agrees(graph, backend, like) else "disagrees with NumPy on a probe"
+    except Exception as error:  # whatever the driver or the compiler raises, the rest may work
+        problem = f"failed on a probe ({error!r})"
+    cell.append(problem and f"its CUDA kernel {problem}")
+    if problem:
+        warnings.warn(f"{name} takes a slower path: {cell[0]}", RuntimeWarning, stacklevel=2)
+    return cell[0]
+
+
+@lru_cache(maxsize=256)
+def _cell(*key: object) -> list[str | None]:
+    return []
+
+
+def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
+    """Step tensors that lie in one buffer per array: aligned or not, empty, and of several blocks.
+
+    The scalars are made up too: the real ones may hide a term, as a warm-up's lr of 0 does.
+    """
+    rng, nodes = np.random.default_rng(0), [graph.nodes[index] for index in graph.arrays]
+    sizes = np.array([2 * emit.CHUNK + 7, 1000, 0, 1, 67])
+    starts = np.cumsum(sizes + _GUARD) - sizes
+    scalars = tuple(rng.uniform(0.3, 0.7, graph.inputs["t"]).tolist())
+    expected = [  # a slot may be under a root
+        rng.uniform(-1 if node.value < 2 else 0.25, 1, starts[-1] + sizes[-1] + _GUARD).astype(
+            NUMPY.dtype(node.dtype)
+        )
+        for node in nodes
+    ]
+    buffers = [backend.from_host(x, like) for x in expected]
+    bases, itemsizes = np.array(backend.addresses(buffers)), [x.itemsize for x in expected]
+    located = (bases + starts[:, None] * itemsizes).astype(np.int64)
+    places = np.arange(located.size).reshape(located.shape)
+    written = [array for array, _ in graph.outputs]
+    gpu: Any = backend.gpu(like)
+    batch = Batch(gpu, graph, sizes, places, places[:, written], backend)
+    batch.start(scalars, _COUNT, located.tobytes(), tuple(buffers))()
+
+    xp = EagerNamespace(NUMPY, None, "float64" if nodes[0].dtype == "float64" else "float32")
+    found = [backend.fetch(x) for x in buffers]
+    for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+        cuts = [slice(start, start + size) if node.axes else (start, ...) for node in nodes]
+        arrays = [x[cut].copy() for x, cut in zip(expected, cuts, strict=True)]
+        given = graph.given(
+            map(xp.number, scalars), arrays, t=xp.number(_COUNT), size=xp.number(size)
+        )
+        if size:
+            results = graph.evaluate(xp, given, [node for _, node in graph.outputs])
+        else:  # NumPy has no maximum of nothing
+            results = [found[array][cuts[array]] for array in written]
+        for array, result in zip(written, results, strict=True):
+            expected[array][cuts[array]] = xp.array(result)
+
+    # Half the digits: a device's pow and exp round differently, but a wrong kernel is far off.
+    tolerance = max(float(np.spacing(x.dtype.type(1))) for x in expected) ** 0.5
+    pairs = ((x.astype(float), y.astype(float)) for x, y in zip(found, expected, strict=True))
+    return all(np.allclose(x, y, tolerance, tolerance, equal_nan=True) for x, y in pairs)

@@ -1,0 +1,78 @@
+"""What the CPU and CUDA targets share: one compiled graph that reaches many arrays by address."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from xpoptim._lists import picker
+from xpoptim._targets.job import Commit, Job, Leaf, Runner, joined
+
+
+class Shards(Protocol):
+    """The whole tensors of which a kernel has this process's parts."""
+
+    sizes: list[int]
+
+    def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
+        """Reduce some columns of a table, which has a row per tensor, over all processes."""
+
+
+class Batch(Protocol):
+    """A kernel, set up for tensors of fixed sizes.
+
+    It is made from a graph, those sizes, the places of each tensor's inputs in a step's list of
+    addresses, likewise those of its outputs, a backend, and any `Shards`.
+    """
+
+    def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
+        """Run the passes that only read, and return the function that writes.
+
+        Args:
+            t: Each tensor's count; or a vector on the device, and where each is in it.
+            located: The list of addresses, as int64.
+            owners: Whatever keeps that memory alive. The first is one of the arrays.
+        """
+
+
+class Kernel(Runner):
+    """The leaves share a backend, a formula and a graph. Each one's arrays share a dense layout."""
+
+    def __init__(
+        self,
+        make: Callable[..., Batch],
+        leaves: Sequence[Leaf],
+        job: Job,
+        shards: Shards | None = None,
+    ) -> None:
+        table = joined([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
+        written = table.take([2, *range(4, table.shape[1])], axis=1)
+        sources, targets = job.places[table[:, 2:]], job.places[written]
+        if not job.inplace:  # the new arrays' addresses follow the job's own
+            targets = job.places.max() + 1 + np.arange(written.size).reshape(written.shape)
+        self._backend = leaves[0].backend
+        self._batch = make(leaves[0].traced, table[:, 1], sources, targets, self._backend, shards)
+        self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
+        self._counts_on_host = job.counts_on_host
+        self._written: list[int] = written.ravel().tolist()
+        self._pick_written = picker(self._written)
+
+    def prepare(self, job: Job) -> Commit:
+        backend, inplace = self._backend, job.mode == "inplace"
+        written, located = self._pick_written(job.arrays), job.addresses
+        if not inplace:
+            written = tuple(map(backend.empty_like, written))
+            located += array("Q", backend.addresses(written)).tobytes()
+        t = job.counts[self._counts] if self._counts_on_host else (job.counts, self._counts)
+        scalars = job.formulas[self._formula].scalars
+        write = self._batch.start(scalars, t, located, (written[0], job.arrays, written))
+
+        def commit() -> None:
+            if inplace:
+                backend.mark_written(written)
+            else:
+                job.results.update(zip(self._written, written, strict=True))
+            write()
+
+        return commit

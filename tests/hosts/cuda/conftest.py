@@ -1,0 +1,62 @@
+import importlib
+import sys
+from pathlib import Path
+
+import array_api_compat
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import stand_in
+from host_driver import GPU
+
+from xpoptim._backends import BACKENDS
+from xpoptim._backends.torch import TORCH
+from xpoptim._engine import norms, plan
+from xpoptim._targets import cuda
+from xpoptim._targets.cuda import driver, probe
+
+sys.modules["cupy"] = stand_in.cupy
+sys.modules["array_api_compat.cupy"] = array_api_compat.cupy = stand_in.compat
+BACKENDS[stand_in.ndarray] = importlib.import_module("xpoptim._backends.cupy").BACKEND
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The real compiler and launcher, on the stand-in for the driver, as if in a new process."""
+
+    def compiled(text, architecture, real=driver.compiled):
+        if (text, architecture) not in _BINARIES:
+            _BINARIES[text, architecture] = real(text, architecture)
+        GPU.texts[_BINARIES[text, architecture]] = text
+        return _BINARIES[text, architecture]
+
+    monkeypatch.setattr(driver, "driver", GPU)
+    monkeypatch.setattr(driver, "compiled", compiled)
+    for cached in (driver.loaded, driver._opened, cuda._missing_on, probe._cell):
+        cached.cache_clear()
+    plan.forget()
+    norms._CACHE.clear()
+    GPU.__init__()
+    return GPU
+
+
+_BINARIES = {}
+
+
+@pytest.fixture
+def torch_on_gpu(gpu, monkeypatch):
+    """Take CPU tensors for CUDA ones, but for counters and rates that `on_host` holds."""
+
+    def host_view(x, real=TORCH.host_view):
+        is_counter = not x.is_floating_point() and not x.untyped_storage().resizable()
+        return real(x) if is_counter or any(x is y for y in gpu.on_host) else None
+
+    gpu.on_host = []
+    monkeypatch.setattr(TORCH, "host_view", host_view)
+    monkeypatch.setattr(TORCH, "targets", lambda arrays: ("rows", "cuda", "foreach"))
+    monkeypatch.setattr(TORCH, "gpu", lambda x: 0)
+    monkeypatch.setattr(TORCH, "stream", lambda number: gpu.stream)
+    monkeypatch.setattr(TORCH, "is_capturing", gpu.is_capturing)
+    return gpu
