@@ -297,6 +297,10 @@ class Backend:
         """Pass `function` this library's namespace first, and compile it if the library can."""
         return partial(function, self.xp)
 
+    def unless_one(self, scale: Any, known: Any, compute: Callable[[], Any]) -> Any:
+        """Return `compute()`, or, if that is quicker, `known` where `scale` is all ones."""
+        return compute()
+
     def pin(self, x: Array) -> Array:
         """Keep a compiler from skipping the rounding that produced `x`."""
         return x

@@ -132,6 +132,14 @@ class Jax(Backend):
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _jitted(function)
 
+    def unless_one(self, scale: Any, known: Any, compute: Callable[[], Any]) -> Any:
+        def skipping() -> Any:  # on an accelerator, XLA would wait for the condition
+            return jax.lax.cond(jnp.all(scale == 1), lambda: known, compute)
+
+        if not is_traced(scale):
+            return compute()
+        return jax.lax.platform_dependent(cpu=skipping, default=compute)
+
     def pin(self, x: Array) -> Array:
         # XLA may drop a narrowing conversion that is followed by a widening one.
         return jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]

@@ -272,7 +272,11 @@ class EagerNamespace:
         host = self.backend.host_view(self.array(total))
         if host is not None and is_safe(host, dtype).all():
             return self.sqrt(total)
-        return two_norm(self, dtype, total, squares)
+
+        def rescaled(scale: Any) -> Any:
+            return self.backend.unless_one(scale, total, lambda: squares(scale))
+
+        return two_norm(self, dtype, total, rescaled)
 
     def vector_norm(
         self, x: Any, *, ord: float = 2, axis: Any = None, keepdims: bool = False

@@ -3,7 +3,6 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from operator import call, is_
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,9 @@ from xpoptim._engine.checks import write_refusal
 from xpoptim._state import LARGEST, as_count, ticked
 from xpoptim._targets.job import Commit, Job, Leaf
 from xpoptim._typing import Array
+
+_MADE = weakref.WeakValueDictionary[int, Array]()
+"""Counters that a step has returned. Reading them would wait for that step."""
 
 _CAPTURED: list[Array] = []
 """Masks that a CUDA graph reads, which may be replayed after its plan has been dropped."""
@@ -36,7 +38,6 @@ class Counters:
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
         self._readable = job.counts_on_host
         self._on_gpu: Array = None
-        self._made: list[Any] = []
         self._on_host = job.counts_on_host and bool(foreign or not backend.queues)
         if foreign and not self._on_host:
             raise TypeError(
@@ -76,13 +77,13 @@ class Counters:
 
     def check(self, job: Job) -> None:
         """Raise for a negative count in host memory, unless a step has just made these."""
-        is_made = self._made and all(map(is_, job.counters, map(call, self._made)))
-        if self._readable and not is_made:  # reading would wait for that step
+        if self._readable and not all(map(_MADE.__contains__, map(id, job.counters))):
             _refuse_negative(*self._views(job))
 
     def note(self, job: Job) -> None:
         if self._readable and self._backends[1].queues:
-            self._made = list(map(weakref.ref, job.counters))
+            for x in job.counters:
+                _MADE[id(x)] = x
 
     def prepare(self, job: Job) -> Commit:
         """Set `job.counts`, and return the function that updates `job.counters`."""

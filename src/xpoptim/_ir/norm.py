@@ -5,7 +5,7 @@ down. So where their sum is near either end, it is taken of the values times a p
 changes no digit. Each path has its own way to get that second sum:
 
 - A kernel squares float32 in float64, and needs none. Otherwise it takes all three in one pass.
-- The eager path takes it afterwards, unless the first is in host memory and `is_safe`.
+- The eager path takes it afterwards, unless it can see for free that the first `is_safe`.
 """
 
 from collections.abc import Callable

@@ -166,6 +166,9 @@ class _Emitter:
         w = self.w
         if self._is_uniform_power(node):
             return w.power(*args) if args[0].lanes == 1 else w.apply("sqrt", args[0])
+        if node.op in ("maximum", "minimum") and self._is_bound(node.args[1]):  # one instruction
+            exceeds = w.compare("olt" if node.op == "maximum" else "ogt", *args)
+            return w.select(exceeds, args[1], args[0])
         if node.op != "astype":
             return w.apply(node.op, *args)
         if args[0].element == "i16":
@@ -173,6 +176,10 @@ class _Emitter:
         if ELEMENT[node.dtype] == "i16":
             return halves.narrow(w, args[0], node.dtype, self.native_float16)
         return w.resize(args[0], ELEMENT[node.dtype])
+
+    def _is_bound(self, index: int) -> bool:
+        """Tell whether a node is a constant that needs no care for NaN or for the sign of zero."""
+        return self.nodes[index].op == "constant" and abs(self.nodes[index].value) > 0
 
     def _operand_type(self, node: Node, arg: int) -> str:
         return ELEMENT[self.graph.operand_dtype(node, arg)]
