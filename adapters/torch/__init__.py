@@ -25,8 +25,9 @@ from xpoptim._host import Storage, is_per_array, require_optimizer
 from xpoptim._messages import parameter, type_name
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _adopt, _extra
+from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._named import Named
-from xpoptim.adapters.torch._optimizer import ByGroup, Group
+from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._wrap import WholeModel, Wrapped
 from xpoptim.like import torch as _like
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from xpoptim._fields import Field
 from xpoptim._optimizer import Optimizer, changed, hashable
-from xpoptim.adapters.torch._optimizer import Group, unboxed
+from xpoptim.adapters.torch._base import Group
+from xpoptim.adapters.torch._optimizer import unboxed
 from xpoptim.like._options import PAIRS, halves
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)

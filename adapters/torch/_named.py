@@ -9,7 +9,8 @@ from torch.optim.optimizer import ParamsT
 from xpoptim._host import Storage
 from xpoptim._rule import Rule
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters.torch._optimizer import ByGroup, Group, names_in, unboxed
+from xpoptim.adapters.torch._base import Group, names_in
+from xpoptim.adapters.torch._optimizer import ByGroup, unboxed
 
 
 class Named(FromDialect, ByGroup):

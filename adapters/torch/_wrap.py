@@ -16,8 +16,9 @@ from xpoptim._rule import PerArray, Rule
 from xpoptim._state import GROW, Record, unpack
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _keys as keys
+from xpoptim.adapters.torch._base import Base, Group, names_in
 from xpoptim.adapters.torch._entries import Entry, as_real, copied, entry_of, has_no_values
-from xpoptim.adapters.torch._optimizer import Base, ByGroup, Group, names_in
+from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._view import StateView
 
 
