@@ -11,8 +11,6 @@ def lamb(
     weight_decay: Scalar = 0,
     *,
     maximize: bool = False,
-    capturable: bool = False,
-    fused: bool | None = None,
 ) -> LAMB:
     return forwarded(LAMB, locals())
 
@@ -26,8 +24,6 @@ def lars(
     nesterov: bool = False,
     *,
     maximize: bool = False,
-    capturable: bool = False,
-    fused: bool | None = None,
 ) -> LARS:
     return forwarded(LARS, locals())
 
@@ -43,8 +39,6 @@ def ftrl(
     weight_decay: Scalar = 0,
     *,
     maximize: bool = False,
-    capturable: bool = False,
-    fused: bool | None = None,
 ) -> FTRL:
     return forwarded(FTRL, locals())
 
@@ -55,7 +49,5 @@ def lion(
     weight_decay: Scalar = 1e-3,
     *,
     maximize: bool = False,
-    capturable: bool = False,
-    fused: bool | None = None,
 ) -> Lion:
     return forwarded(Lion, locals())

@@ -49,9 +49,7 @@ class Named(FromDialect, ByGroup):
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> Rule:
         name = type(self).__name__
-        arguments = {
-            key: unboxed(group[key]) for key in self._dialect.signature.parameters if key in group
-        }
+        arguments = {key: unboxed(group[key]) for key in self._dialect.signature.parameters}
         for key, value in arguments.items():
             if callable(value) or (type(value) is tuple and any(map(callable, value))):
                 raise TypeError(

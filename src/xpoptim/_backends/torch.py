@@ -228,8 +228,8 @@ class Torch(Backend):
         return int(torch._C._cuda_getCurrentRawStream(gpu))  # as Inductor does, for speed
 
     def is_capturing(self, x: Array) -> bool:
-        cuda: Any = torch.cuda
-        return bool(x.is_cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
+        cuda: Any = torch.cuda  # wherever `x` is: a replay would leave out work on the host
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
     def scratch(self, size: int, like: Array) -> Array:
         return torch.empty(size, dtype=torch.float64, device=like.device)

@@ -202,7 +202,7 @@ def test_the_fallback_is_foreach_and_says_why(why, gpu, monkeypatch):
     assert why in xo.explain(opt, w).partition("foreach: ")[2]
     opt.step(w, torch.ones_like(w), opt.init(w), inplace=True)
     assert set(w.tolist()) == {0.5}
-    assert optim.LAMB([w], fused=True)._step_supports_amp_scaling == (
+    assert optim.SGD([w], fused=True)._step_supports_amp_scaling == (
         why in ("disagrees", "strided")
     )
-    assert not optim.LAMB([w])._step_supports_amp_scaling
+    assert not optim.SGD([w])._step_supports_amp_scaling
