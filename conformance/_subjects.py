@@ -13,7 +13,7 @@ from xpoptim._messages import suggest
 RULES: dict[str, type[xo.Rule]] = {
     name: kind
     for name, kind in sorted(vars(xo).items(), key=lambda item: item[0].lower())
-    if isinstance(kind, type) and issubclass(kind, xo.Rule) and kind is not xo.Rule
+    if isinstance(kind, type) and issubclass(kind, xo.Rule) and kind not in (xo.Rule, xo.Descent)
 }
 
 # Steps as large as the weights, so that float32's rounding of a weight hides nothing, with the

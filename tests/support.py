@@ -9,7 +9,7 @@ import xpoptim as xo
 RULES = [
     rule
     for rule in map(vars(xo).get, xo.__all__)
-    if isinstance(rule, type) and issubclass(rule, xo.Rule) and rule is not xo.Rule
+    if isinstance(rule, type) and issubclass(rule, xo.Rule) and rule not in (xo.Rule, xo.Descent)
 ]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 

@@ -15,6 +15,7 @@ from xpoptim._explain import explain
 from xpoptim._fields import Scalar
 from xpoptim._gradients import Clipped, all_finite, clip_by_global_norm
 from xpoptim._groups import Groups
+from xpoptim._language import cond, model_sum
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule, bias_correction
 from xpoptim._rules.adafactor import Adafactor
@@ -25,6 +26,7 @@ from xpoptim._rules.layerwise import LAMB, LARS
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.rmsprop import RMSprop
 from xpoptim._rules.sgd import ASGD, SGD
+from xpoptim._rules.shared import Descent
 from xpoptim._rules.sign import Lion, Rprop
 from xpoptim._sparse import RowSparse
 
@@ -43,6 +45,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Clipped",
+    "Descent",
     "Groups",
     "Lion",
     "Muon",
@@ -57,12 +60,19 @@ __all__ = [
     "all_finite",
     "bias_correction",
     "clip_by_global_norm",
+    "cond",
     "explain",
     "like",
     "load",
+    "model_sum",
     "save",
     "schedules",
 ]
+
+for _part in ("rules", "matrix", "wrappers", "lbfgs"):
+    _new = __import__(f"xpoptim._new_{_part}", fromlist=["__all__"])
+    globals().update({_name: getattr(_new, _name) for _name in _new.__all__})
+    __all__ += _new.__all__
 
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):

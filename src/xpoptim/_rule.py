@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 from xpoptim._backends.dynamo import untraced
 from xpoptim._model import Model
@@ -111,6 +111,12 @@ class Rule(PerArray):
     _: KW_ONLY
     lazy: bool = False
 
+    shared_slots: ClassVar[tuple[str, ...]] = ()
+    """The 0-d slots that all parameters with a rule of this class have in common."""
+
+    wide_slots: ClassVar[tuple[str, ...]] = ()
+    """The slots that `state_dtype` must not narrow, such as those that hold weights."""
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         """Return the initial state of one parameter, by name. The default is no state."""
         return {}
@@ -128,6 +134,10 @@ class Rule(PerArray):
             **slots: What `slots` or the last update returned.
         """
         raise TypeError(f"{type(self).__name__} does not define update")
+
+    def eval_param(self, xp: Namespace, param: Array, t: Array, *args: Any, **slots: Any) -> Array:
+        """Return the weights to evaluate after `t` updates. The default is `param` itself."""
+        return param
 
     def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list["Rule | None"]:
         return [self] * len(names)

@@ -41,7 +41,7 @@ class BiasCorrectionOffByOne(xo.AdamW):
 
 class DecayForgotten(xo.Adadelta):
     def update(self, xp, param, grad, t, **slots):
-        return self._descend(xp, param, grad, t, **slots)
+        return self.descend(xp, param, grad, t, **slots)
 
 
 class SlotsNeverWritten(Momentum):

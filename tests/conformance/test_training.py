@@ -44,7 +44,7 @@ import xpoptim as xo
 from xpoptim._cli import main
 from xpoptim._rules.adafactor import _rms, average
 
-def _descend(self, xp, param, grad, t, **slots):
+def descend(self, xp, param, grad, t, **slots):
     age = t if self.step_offset is None else t - self.step_offset
     beta, square, floor = 1 - age**self.beta2_decay, grad * grad, None
     if self.eps_mode == "floor":
@@ -70,7 +70,7 @@ def _descend(self, xp, param, grad, t, **slots):
     slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
     return -slots["exp_avg"], slots
 
-xo.Adafactor._descend = _descend
+xo.Adafactor.descend = descend
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -72,7 +72,9 @@ _BINARY |= {"maximum", "minimum"}
 BUILT_IN = {
     name: kind(0.01)
     for name, kind in vars(xo).items()
-    if isinstance(kind, type) and issubclass(kind, xo.Rule) and kind not in (xo.Rule, xo.Muon)
+    if isinstance(kind, type)
+    and issubclass(kind, xo.Rule)
+    and kind not in (xo.Rule, xo.Descent, xo.Muon)
 }
 VARIANTS = {
     "SGD-nesterov": xo.SGD(0.01, momentum=0.9, dampening=0.1, nesterov=True, weight_decay=0.1),

@@ -84,7 +84,7 @@ class Adafactor(Descent):
         row, col = (xp.zeros_like(xp.sum(param, axis=axis, keepdims=True)) for axis in axes)
         return {"row_var": row, "col_var": col} | slots
 
-    def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+    def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         age = t if self.step_offset is None else xp.maximum(t - self.step_offset, 1.0)
         axes, limits = self._factored_axes(param.shape), xp.finfo(param.dtype)
         grad = squarable(xp, grad, 1 if axes is None else max(param.shape))

@@ -36,7 +36,7 @@ class Adagrad(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"sum": xp.full_like(param, self.initial_accumulator_value)}
 
-    def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, sum: Array) -> Update:
+    def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, sum: Array) -> Update:
         total = sum + grad * grad if self.accumulate else sum
         rate = self.lr / (1 + (t - 1) * self.lr_decay)
         return -rate * grad / root(xp, total, self.eps, self.eps_root), {"sum": total}
@@ -69,7 +69,7 @@ class Adadelta(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "square_avg", "acc_delta")
 
-    def _descend(
+    def descend(
         self,
         xp: Namespace,
         param: Array,

@@ -88,7 +88,7 @@ class Adam(Moments):
         extra = zeros(xp, param, "max_exp_avg_sq") if self.amsgrad else {}
         return super().slots(xp, param) | extra
 
-    def _descend(
+    def descend(
         self,
         xp: Namespace,
         param: Array,
@@ -153,7 +153,7 @@ class NAdam(Moments):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return super().slots(xp, param) | ({"mu_product": xp.ones(())} if self.warm_up else {})
 
-    def _descend(
+    def descend(
         self,
         xp: Namespace,
         param: Array,
@@ -199,7 +199,7 @@ class RAdam(Moments):
     threshold: Annotated[Scalar, "[4, inf]"] = 5.0
     nesterov: bool = False
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
         m, v = self._moments(grad, exp_avg, exp_avg_sq)
@@ -262,7 +262,7 @@ class Adamax(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "exp_avg", "exp_inf")
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_inf: Array
     ) -> Update:
         m = average(self.beta1, exp_avg, grad)

@@ -45,7 +45,7 @@ class FTRL(Descent):
         accumulator = xp.full_like(param, self.initial_accumulator_value)
         return {"accumulator": accumulator, "linear": xp.zeros_like(param)}
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, accumulator: Array, linear: Array
     ) -> Update:
         paused, inverse_lr = self.lr == 0, 1 / nonzero(xp, self.lr)

@@ -81,7 +81,7 @@ class LAMB(Moments):
     ratio_eps_in_root: bool = False
     ratio_guard: Literal["update", "grad"] = "update"
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
         m, v = self._moments(squarable(xp, grad), exp_avg, exp_avg_sq)
@@ -146,7 +146,7 @@ class LARS(Descent):
             return self.inner.slots(xp, param)
         return {} if self.momentum is None else zeros(xp, param, "momentum_buffer")
 
-    def _descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+    def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         weight, size = norm(xp, param), norm(xp, grad)
         if self._decay_mode == "trust":
             size, grad = size + self.weight_decay * weight, grad + self.weight_decay * param

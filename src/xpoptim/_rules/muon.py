@@ -82,7 +82,7 @@ class Muon(Descent):
             )
         return zeros(xp, param, "momentum_buffer")
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, momentum_buffer: Array
     ) -> Update:
         m = average(self.momentum, momentum_buffer, grad)

@@ -62,7 +62,7 @@ class RMSprop(Descent):
             xp, param, *extra
         )
 
-    def _descend(
+    def descend(
         self,
         xp: Namespace,
         param: Array,

@@ -35,7 +35,7 @@ class SGD(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {} if self.momentum is None else zeros(xp, param, "momentum_buffer")
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, momentum_buffer: Array = None
     ) -> Update:
         if self.momentum is None:
@@ -81,7 +81,7 @@ class ASGD(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"eta": xp.full((), self.lr), "mu": xp.ones(()), "ax": xp.zeros_like(param)}
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, eta: Array, mu: Array, ax: Array
     ) -> Update:
         change = -xp.where(t == 1, self.lr, eta) * (self.lambd * param + grad)

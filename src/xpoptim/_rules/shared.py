@@ -40,7 +40,7 @@ class Descent(Rule):
     clip_norm: Limit | None = None
     clip_value: Limit | None = None
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
     ) -> Update:
         """Return −S(w, g) and the new slots."""
@@ -66,11 +66,11 @@ class Descent(Rule):
         if mode == "l2":
             grad = grad + self.weight_decay * param
         if mode not in ("decoupled", "unscaled", "shrink"):
-            return self._descend(xp, param, grad, t, *args, **slots)
+            return self.descend(xp, param, grad, t, *args, **slots)
         rate = self.weight_decay if mode == "unscaled" else self.lr * self.weight_decay
         decay = rate * param
         start = param - decay if mode == "shrink" else param
-        change, slots = self._descend(xp, start, grad, t, *args, **slots)
+        change, slots = self.descend(xp, start, grad, t, *args, **slots)
         return change - decay, slots
 
 

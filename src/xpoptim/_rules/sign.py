@@ -43,9 +43,7 @@ class Lion(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "exp_avg")
 
-    def _descend(
-        self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array
-    ) -> Update:
+    def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array) -> Update:
         change = -self.lr * xp.sign(average(self.beta1, exp_avg, grad))
         return change, {"exp_avg": average(self.beta2, exp_avg, grad)}
 
@@ -85,7 +83,7 @@ class Rprop(Descent):
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"prev": xp.zeros_like(param), "step_size": xp.full_like(param, self.lr)}
 
-    def _descend(
+    def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, prev: Array, step_size: Array
     ) -> Update:
         agreement = grad * xp.sign(prev)  # g·prev itself can underflow
