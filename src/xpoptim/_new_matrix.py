@@ -1,3 +1,5 @@
 """Exports."""
 
-__all__: list[str] = []
+from xpoptim._rules.muon import NorMuon
+
+__all__ = ["NorMuon"]

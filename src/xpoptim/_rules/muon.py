@@ -1,11 +1,12 @@
-"""Muon."""
+"""Muon and NorMuon."""
 
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 from xpoptim._rule import bias_correction
+from xpoptim._rules.matrices import Axes, Matrices, as_axes, finite
 from xpoptim._rules.shared import (
     Beta,
     DecayMode,
@@ -15,26 +16,27 @@ from xpoptim._rules.shared import (
     average,
     debiased_nesterov,
     nonzero,
-    norm,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._typing import Array, Namespace, Shape, Slots
+
+Quintic: TypeAlias = tuple[float, float, float]
 
 
 class Muon(Descent):
-    """Momentum, orthogonalised by a Newton-Schulz iteration. It takes only matrices.
+    """Momentum, orthogonalised by a Newton-Schulz iteration.
 
         m ← μm + (1 − μ)g
         X = μm + (1 − μ)g, divided by max(‖X‖, ε)
         X ← aX + (bA + cA²)X with A = XXᵀ, `ns_steps` times
         w ← w − η (scale·X + λw)
 
-    Give the other parameters another rule, with `Groups`. The iteration runs in at least float32.
+    It takes arrays of two or more axes. Give the others another rule, with `Groups`.
 
     Args:
         momentum: μ.
         nesterov: Without it, X starts as m.
-        ns_coefficients: (a, b, c).
+        ns_coefficients: (a, b, c), or one such triple for each iteration.
         ns_steps: The number of iterations.
         eps: ε.
         adjust_lr_fn: The scale for an R × C matrix. `None` and "original" give √max(1, R/C), for
@@ -43,6 +45,15 @@ class Muon(Descent):
         rms: The root mean square that "match_rms_adamw" aims at.
         eps_mode: With "add", divide by ‖X‖ + ε.
         debias: Correct m for starting at zero.
+        row_axes: The axes that together make the rows. `None` is all that are not `column_axes`.
+        column_axes: Likewise. Axes in neither count separate matrices, so `row_axes=-2,
+            column_axes=-1` suits a stack. With both `None`, the first axis makes the rows, as for
+            a kernel of (out, in, h, w). Under "transposed" the last one makes the columns.
+        ns_dtype: With "bfloat16", the iteration runs in it, which is faster where the hardware
+            has it. The default is the parameter's dtype, and at least float32.
+        ns_norm: What ‖X‖ is: the "frobenius" or "spectral" norm, or "schatten" for √‖A‖. "aol"
+            divides row i by √Σⱼ|Aᵢⱼ|. In those last two, ε is a floor under the root.
+        scale_by_dual_norm: Multiply the result by its inner product with the X that it started as.
 
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks", 2024.
 
@@ -56,62 +67,198 @@ class Muon(Descent):
     decay_mode: DecayMode = "decoupled"
     momentum: Beta = 0.95
     nesterov: bool = True
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: Quintic | tuple[Quintic, ...] = (3.4445, -4.775, 2.0315)
     ns_steps: int = 5
     eps: NonNegative = 1e-7
     adjust_lr_fn: Literal[None, "original", "transposed", "match_rms_adamw", "none"] = None
     rms: NonNegative = 0.2
     eps_mode: Literal["floor", "add"] = "floor"
     debias: bool = False
+    row_axes: int | Axes | None = None
+    column_axes: int | Axes | None = None
+    ns_dtype: Literal[None, "bfloat16"] = None
+    ns_norm: Literal["frobenius", "spectral", "schatten", "aol"] = "frobenius"
+    scale_by_dual_norm: bool = False
 
     def __post_init__(self) -> None:
+        name, given = type(self).__name__, self.ns_coefficients
         if not isinstance(self.ns_steps, int) or self.ns_steps < 0:
-            raise ValueError(f"Muon: ns_steps must be a count, found {self.ns_steps!r}")
-        given = self.ns_coefficients
-        items: list[object] = list(given) if isinstance(given, Iterable) else []
-        finite = [float(x) for x in items if isinstance(x, numbers.Real) and math.isfinite(x)]
-        if not len(items) == len(finite) == 3:
-            raise ValueError(f"Muon: ns_coefficients must be 3 finite numbers, found {given!r}")
-        self.__dict__["ns_coefficients"] = tuple(finite)
+            raise ValueError(f"{name}: ns_steps must be a count, found {self.ns_steps!r}")
+        items = tuple(given) if isinstance(given, Iterable) else ()
+        each = tuple(map(_quintic, items))
+        if not _quintic(items) and not (each and all(each) and len(each) == self.ns_steps):
+            raise ValueError(
+                f"{name}: ns_coefficients must be 3 finite numbers, or 3 for each of the "
+                f"{self.ns_steps} ns_steps, found {given!r}"
+            )
+        self.__dict__["ns_coefficients"] = _quintic(items) or each
+        for key in ("row_axes", "column_axes"):
+            self.__dict__[key] = as_axes(f"{name}: {key}", self.__dict__[key])
+
+    def _matrices(self, shape: Shape) -> Matrices:
+        name, rank = type(self).__name__, len(shape)
+        if rank < 2:
+            raise ValueError(
+                f"{name} takes only parameters that are at least 2-d, found shape {tuple(shape)}: "
+                "give the others another rule with Groups"
+            )
+        rows, columns = self.__dict__["row_axes"], self.__dict__["column_axes"]
+        if rows is None and columns is None:
+            rows, columns = (None, (-1,)) if self.adjust_lr_fn == "transposed" else ((0,), None)
+        named = [axis + rank * (axis < 0) for axis in (*(rows or ()), *(columns or ()))]
+        rest = tuple(axis for axis in range(rank) if axis not in named)
+        if len(named) + len(rest) != rank:
+            raise ValueError(
+                f"{name}: row_axes and column_axes must be different axes of the shape "
+                f"{tuple(shape)}, found {rows} and {columns}"
+            )
+        if rows is None:
+            return Matrices((), rest, tuple(named))
+        if columns is None:
+            return Matrices((), tuple(named), rest)
+        return Matrices(rest, tuple(named[: len(rows)]), tuple(named[len(rows) :]))
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        if param.ndim != 2:
+        self._matrices(param.shape)
+        if self.ns_dtype is not None and not hasattr(xp, self.ns_dtype):
             raise ValueError(
-                f"Muon takes only 2-d parameters, found shape {tuple(param.shape)}: "
-                "give the others another rule with Groups"
+                f"{type(self).__name__}: this array library has no {self.ns_dtype}, "
+                "so ns_dtype must be None"
             )
         return zeros(xp, param, "momentum_buffer")
 
-    def descend(
-        self, xp: Namespace, param: Array, grad: Array, t: Array, momentum_buffer: Array
-    ) -> Update:
-        m = average(self.momentum, momentum_buffer, grad)
+    def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        m = slots["momentum_buffer"] = average(self.momentum, slots["momentum_buffer"], grad)
         if not self.debias:
             x = average(self.momentum, m, grad) if self.nesterov else m
         elif self.nesterov:
             x = debiased_nesterov(xp, self.momentum, t, m, grad)
         else:
             x = m / bias_correction(xp, self.momentum, t)
-        rate = self.lr * self._scale(*param.shape)
-        return -rate * self._orthogonalised(xp, x), {"momentum_buffer": m}
+        if 0 in param.shape:
+            return x, slots
+        matrices = self._matrices(param.shape)
+        step = self._orthogonalised(xp, x, matrices)
+        if self.scale_by_dual_norm:
+            step = xp.sum(x * step) * step
+        return self._scaled(xp, step, matrices, slots)
 
-    def _orthogonalised(self, xp: Namespace, x: Array) -> Array:
-        if x.shape[0] > x.shape[1]:  # A is the smaller square for a wide matrix
-            return self._orthogonalised(xp, x.T).T
-        size = norm(xp, x)
-        size = xp.maximum(size, self.eps) if self.eps_mode == "floor" else size + self.eps
-        x = x / nonzero(xp, size)
-        a, b, c = self.ns_coefficients
-        for _ in range(self.ns_steps):
-            gram = x @ x.T
-            x = a * x + (b * gram + c * (gram @ gram)) @ x
-        return x
-
-    def _scale(self, rows: int, columns: int) -> Array:
+    def _scaled(self, xp: Namespace, step: Array, matrices: Matrices, slots: Slots) -> Update:
+        rows, columns = matrices.size(step.shape)
         if self.adjust_lr_fn == "match_rms_adamw":
-            return self.rms * math.sqrt(max(rows, columns))
-        if self.adjust_lr_fn == "none" or 0 in (rows, columns):
-            return 1.0
-        return math.sqrt(
-            max(1, columns / rows if self.adjust_lr_fn == "transposed" else rows / columns)
+            return -self.lr * self.rms * math.sqrt(max(rows, columns)) * step, slots
+        ratio = {"none": 1, "transposed": columns / rows}.get(
+            self.adjust_lr_fn or "", rows / columns
         )
+        return -self.lr * math.sqrt(max(1, ratio)) * step, slots
+
+    @property
+    def _ns_eps(self) -> Array:
+        return self.eps
+
+    def _orthogonalised(self, xp: Namespace, start: Array, matrices: Matrices) -> Array:
+        rows, columns = matrices.size(start.shape)
+        if rows > columns:  # A is the smaller square for a wide matrix
+            matrices = matrices._replace(rows=matrices.columns, columns=matrices.rows)
+        dtype = start.dtype if self.ns_dtype is None else getattr(xp, self.ns_dtype)
+        if self.ns_norm == "frobenius":
+            size = self._guarded(xp, _norms(xp, start, matrices))
+            x, gram = matrices.of(xp, xp.astype(start / nonzero(xp, size), dtype)), None
+        else:
+            x, gram = (xp.astype(y, dtype) for y in self._normalised_by_gram(xp, start, matrices))
+        given: Any = self.ns_coefficients
+        for a, b, c in given if isinstance(given[0], tuple) else [given] * self.ns_steps:
+            gram = x @ x.mT if gram is None else gram
+            x, gram = a * x + (b * gram + c * (gram @ gram)) @ x, None
+        return xp.astype(matrices.back(xp, x, start.shape), start.dtype)
+
+    def _guarded(self, xp: Namespace, size: Array) -> Array:
+        return xp.maximum(size, self._ns_eps) if self.eps_mode == "floor" else size + self._ns_eps
+
+    def _normalised_by_gram(
+        self, xp: Namespace, start: Array, matrices: Matrices
+    ) -> tuple[Array, Array]:
+        """Return X and A under a norm that needs A, which is formed where it cannot overflow."""
+        x = matrices.of(xp, start)
+        unit = nonzero(xp, xp.linalg.vector_norm(x, axis=(-2, -1), keepdims=True))
+        x = x / unit
+        gram = x @ x.mT
+        if self.ns_norm == "spectral":
+            largest = xp.linalg.eigh(finite(xp, gram))[0][..., None, -1:]
+            size = self._guarded(xp, unit * xp.sqrt(nonzero(xp, largest)))
+        else:
+            if self.ns_norm == "aol":
+                square = xp.sum(xp.abs(gram), axis=-1, keepdims=True)
+            else:
+                square = xp.linalg.vector_norm(gram, axis=(-2, -1), keepdims=True)
+            size = xp.maximum(unit * xp.sqrt(nonzero(xp, square)), xp.sqrt(self._ns_eps))
+        factor = unit / size
+        return factor * x, factor * gram * factor.mT
+
+
+class NorMuon(Muon):
+    """Muon with each neuron's step divided by its running root mean square.
+
+        O = Muon's orthogonalised momentum
+        v ← β₂v + (1 − β₂)·mean(O²), with one mean for each output neuron
+        Ô = O / (√v + ε)
+        w ← w − η (scale·Ô·‖O‖/‖Ô‖ + λw)
+
+    The neurons are the rows, or the columns under `adjust_lr_fn="transposed"`. It also takes the
+    other arguments of `Muon`.
+
+    Args:
+        beta2: β₂.
+        eps: ε.
+        ns_eps: What `Muon` calls ε.
+        update_scale: With "match_rms", Ô is scaled to the root mean square `rms` instead.
+
+    Li et al., "NorMuon: making Muon more efficient and scalable", 2025.
+
+    >>> import numpy as np
+    >>> opt, w = NorMuon(1.0), np.zeros((2, 2))
+    >>> np.diag(opt.step(w, np.diag([10.0, 0.5]), opt.init(w))[0]).round(2)
+    array([-0.73, -0.73])
+    """
+
+    lr: NonNegative = 0.02
+    weight_decay: NonNegative | None = 0.0
+    beta2: Beta = 0.95
+    eps: NonNegative = 1e-10
+    ns_eps: NonNegative = 1e-7
+    update_scale: Literal["preserve_norm", "match_rms"] = "preserve_norm"
+
+    @property
+    def _ns_eps(self) -> Array:
+        return self.ns_eps
+
+    def _inputs(self, matrices: Matrices) -> Axes:
+        return matrices.rows if self.adjust_lr_fn == "transposed" else matrices.columns
+
+    def slots(self, xp: Namespace, param: Array) -> Slots:
+        inputs = self._inputs(self._matrices(param.shape))
+        shape = tuple(1 if axis in inputs else n for axis, n in enumerate(param.shape))
+        return super().slots(xp, param) | {"neuron_var": xp.zeros(shape, dtype=param.dtype)}
+
+    def _scaled(self, xp: Namespace, step: Array, matrices: Matrices, slots: Slots) -> Update:
+        square = xp.mean(step * step, axis=self._inputs(matrices), keepdims=True)
+        v = slots["neuron_var"] = average(self.beta2, slots["neuron_var"], square)
+        even = step / nonzero(xp, xp.sqrt(v) + self.eps)
+        size = nonzero(xp, _norms(xp, even, matrices) + self.eps)
+        if self.update_scale == "match_rms":
+            wanted = self.rms * math.sqrt(math.prod(matrices.size(step.shape)))
+            return -self.lr * wanted / size * even, slots
+        return super()._scaled(xp, _norms(xp, step, matrices) / size * even, matrices, slots)
+
+
+def _norms(xp: Namespace, x: Array, matrices: Matrices) -> Array:
+    """The Frobenius norm of each matrix, in a shape that broadcasts against `x`."""
+    if not matrices.batch:
+        return xp.linalg.vector_norm(x)
+    return xp.linalg.vector_norm(x, axis=matrices.rows + matrices.columns, keepdims=True)
+
+
+def _quintic(given: Any) -> tuple[float, ...] | None:
+    items = list(given) if isinstance(given, Iterable) else []
+    found = [float(x) for x in items if isinstance(x, numbers.Real) and math.isfinite(x)]
+    return tuple(found) if len(items) == len(found) == 3 else None
