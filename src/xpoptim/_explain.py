@@ -4,7 +4,8 @@ from xpoptim import _host
 from xpoptim._messages import type_name
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
-from xpoptim._rule import is_made_of_rules
+from xpoptim._rule import Rule, is_made_of_rules
+from xpoptim._rules.wrappers import Around
 from xpoptim._typing import State, Tree
 
 
@@ -41,6 +42,10 @@ def explain(
         route = routes.get(name)
         idle = "frozen" if rule is None else "skipped: its gradient is None"
         path = idle if route is None else ": ".join(route)
-        rows.append((name or "(array)", "-" if rule is None else type(rule).__name__, path))
+        rows.append((name or "(array)", "-" if rule is None else _name_of(rule), path))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     return "\n".join(f"{name:{widths[0]}}  {rule:{widths[1]}}  {path}" for name, rule, path in rows)
+
+
+def _name_of(rule: Rule) -> str:
+    return type(rule).__name__ + (f"({_name_of(rule.inner)})" if isinstance(rule, Around) else "")

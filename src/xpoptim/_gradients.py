@@ -16,6 +16,7 @@ from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
+from xpoptim._rules import wrappers
 from xpoptim._rules.shared import clip_factor
 from xpoptim._sparse import RowSparse
 from xpoptim._stepper import Clip
@@ -88,8 +89,16 @@ class Clipped(PerArray):
         assert isinstance(self.inner, PerArray)
         return self.inner
 
-    def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
-        return self._per_array._assign(names, params)
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list[Rule | None]:
+        rules = self._per_array._assign(names, params, clipping)
+        if not clipping:
+            return rules
+        inner = self._scoped(rules, "inner")
+        return self._derived(
+            inner, lambda rule: wrappers.Clipped(inner=rule, max_norm=self.max_norm)
+        )
 
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         self._per_array._check_model(names, params)
@@ -133,6 +142,9 @@ class Clipped(PerArray):
             return super().step(params, grads, state, inplace=inplace)
         clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
         return self.inner.step(params, clipped, state, inplace=inplace)
+
+    def eval_params(self, params: Tree, state: State) -> Tree:
+        return self.inner.eval_params(params, state)
 
 
 _MAX_NORM = Clipped._fields["max_norm"]._replace(label="max_norm")

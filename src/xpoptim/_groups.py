@@ -90,11 +90,16 @@ class Groups(PerArray):
             raise ValueError(f"{what} matches no pattern, and Groups has no default")
         return entries, picks
 
-    def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list[Rule | None]:
         entries, picks = self._choose(names, params)
         rules = list(map(entries.__getitem__, picks))
         for member, share in _nested(entries, picks):
-            inner = member._assign(pick(names, share), pick(params, share))
+            inner = member._assign(pick(names, share), pick(params, share), clipping)
+            if member._may_clip:  # a function's entries are numbered anew for each part of a model
+                is_listed = isinstance(self.members, Mapping)
+                inner = self._scoped(inner, picks[share[0]] if is_listed else repr(member))
             for position, rule in zip(share, inner, strict=True):
                 rules[position] = rule
         return rules
@@ -200,7 +205,7 @@ class _Changed:
 def _check_member(member: Any, label: str) -> None:
     if member is not None and not (isinstance(member, Optimizer) and is_made_of_rules(member)):
         raise TypeError(
-            f"Groups: {label} must be a rule, Groups, Clipped or None, found {member!r}"
+            f"Groups: {label} must be a rule, Groups, Clipped, a wrapper or None, found {member!r}"
         )
     if member is not None and not is_per_array(member):
         raise TypeError(f"Groups: {label} defines its own step, which a group would skip")

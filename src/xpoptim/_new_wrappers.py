@@ -1,3 +1,5 @@
 """Exports."""
 
-__all__: list[str] = []
+from xpoptim._wrappers import EMA, Accumulate, Cautious, Lookahead
+
+__all__ = ["EMA", "Accumulate", "Cautious", "Lookahead"]

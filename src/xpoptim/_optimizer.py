@@ -27,7 +27,7 @@ class Optimizer:
     _fields: ClassVar[dict[str, Field]] = {}
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
     _clips_together: ClassVar[bool] = False
-    _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_may_clip", "_template")
+    _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_made", "_may_clip", "_template")
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -94,6 +94,30 @@ class Optimizer:
             TypeError, ValueError: For bad input, before anything is written.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    def eval_params(self, params: Tree, state: State) -> Tree:
+        """Return the weights to evaluate and ship. Training goes on from `params`.
+
+        They are an average under `EMA` and the Schedule-Free rules, in new arrays of the same
+        dtypes. A parameter that has no such weights comes back as the same array.
+
+        An optimizer with a `step` of its own asks the one inside it, if it passes that one's state
+        through. Otherwise it must define this.
+        """
+        inner = list(self._inner())
+        if not any(member._has_eval_weights() for member in inner):
+            return params
+        if len(inner) > 1 or "slots" not in state:
+            raise TypeError(
+                f"{type(self).__name__} holds an optimizer that may have weights of its own to "
+                "evaluate, but its state is not just that one's: define eval_params"
+            )
+        return inner[0].eval_params(params, state)
+
+    def _has_eval_weights(self) -> bool:
+        """Tell whether `eval_params` may give other weights than the parameters."""
+        is_own = type(self).eval_params is not Optimizer.eval_params
+        return is_own or any(member._has_eval_weights() for member in self._inner())
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with `changes` set here and in every inner optimizer that has the field.

@@ -1,15 +1,20 @@
 """Optimizers that treat each array on its own."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from functools import cached_property
+from operator import is_
 from typing import Any, ClassVar, TypeGuard
 
+import numpy as np
+
 from xpoptim._backends.dynamo import untraced
+from xpoptim._cache import Cache
+from xpoptim._evaluation import evaluated
 from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer, changed
-from xpoptim._state import USUAL, Storage
+from xpoptim._optimizer import Optimizer, changed, map_rules
+from xpoptim._state import USUAL, Storage, unpack
 from xpoptim._stepper import Arrays, Clip, RuleStepper
 from xpoptim._template import Template
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
@@ -20,9 +25,35 @@ _TERMS = frozenset({"weight_decay", "maximize", "grad_scale", "clip_norm", "clip
 class PerArray(Optimizer):
     """An optimizer that comes down to one rule per parameter, which the engine then runs."""
 
-    def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list["Rule | None"]:
-        """Return each parameter's rule, or None where it is frozen."""
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list["Rule | None"]:
+        """Return each parameter's rule, or None where it is frozen.
+
+        Args:
+            clipping: Have the rules themselves do what `_clips` would.
+        """
         raise NotImplementedError
+
+    @cached_property
+    def _made(self) -> Cache:
+        return Cache()
+
+    def _derived(
+        self, rules: Sequence["Rule | None"], make: Callable[..., "Rule"], *args: Hashable
+    ) -> list["Rule | None"]:
+        """Return `make(rule, *args)` for each rule: the same object as at the last step."""
+
+        def derive(rule: Rule) -> Rule:  # the cache holds the rule, so that its id stays its own
+            return self._made.get((id(rule), *args), lambda: (rule, make(rule, *args)))[1]
+
+        distinct = dict(zip(map(id, rules), rules, strict=True))
+        new = {key: None if rule is None else derive(rule) for key, rule in distinct.items()}
+        return list(map(new.__getitem__, map(id, rules)))
+
+    def _scoped(self, rules: Sequence["Rule | None"], label: Hashable) -> list["Rule | None"]:
+        """Keep the norms that these rules take apart from those of rules with another label."""
+        return self._derived(rules, _in_scope, label)
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
         """Return the norms by which gradients are clipped together, the outermost first."""
@@ -38,6 +69,9 @@ class PerArray(Optimizer):
 
     def _steps_itself(self) -> bool:
         return type(self).step is not PerArray.step
+
+    def _has_eval_weights(self) -> bool:
+        return self._takes_any_change() or any(x._has_eval_weights() for x in self._inner())
 
     def _stepper(self, names: Sequence[str], params: Arrays, storage: Storage) -> RuleStepper:
         stepper = RuleStepper(names, storage)
@@ -61,6 +95,26 @@ class PerArray(Optimizer):
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
         return untraced(_step, self, params, grads, state, inplace)
+
+    def eval_params(self, params: Tree, state: State) -> Tree:
+        model = Model.of(params)
+        rules, (step, records) = self._assign(model.names, model.params), unpack(state)
+        step = state["step"] if type(state["step"]) is not int else np.array(step)
+        new = [
+            evaluated(rule._template, name, param, records.get(name), step)
+            if rule is not None and rule._has_eval_weights()
+            else param
+            for name, param, rule in zip(model.names, model.params, rules, strict=True)
+        ]
+        return params if all(map(is_, new, model.params)) else model.rebuild(new)
+
+
+def _in_scope(rule: "Rule", label: Hashable) -> "Rule":
+    def changes(member: Any) -> dict[str, Any]:
+        is_scoped = "_sum_scope" in member._fields
+        return {"_sum_scope": (label, *member._sum_scope)} if is_scoped else {}
+
+    return map_rules(rule, changes) if any(map(changes, rule._walk())) else rule
 
 
 def _step(
@@ -136,10 +190,27 @@ class Rule(PerArray):
         raise TypeError(f"{type(self).__name__} does not define update")
 
     def eval_param(self, xp: Namespace, param: Array, t: Array, *args: Any, **slots: Any) -> Array:
-        """Return the weights to evaluate after `t` updates. The default is `param` itself."""
-        return param
+        """Return the weights to evaluate after `t` updates, which may be 0.
 
-    def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list["Rule | None"]:
+        The default is `param` itself, or what an inner rule makes of it with its own slots.
+        """
+        inner: list[Any] = list(self._inner())
+        if not any(rule._has_eval_weights() for rule in inner):
+            return param
+        names = inner[0].slots(xp, param).keys()
+        if len(inner) > 1 or not names <= slots.keys():
+            raise TypeError(
+                f"{type(self).__name__} holds a rule that has weights of its own to evaluate, "
+                "but not just one rule with its slots under their own names: define eval_param"
+            )
+        return inner[0].eval_param(xp, param, t, **{name: slots[name] for name in names})
+
+    def _has_eval_weights(self) -> bool:
+        return type(self).eval_param is not Rule.eval_param or super()._has_eval_weights()
+
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list["Rule | None"]:
         return [self] * len(names)
 
     def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:

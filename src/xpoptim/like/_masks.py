@@ -42,9 +42,11 @@ class MaskFunction(PerArray):
     on: PerArray
     off: PerArray
 
-    def _assign(self, names: Sequence[str], params: Sequence[Array]) -> list[Rule | None]:
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list[Rule | None]:
         flags = _flags(self.mask(_nested(names, params)))
-        pairs = zip(self.on._assign(names, params), self.off._assign(names, params), strict=True)
+        pairs = zip(*(x._assign(names, params, clipping) for x in (self.on, self.off)), strict=True)
         return [
             on if _flag(flags, name) else off for name, (on, off) in zip(names, pairs, strict=True)
         ]
