@@ -16,7 +16,7 @@ LAYERS = [
     "_fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"
     " _evaluation _wrappers",
     "_host",
-    "_checkpoint _explain",
+    "_checkpoint _explain _lbfgs _line_search _minimize",
     "xpoptim like",
     "adapters",
     "conformance",

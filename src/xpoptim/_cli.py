@@ -10,7 +10,9 @@ from typing import NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
+import xpoptim as xo
 from xpoptim import __version__, _checkpoint
 from xpoptim.conformance import _adapters, _diff, _html, _runner, _subjects, _text
 from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS
@@ -83,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     diff = command("diff", _difference)
     diff.add_argument("first", help='such as keras.RMSprop or "keras.RMSprop(momentum=0.9)"')
     diff.add_argument("second", help="such as torch.RMSprop")
+    command("list", _list)
     command("inspect", _inspect).add_argument("file", type=Path, metavar="FILE")
     return parser
 
@@ -156,6 +159,30 @@ def _cores() -> int:
 def _difference(arguments: argparse.Namespace) -> int:
     """Say how two frameworks' optimizers differ, and how to get one inside the other."""
     _diff.show(_diff.Difference.of(arguments.first, arguments.second), _console())
+    return 0
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    """Show the optimizers, and the functions of each framework's dialect."""
+    kinds = {name: getattr(xo, name) for name in sorted(xo.__all__, key=str.lower)}
+    bases = (xo.Optimizer, xo.Rule, xo.Descent)
+    sections: dict[str, dict[str, str]] = {"Rules": {}, "Wrappers and whole-model methods": {}}
+    rules, others = sections.values()
+    for name, kind in kinds.items():
+        if isinstance(kind, type) and issubclass(kind, xo.Optimizer) and kind not in bases:
+            summary = " ".join((kind.__doc__ or "").partition("\n\n")[0].split())
+            (rules if issubclass(kind, xo.Rule) else others)[name] = summary.replace("`", "")
+    sections["Dialects, in xpoptim.like"] = {
+        name: ", ".join(sorted(getattr(xo.like, name).__all__, key=str.lower))
+        for name in xo.like.__all__
+    }
+    console, width = _console(), max(len(name) for rows in sections.values() for name in rows)
+    for title, rows in sections.items():
+        table = Table.grid(Column(width=width + 2), Column(overflow="fold"), padding=(0, 2))
+        for name, text in rows.items():
+            table.add_row(f"  {name}", text)
+        console.print(title, style="bold")
+        console.print(table)
     return 0
 
 

@@ -1,3 +1,6 @@
 """Exports."""
 
-__all__: list[str] = []
+from xpoptim._lbfgs import LBFGS
+from xpoptim._minimize import minimize
+
+__all__ = ["LBFGS", "minimize"]
