@@ -1,5 +1,7 @@
 """Exports."""
 
 from xpoptim._rules.muon import NorMuon
+from xpoptim._rules.shampoo import Shampoo
+from xpoptim._rules.soap import SOAP
 
-__all__ = ["NorMuon"]
+__all__ = ["SOAP", "NorMuon", "Shampoo"]
