@@ -18,7 +18,7 @@ from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
 from xpoptim._ir.norm import is_safe, two_norm
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand
-from xpoptim._ir.trace import UntraceableError
+from xpoptim._ir.symbol import UntraceableError
 from xpoptim._typing import Array, DType
 
 _POINTWISE = ELEMENTWISE | SPELLED_AS_OPERATOR.keys() - {"matmul"}
@@ -137,6 +137,8 @@ class EagerNamespace:
     def lookup(self, module: Any, name: str) -> Any:
         if name in ("linalg", "fft"):
             return _Extension(self, name)
+        if name == "bfloat16":
+            return self.dtype(name)
         found = self.backend.overrides.get(name) or getattr(module, name)
         is_function = callable(found) and not isinstance(found, type)
         return partial(self.call, name, found) if is_function else found

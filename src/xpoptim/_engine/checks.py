@@ -44,7 +44,8 @@ def checked_leaf(
     graph = traced(
         formula, slot_names, specs, job.mode == "delta", backend, backend.has_float64(param)
     )
-    return replace(leaf, kind=_KINDS.get((slot_names, describe(arrays)), object), graph=graph)
+    kind = _KINDS.get((slot_names, describe(arrays)), object)
+    return replace(leaf, kind=kind, graph=graph, outputs=(0, *range(2, len(arrays))))
 
 
 def _library(backend: Backend, operands: Sequence[Any]) -> Backend:

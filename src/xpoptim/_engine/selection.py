@@ -9,7 +9,7 @@ from typing import Any
 from xpoptim._backends import Backend, Guard, guard
 from xpoptim._engine.counters import Counters
 from xpoptim._engine.memory import Footprint, Memory
-from xpoptim._ir.trace import UntraceableError
+from xpoptim._ir.symbol import UntraceableError
 from xpoptim._lists import picker
 from xpoptim._targets.eager import eagerly
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Leaf, Route, Runner

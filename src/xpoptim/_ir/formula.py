@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from xpoptim._cache import Cache
 from xpoptim._dtypes import FLOATS, working
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.trace import Dtypes, ImpureRuleError, Tracer, UntraceableError
+from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
+from xpoptim._ir.trace import Dtypes, Tracer
 from xpoptim._messages import type_name
 from xpoptim._typing import Namespace, Slots, Spec
 

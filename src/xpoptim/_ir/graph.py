@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
+from xpoptim._ir.shapes import OTHER, listed, shape_of
+from xpoptim._typing import Shape
 
 ARITHMETIC = frozenset(
     {"add", "subtract", "multiply", "divide", "remainder", "pow", "negative", "abs", "sign"}
@@ -21,8 +25,18 @@ ELEMENTWISE = ARITHMETIC | COMPARISONS | LOGICAL | {"where"}
 REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 """For each, the operation that folds two values, and its identity."""
 
-NO_AXES, ALL_AXES = 0, -1
-"""Sets of axes are bit masks. `ALL_AXES` suits any number of them, so a graph holds no shape."""
+
+class Call(NamedTuple):
+    """A function of the array library, with the shapes of its arguments and of its result.
+
+    Attributes:
+        shape: None for a decomposition, whose results are taken by calls named "item".
+    """
+
+    name: str
+    options: tuple[tuple[str, Any], ...]
+    shapes: tuple[Shape, ...]
+    shape: Shape | None
 
 
 class Node(NamedTuple):
@@ -34,6 +48,13 @@ class Node(NamedTuple):
     - `constant`: the number `value`.
     - `astype`: its argument in this node's dtype, repeated along this node's axes.
     - `sum`, if its `value` is 2: the sum of its argument's squares, squared in float64.
+
+    A reduction is over the axes that its argument has and it has not. A graph is *plain*, and fit
+    for a kernel, unless it has one of these:
+
+    - `call`: the `Call` in `value`. It alone has shapes in it, and it alone computes with `OTHER`.
+    - `cond`: as `where`, with a scalar predicate. What only the other branch needs may be skipped.
+    - `model`: its argument summed over the model, under the key `value`, while that is not known.
 
     Attributes:
         args: Positions of earlier nodes.
@@ -76,6 +97,21 @@ class Graph:
         """The node of each input array, by position."""
         return [index for index, node in enumerate(self.nodes) if node.op == "array"]
 
+    @cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(node.op for node in self.nodes)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        return self.ops.isdisjoint(["call", "cond", "model"]) and all(
+            node.axes != OTHER for node in self.nodes
+        )
+
+    @cached_property
+    def broadcasts(self) -> bool:
+        """Whether something varies along some of the parameter's axes and not along others."""
+        return any(node.axes > 0 for node in self.nodes)
+
     def needed_for(self, roots: Iterable[int], stop: Callable[[int], bool]) -> list[int]:
         """List `roots` and their ancestors in order, not looking behind nodes that meet `stop`."""
         needed = set(roots)
@@ -112,23 +148,31 @@ class Graph:
 
     def evaluate(self, xp: Any, values: dict[int, Any], wanted: Sequence[int]) -> list[Any]:
         """Return the `wanted` nodes, computed with an eager namespace. `values` gains them too."""
+        param = values.get(self.inputs.get("param", -1))
         for index in self.needed_for(wanted, values.__contains__):
-            if index in values:
-                continue
-            node = self.nodes[index]
-            args = [values[arg] for arg in node.args]
-            if node.op == "constant":
-                values[index] = xp.number(node.value)
-            elif node.op == "sum" and node.value:
-                values[index] = xp.sum(args[0] * args[0])
-            elif node.op != "astype":
-                values[index] = (SPELLED_AS_OPERATOR.get(node.op) or getattr(xp, node.op))(*args)
-            elif not node.axes:
-                values[index] = xp.astype(args[0], xp.working)
-            else:
-                cast = xp.astype(args[0], xp.dtype(node.dtype))
-                cast = xp.pin(cast) if node.dtype in ("float16", "bfloat16") else cast
-                spread = not self.nodes[node.args[0]].axes
-                shape = values[self.inputs["param"]].shape
-                values[index] = xp.broadcast_to(cast, shape) if spread else cast
+            if index not in values:
+                node = self.nodes[index]
+                args = [values[arg] for arg in node.args]
+                values[index] = self.apply(xp, node, args, getattr(param, "shape", ()))
         return [values[index] for index in wanted]
+
+    def apply(self, xp: Any, node: Node, args: Sequence[Any], shape: Shape) -> Any:
+        """Compute one plain node for a parameter of `shape`, or for a stack of them."""
+        if node.op == "constant":
+            return xp.number(node.value)
+        x, source = args[0], self.nodes[node.args[0]].axes
+        if node.op in REDUCTIONS:
+            x, reduce = x * x if node.value else x, getattr(xp, node.op)
+            if not node.axes and x.ndim <= len(shape):
+                return reduce(x)
+            axis = listed(source & ~node.axes, shape[len(shape) - min(x.ndim, len(shape)) :])
+            return reduce(x, axis=axis, keepdims=True) if axis else x
+        if node.op != "astype":
+            return (SPELLED_AS_OPERATOR.get(node.op) or getattr(xp, node.op))(*args)
+        if not node.axes:
+            return xp.astype(x, xp.working)
+        x = xp.astype(x, xp.dtype(node.dtype))
+        x = xp.pin(x) if node.dtype in ("float16", "bfloat16") else x
+        if source == node.axes:
+            return x
+        return xp.broadcast_to(x, np.broadcast_shapes(tuple(x.shape), shape_of(node.axes, shape)))

@@ -8,7 +8,7 @@ _KEEP_ZERO = {"negative", "abs", "sign", "sqrt", "tanh", "expm1", "log1p", "asty
 
 def is_elementwise(graph: Graph) -> bool:
     """Tell whether each element's update depends on no other element."""
-    return not any(node.op in REDUCTIONS for node in graph.nodes)
+    return graph.is_plain and not graph.broadcasts and graph.ops.isdisjoint(REDUCTIONS)
 
 
 def rests_without_gradient(graph: Graph) -> bool:

@@ -3,34 +3,20 @@
 import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial, reduce
-from operator import or_
-from types import SimpleNamespace
-from typing import Any, NoReturn, Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from xpoptim._dtypes import FLOATS, in_numpy
-from xpoptim._ir.graph import ALL_AXES, COMPARISONS, ELEMENTWISE, LOGICAL, NO_AXES, Graph, Node
+from xpoptim._ir.calls import Functions, Linalg, call
+from xpoptim._ir.graph import COMPARISONS, ELEMENTWISE, LOGICAL, Graph, Node
 from xpoptim._ir.norm import in_one_pass
-from xpoptim._ir.operators import BINARY, Operand
+from xpoptim._ir.shapes import ALL_AXES, NO_AXES, OTHER, axes_of, from_the_end, union
+from xpoptim._ir.symbol import Symbol, UntraceableError
 from xpoptim._typing import DType, Shape
 
-_ON_BOOLEANS = {
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "bitwise_invert": "logical_not",
-}
 _CONSTANTS = {"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi}
-
-
-class UntraceableError(Exception):
-    """The rule does something that a graph cannot hold. It is not wrong: it runs eagerly."""
-
-
-class ImpureRuleError(TypeError):
-    """The rule writes to one of its arguments."""
 
 
 class Dtypes(Hashable, Protocol):
@@ -39,92 +25,6 @@ class Dtypes(Hashable, Protocol):
     def dtype(self, name: str) -> DType: ...
 
     def name_of(self, dtype: DType) -> str: ...
-
-
-class _Unknown:
-    """An array's device, which a rule may pass on but not look at."""
-
-    def _look(self, *args: Any) -> NoReturn:
-        raise UntraceableError("depends on the device")
-
-    __eq__ = __hash__ = __repr__ = __getattr__ = _look
-
-
-class Symbol(Operand):
-    """The array that a rule sees while it is traced."""
-
-    __slots__ = ("index", "xp")
-    __array_ufunc__ = None
-    device = _Unknown()
-
-    def __init__(self, xp: "Tracer", index: int) -> None:
-        self.xp = xp
-        self.index = index
-
-    @property
-    def node(self) -> Node:
-        return self.xp.nodes[self.index]
-
-    @property
-    def dtype(self) -> DType:
-        return self.xp.dtype(self.node.dtype)
-
-    @property
-    def shape(self) -> Shape:
-        return self.xp.shape if self.node.axes else ()
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def operate(self, function: str, *operands: Any) -> Any:
-        return getattr(self.xp, _ON_BOOLEANS.get(function, function))(*operands)
-
-    def __array_namespace__(self, api_version: str | None = None) -> "Tracer":
-        return self.xp
-
-    def _read(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UntraceableError("reads the value of an array")
-
-    __bool__ = __float__ = __int__ = __index__ = __array__ = _read
-
-    def __getitem__(self, key: Any) -> NoReturn:
-        raise UntraceableError("indexes an array")
-
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        self._refuse_if_argument()
-        raise UntraceableError("indexes an array")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise UntraceableError(f"uses the array attribute .{name}")
-
-    def _refuse_if_argument(self) -> None:
-        if self.node.op == "array" or any(self is given for given in self.xp.arguments):
-            raise ImpureRuleError(
-                "update must not modify its arguments: write `m = m * beta`, not `m *= beta`"
-            )
-
-
-def _augmented(function: str) -> Callable[[Symbol, Any], Symbol]:
-    def method(self: Symbol, other: Any) -> Symbol:
-        result: Symbol = self.operate(function, self, other)
-        if not self.node.axes:
-            return result
-        self._refuse_if_argument()
-        self.index = result.index  # every alias sees the change, as with a real array
-        return self
-
-    return method
-
-
-for _dunder, _function in BINARY.items():
-    setattr(Symbol, f"__i{_dunder}__", _augmented(_function))
 
 
 class Tracer:
@@ -153,30 +53,36 @@ class Tracer:
         self._seen: dict[tuple[Node, str], int] = {}
         self._inputs: dict[str, int] = {}
         self.scalars = [
-            self._record(Node("scalar", (), working, NO_AXES, i)) for i in range(scalars)
+            self.record(Node("scalar", (), working, NO_AXES, i)) for i in range(scalars)
         ]
         self.t = self._input("t", Node("count", (), working, NO_AXES))
         self._size = self._input("size", Node("size", (), working, NO_AXES))
-        self.linalg = _Linalg(vector_norm=self._vector_norm)
+        self._functions = Functions(self)
+        self.linalg = Linalg(self)
 
-    def _record(self, node: Node) -> Symbol:
+    def record(self, node: Node, shape: Shape = ()) -> Symbol:
         # The repr tells 0.0 from -0.0, which are equal as keys.
         index = self._seen.setdefault((node, repr(node.value)), len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
-        return Symbol(self, index)
+        return Symbol(self, index, shape)
 
-    def _input(self, name: str, node: Node) -> Symbol:
+    def _input(self, name: str, node: Node, shape: Shape = ()) -> Symbol:
         self._inputs[name] = len(self.nodes)
-        return self._record(node)
+        return self.record(node, shape)
 
     def array(self, name: str, dtype: str, shape: Shape) -> Symbol:
         """Declare the next input array."""
-        if dtype not in FLOATS or shape not in (self.shape, ()):
+        if dtype not in FLOATS:
             raise UntraceableError(f"works on a {dtype} array of shape {shape}")
-        axes = ALL_AXES if shape == self.shape else NO_AXES
+        axes = ALL_AXES if shape == self.shape else self._axes(shape)
         position = sum(node.op == "array" for node in self.nodes)
-        return self._input(name, Node("array", (), dtype, axes, position))
+        return self._input(name, Node("array", (), dtype, axes, position), shape)
+
+    def _axes(self, shape: Shape) -> int:
+        if 0 in self.shape and shape not in (self.shape, ()):
+            raise UntraceableError(f"has an array of shape {shape} beside an empty parameter")
+        return axes_of(shape, self.shape)
 
     def so_far(self) -> Graph:
         """Return all that has been recorded, with each node in its place."""
@@ -184,11 +90,11 @@ class Tracer:
 
     def graph(self, writes: Iterable[tuple[Symbol, Symbol]]) -> Graph:
         """Finish the trace, given each input array that is written and what it becomes."""
-        outputs = tuple(
-            (old.node.value, self._cast(new, old.node.dtype, old.node.axes).index)
-            for old, new in writes
-        )
-        return Graph(tuple(self.nodes), self._inputs, outputs).pruned()
+        outputs = []
+        for old, new in writes:
+            new = new if old.node.axes else self.sum(new)  # of a parameter's only element
+            outputs.append((old.node.value, self._cast(new, old.node.dtype, old.node.axes).index))
+        return Graph(tuple(self.nodes), self._inputs, tuple(outputs)).pruned()
 
     def __getattr__(self, name: str) -> Any:
         if name in ELEMENTWISE:
@@ -199,6 +105,8 @@ class Tracer:
             return _CONSTANTS[name]
         if name.startswith("_"):
             raise AttributeError(name)
+        if hasattr(Functions, name):
+            return getattr(self._functions, name)
         raise UntraceableError(f"calls xp.{name}")
 
     # What the engine asks of each of its namespaces
@@ -218,10 +126,10 @@ class Tracer:
         if isinstance(value, Symbol):
             return value
         if isinstance(value, bool | np.bool_):
-            return self._record(Node("constant", (), "bool", NO_AXES, bool(value)))
+            return self.record(Node("constant", (), "bool", NO_AXES, bool(value)))
         if not isinstance(value, numbers.Real):
             raise UntraceableError(f"computes with a {type(value).__name__} from outside")
-        return self._record(Node("constant", (), self.working, NO_AXES, float(value)))
+        return self.record(Node("constant", (), self.working, NO_AXES, float(value)))
 
     def hand_over(self, x: Symbol) -> Symbol:
         self.arguments.append(x)
@@ -229,6 +137,28 @@ class Tracer:
 
     def pin(self, x: Symbol) -> Symbol:
         return x
+
+    def cond(self, predicate: Symbol, *branches: Callable[[], Any]) -> Any:
+        """Record both branches. A target leaves out the one that is not taken."""
+        if predicate.node.dtype != "bool":
+            predicate = self.not_equal(predicate, 0)
+
+        def either(*results: Any) -> Any:
+            if isinstance(results[0], tuple | list):
+                return tuple(either(*pair) for pair in zip(*results, strict=True))
+            yes, no = map(self.number, results)
+            if yes.shape != no.shape:
+                raise UntraceableError(f"has branches of the shapes {yes.shape} and {no.shape}")
+            if yes.index == no.index:
+                return yes
+            dtype, axes = max(yes.node.dtype, no.node.dtype), (x.node.axes for x in (yes, no))
+            own = (
+                OTHER if yes.node.axes == OTHER else union([predicate.node.axes, *axes], self.shape)
+            )
+            args = (predicate.index, *(self._cast(x, dtype, own).index for x in (yes, no)))
+            return self.record(Node("cond", args, dtype, own), yes.shape)
+
+        return either(*(branch() for branch in branches))
 
     # Elementwise functions
 
@@ -240,28 +170,45 @@ class Tracer:
         if op == "where" and args[0].node.dtype != "bool":
             raise UntraceableError("passes xp.where a condition that is not boolean")
         dtypes = {value.node.dtype for value in values}
-        if not dtypes <= ({"bool"} if op in LOGICAL else {"float32", "float64"}):
+        arrays = {value.node.dtype for value in values if value.node.op != "constant"}
+        is_narrow = arrays in ({"bfloat16"}, {"float16"}) and op not in LOGICAL
+        if not (is_narrow or dtypes <= ({"bool"} if op in LOGICAL else {"float32", "float64"})):
             raise UntraceableError(f"applies {op} to {' and '.join(sorted(dtypes))}")
-        common, axes = max(dtypes), reduce(or_, (arg.node.axes for arg in args))
+        common = max(arrays if is_narrow else dtypes)
         args[-len(values) :] = [self._cast(v, common) if v.node.axes else v for v in values]
         dtype = "bool" if op in COMPARISONS else common
-        return self._record(Node(op, tuple(arg.index for arg in args), dtype, axes))
+        shape, axes = np.broadcast_shapes(*(x.shape for x in args)), [x.node.axes for x in args]
+        if is_narrow or OTHER in axes:
+            return call(self, op, args, shape, dtype)
+        node = Node(op, tuple(arg.index for arg in args), dtype, union(axes, self.shape))
+        return self.record(node, shape)
 
     def _cast(self, x: Symbol, dtype: str, axes: int = NO_AXES) -> Symbol:
-        axes |= x.node.axes
+        axes = OTHER if x.node.axes == OTHER else union([axes, x.node.axes], self.shape)
         if (dtype, axes) == (x.node.dtype, x.node.axes):
-            return Symbol(self, x.index)
-        if dtype not in FLOATS:
-            raise UntraceableError(f"converts to {dtype}")
+            return Symbol(self, x.index, x.shape)
+        if dtype not in FLOATS or x.node.dtype not in (*FLOATS, "bool"):
+            raise UntraceableError(f"converts {x.node.dtype} to {dtype}")
+        if axes == OTHER:
+            return call(self, "astype", [x], x.shape, dtype)
         if x.node.dtype != dtype and 2 in (FLOATS[dtype], FLOATS.get(x.node.dtype)):
             if not axes:
                 raise UntraceableError("has a 0-d value in 16 bits")
             if "float32" not in (dtype, x.node.dtype):
                 x = self._cast(x, "float32", axes)
-        return self._record(Node("astype", (x.index,), dtype, axes))
+        return self.record(Node("astype", (x.index,), dtype, axes), x.shape)
+
+    def spread(self, x: Symbol, dtype: str, shape: Shape) -> Symbol:
+        """Return `x` in `dtype`, broadcast to `shape`."""
+        if OTHER in (axes := self._axes(shape), x.node.axes):
+            return call(self, "broadcast_to", [x], shape, dtype)
+        return Symbol(self, self._cast(x, dtype, axes).index, shape)
 
     def astype(self, x: Any, dtype: DType, *, copy: bool = True) -> Symbol:
-        return self._cast(self.number(x), self._name(dtype))
+        x = self.number(x)
+        cast = self._cast(x, self._name(dtype))
+        cast.is_aliased = x.is_aliased
+        return cast
 
     def asarray(self, x: Any, *, dtype: DType = None, device: Any = None) -> Symbol:
         return self.number(x) if dtype is None else self.astype(x, dtype)
@@ -297,11 +244,9 @@ class Tracer:
         self, shape: Any, fill_value: Any, *, dtype: DType = None, device: Any = None
     ) -> Symbol:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        if shape not in (self.shape, ()):
-            raise UntraceableError(f"makes an array of shape {shape}")
         value = self.number(fill_value)
         name = value.node.dtype if dtype is None else self._name(dtype)
-        return self._cast(value, name, ALL_AXES if shape else NO_AXES)
+        return self.spread(value, name, shape)
 
     def full_like(self, x: Symbol, fill_value: Any, *, dtype: DType = None) -> Symbol:
         return self.full(x.shape, fill_value, dtype=x.node.dtype if dtype is None else dtype)
@@ -318,24 +263,19 @@ class Tracer:
     def ones_like(self, x: Symbol, **options: Any) -> Symbol:
         return self.full_like(x, 1, **options)
 
-    # Reductions over the whole array
+    # Reductions
 
-    def _reduce(
-        self,
-        op: str,
-        x: Symbol,
-        power: int | None = None,
-        /,
-        axis: Any = None,
-        keepdims: bool = False,
-    ) -> Symbol:
-        if axis is not None or keepdims:
-            raise UntraceableError("reduces along an axis")
+    def _reduce(self, op: str, x: Symbol, axis: Any = None, keepdims: bool = False) -> Symbol:
         if FLOATS.get(x.node.dtype, 0) < 4:
             raise UntraceableError(f"reduces a {x.node.dtype} array")
-        return (
-            self._record(Node(op, (x.index,), x.node.dtype, NO_AXES, power)) if x.node.axes else x
-        )
+        axes, lengths = from_the_end(axis, x.ndim), list(enumerate(x.shape, -x.ndim))
+        kept = tuple(1 if axis in axes else length for axis, length in lengths)
+        if x.node.axes == OTHER:
+            x = call(self, op, [x], kept, x.node.dtype, axis=axes, keepdims=True)
+        elif (left := NO_AXES if len(axes) == x.ndim else self._axes(kept)) != x.node.axes:
+            x = self.record(Node(op, (x.index,), x.node.dtype, left), kept)
+        shape = kept if keepdims else tuple(n for axis, n in lengths if axis not in axes)
+        return Symbol(self, self.reshape(Symbol(self, x.index, kept), shape).index, shape)
 
     def sum(self, x: Symbol, **options: Any) -> Symbol:
         return self._reduce("sum", x, **options)
@@ -346,22 +286,40 @@ class Tracer:
     def min(self, x: Symbol, **options: Any) -> Symbol:
         return self._reduce("min", x, **options)
 
-    def mean(self, x: Symbol, **options: Any) -> Any:
-        return self.divide(self.sum(x, **options), self._size if x.node.axes else 1)
+    def any(self, x: Symbol, **options: Any) -> Any:
+        flags = x if x.node.dtype == "bool" else self.not_equal(x, 0)
+        return self.greater(self.sum(self._cast(flags, "float32"), **options), 0)
 
-    def _vector_norm(self, x: Symbol, *, ord: float = 2, **options: Any) -> Any:
-        def squares(scale: float) -> Symbol:
-            return self._reduce("sum", x if scale == 1 else self.multiply(x, scale), 2, **options)
+    def all(self, x: Symbol, **options: Any) -> Any:
+        fails = self.logical_not(x) if x.node.dtype == "bool" else self.equal(x, 0)
+        return self.logical_not(self.any(fails, **options))
 
+    def mean(self, x: Symbol, axis: Any = None, keepdims: bool = False) -> Any:
+        total = self.sum(x, axis=axis, keepdims=True)
+        is_whole = x.node.axes == ALL_AXES and not total.node.axes
+        mean = self.divide(total, self._size if is_whole else x.size // total.size)
+        return self.sum(mean, axis=axis, keepdims=keepdims)  # only to drop the axes
+
+    def vector_norm(
+        self, x: Symbol, *, ord: float = 2, axis: Any = None, keepdims: bool = False
+    ) -> Any:
         if ord not in (1, 2, math.inf):
             raise UntraceableError(f"takes a norm of order {ord}")
-        if ord != 2 or not x.node.axes:
-            return self._reduce("sum" if ord == 1 else "max", self.abs(x), **options)
-        if x.node.dtype == "float32" and self._wide:
-            return self.sqrt(squares(1))
-        return in_one_pass(self, x.node.dtype, squares)
+        total = self._reduce("max" if ord > 2 else "sum", self.abs(x), axis, keepdims=True)
+        if ord == 2 and x.node.axes:
+            total = Symbol(self, self._two_norm(x, axis, total.node.axes).index, total.shape)
+        return self.sum(total, axis=axis, keepdims=keepdims)  # only to drop the axes
 
+    def _two_norm(self, x: Symbol, axis: Any, left: int) -> Any:
+        dtype, is_plain = x.node.dtype, not left and x.node.axes != OTHER
 
-class _Linalg(SimpleNamespace):
-    def __getattr__(self, name: str) -> NoReturn:
-        raise UntraceableError(f"calls xp.linalg.{name}")
+        def squares(scale: float) -> Symbol:
+            y = x if scale == 1 else self.multiply(x, scale)
+            if is_plain:
+                return self.record(Node("sum", (y.index,), dtype, NO_AXES, 2))
+            y = self._cast(y, "float64" if self._wide else dtype)
+            return self.sum(self.square(y), axis=axis, keepdims=True)
+
+        if dtype == "float32" and self._wide:
+            return self._cast(self.sqrt(squares(1)), dtype)
+        return in_one_pass(self, dtype, squares)

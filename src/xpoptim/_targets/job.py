@@ -85,6 +85,7 @@ class Leaf:
         arrays: The positions of the parameter, its gradient, its slots and any residual.
         kind: The same object for leaves whose slots and arrays are alike.
         graph: The trace of its update, or the reason why there is none.
+        outputs: Which of `arrays` are written.
         row: `count`, `size` and `arrays` as int64, which join into a table in no time.
     """
 
@@ -97,6 +98,7 @@ class Leaf:
     arrays: tuple[int, ...]
     kind: object = None
     graph: Graph | str = ""
+    outputs: tuple[int, ...] = ()
     row: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -105,7 +107,7 @@ class Leaf:
 
     @property
     def written(self) -> tuple[int, ...]:
-        return (self.index, *self.arrays[2:])
+        return tuple([self.arrays[i] for i in self.outputs])
 
     @property
     def traced(self) -> Graph:
@@ -177,6 +179,24 @@ def graph_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
     if not on_device and (arrays or not job.counts_on_host):
         return "a hyperparameter or the count is traced or on a device"
     return leaf.backend.obstacle(arrays, job.inplace) if arrays else None
+
+
+def kernel_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
+    """Do the same for a target that only makes passes over memory."""
+    if reason := graph_refusal(leaf, job, on_device):
+        return reason
+    if not leaf.traced.is_plain:
+        return "it branches, or calls the array library"
+    return broadcast_refusal(leaf, job)
+
+
+def broadcast_refusal(leaf: Leaf, job: Job) -> str | None:
+    """Refuse for a target that knows only values of the parameter's shape, and 0-d ones."""
+    shapes = {tuple(x.shape) for x in leaf.take(job)[2:]} - {
+        (),
+        tuple(job.arrays[leaf.index].shape),
+    }
+    return "it works along axes" if shapes or leaf.traced.broadcasts else None
 
 
 def layout_refusal(leaf: Leaf, job: Job) -> str | None:

@@ -9,7 +9,7 @@ from xpoptim._ir.graph import Graph
 from xpoptim._targets import cpu
 from xpoptim._targets.cpu.rows import RowsKernel
 from xpoptim._targets.eager import computing
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, broadcast_refusal
 from xpoptim._typing import Array
 
 SEES_SPARSE = True
@@ -20,7 +20,7 @@ def route(leaf: Leaf, job: Job) -> Route | str:
     grad, graph = job.sparse.get(leaf.index), leaf.graph
     if not (grad and job.inplace and isinstance(graph, Graph) and sparsity.is_elementwise(graph)):
         return ""
-    if not (grad.lazy or _rests(leaf, job)):
+    if broadcast_refusal(leaf, job) or not (grad.lazy or _rests(leaf, job)):
         return ""
     on_host = "cpu" in leaf.backend.targets(leaf.take(job))
     if on_host and cpu.refusal(leaf, job) is None and _row_major(leaf, job):

@@ -20,7 +20,16 @@ from xpoptim._ir.passes import Pass
 from xpoptim._targets import cpu, cuda, foreach
 from xpoptim._targets.eager import Eager, eagerly
 from xpoptim._targets.foreach.runner import Columns, Uniforms
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, graph_refusal, layout_refusal
+from xpoptim._targets.job import (
+    Commit,
+    Job,
+    Leaf,
+    Route,
+    Runner,
+    broadcast_refusal,
+    kernel_refusal,
+    layout_refusal,
+)
 from xpoptim._targets.kernel import Kernel
 from xpoptim._typing import Array
 
@@ -29,7 +38,8 @@ SEES_SPARSE = True  # to refuse it
 
 def route(leaf: Leaf, job: Job) -> Route | str:
     _check(leaf, job)
-    param, moved, reason = job.arrays[leaf.index], _misplaced(leaf, job), graph_refusal(leaf, job)
+    param, moved = job.arrays[leaf.index], _misplaced(leaf, job)
+    reason = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
     if slots := [position for position in moved if position != leaf.arrays[1]]:
         reason = f"{leaf.label(slots[0])} is not sharded as its parameter is"
     elementwise = isinstance(leaf.graph, Graph) and sparsity.is_elementwise(leaf.graph)

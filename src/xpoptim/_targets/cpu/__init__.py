@@ -21,7 +21,7 @@ def refusal(leaf: Leaf, job: Job) -> str | None:
     """Say why the kernel cannot take a leaf, whatever its layout."""
     if job.fuse == "foreach" and "foreach" in leaf.backend.targets(leaf.take(job)):
         return jobs.graph_refusal(leaf, job) or "XPOPTIM_FUSE is foreach"
-    return jobs.graph_refusal(leaf, job) or missing_compiler()
+    return jobs.kernel_refusal(leaf, job) or missing_compiler()
 
 
 def summary(leaf: Leaf) -> str:

@@ -25,7 +25,7 @@ def route(leaf: Leaf, job: Job) -> Route | str:
 def refusal(leaf: Leaf, job: Job) -> str | None:
     """Say why the kernel cannot take a leaf, whatever its layout."""
     backend, param = leaf.backend, job.arrays[leaf.index]
-    if reason := jobs.graph_refusal(leaf, job, on_device=True):
+    if reason := jobs.kernel_refusal(leaf, job, on_device=True):
         return reason
     if job.fuse == "foreach" and "foreach" in backend.targets([param]):
         return "XPOPTIM_FUSE is foreach"

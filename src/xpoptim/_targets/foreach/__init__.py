@@ -14,7 +14,15 @@ from xpoptim._ir.passes import Pass
 from xpoptim._targets.foreach import lower
 from xpoptim._targets.foreach.lower import Instruction, Operand, Program, Uniform
 from xpoptim._targets.foreach.runner import Columns, DeviceRunner, Uniforms
-from xpoptim._targets.job import Job, Leaf, Route, graph_refusal, kernel_of, passes_of
+from xpoptim._targets.job import (
+    Job,
+    Leaf,
+    Route,
+    broadcast_refusal,
+    kernel_of,
+    kernel_refusal,
+    passes_of,
+)
 from xpoptim._typing import Array, Shape
 
 BATCH_ELEMENTS = 1 << 25
@@ -24,9 +32,9 @@ BATCH_ELEMENTS = 1 << 25
 def route(leaf: Leaf, job: Job) -> Route | str:
     if job.fuse != "foreach" and "cpu" in TORCH.targets(leaf.take(job)):
         return ""
-    return graph_refusal(leaf, job) or Route(
-        Foreach, "foreach", summary(leaf), kernel_of(leaf, job)
-    )
+    if reason := kernel_refusal(leaf, job) or broadcast_refusal(leaf, job):
+        return reason
+    return Route(Foreach, "foreach", summary(leaf), kernel_of(leaf, job))
 
 
 def summary(leaf: Leaf) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._backends.namespace import EagerNamespace, Number
 from xpoptim._ir.formula import Formula, advance
-from xpoptim._ir.trace import UntraceableError
+from xpoptim._ir.symbol import UntraceableError
 from xpoptim._state import ticked
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode

@@ -20,7 +20,8 @@ from xpoptim._backends import NUMPY
 from xpoptim._backends.jax import JAX
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.passes import Stage, stages
-from xpoptim._ir.trace import Symbol, Tracer
+from xpoptim._ir.symbol import Symbol
+from xpoptim._ir.trace import Tracer
 from xpoptim._typing import Array, DType
 
 
