@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -21,6 +21,7 @@ from xpoptim import schedules
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim.conformance._local_rate import LocalRateDescent
+from xpoptim.conformance._references import translated
 
 RECORDINGS = Path(__file__).with_name("recordings")
 FORMAT = 1
@@ -47,7 +48,8 @@ class Case:
 
     Attributes:
         name: Unique, as in "torch.Adam/tiny-gradients".
-        dialect: The module of `xpoptim.like` that should reproduce it, or "caffe2".
+        dialect: The module of `xpoptim.like` that should reproduce it, "caffe2", or "references"
+            for a package that has no dialect.
         call: The call that built the optimizer, in the framework's own words.
         framework, version: What produced the numbers.
         recorder: The script that ran it.
@@ -59,6 +61,7 @@ class Case:
         grads: Their dense gradients, with the step as first axis.
         rows: For each parameter whose gradient is row-sparse, the rows listed at each step.
         skips: Whether a gradient that is all zero was passed as None.
+        evaluates: Whether the weights to evaluate were recorded, and not those that are trained.
         displacements: Parameter minus start after each step, with the step as first axis.
         tolerances: By dtype, for each dtype in which the case can be replayed.
     """
@@ -76,6 +79,7 @@ class Case:
     grads: Arrays = field(repr=False)
     rows: Arrays = field(repr=False)
     skips: bool = field(repr=False)
+    evaluates: bool = field(repr=False)
     displacements: Arrays = field(repr=False)
     tolerances: Mapping[str, Tolerance] = field(repr=False)
 
@@ -114,6 +118,8 @@ def _evaluate(node: ast.expr, dialect: str) -> Any:
         function = schedules.piecewise
     elif dialect == "caffe2":
         function = LocalRateDescent
+    elif dialect == "references":
+        function = partial(translated, node.func.id)
     else:
         function = getattr(importlib.import_module(f"xpoptim.like.{dialect}"), node.func.id)
     arguments = [_evaluate(argument, dialect) for argument in node.args]
@@ -159,6 +165,7 @@ def _read(path: Path) -> Iterator[Case]:
             grads=_split(arrays[f"{problem}/grads"], shapes),
             rows={name: listed for name, listed in rows.items() if listed is not None},
             skips=entry.get("skips", False),
+            evaluates=entry.get("evaluates", False),
             displacements=_split(arrays[entry["name"]], shapes),
             tolerances={dtype: t for dtype, t in tolerances.items() if stated.get(dtype, True)},
         )

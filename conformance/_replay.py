@@ -109,8 +109,9 @@ def replay(
     visited: dict[str, list[NDArray[Any]]] = {name: [] for name in params}
     for index in range(case.steps):
         params, state = step(params, {name: gradient(name, index) for name in visited}, state)
+        shown = opt.eval_params(params, state) if case.evaluates else params
         for name, path in visited.items():
-            path.append(np.array(to_numpy(params[name])))
+            path.append(np.array(to_numpy(shown[name])))
 
     errors = {}
     for name, path in visited.items():

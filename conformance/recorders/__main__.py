@@ -14,6 +14,10 @@ HERE = Path(__file__).resolve().parent
 # Each environment's Python version, and the recorders that run in it.
 ENVIRONMENTS = {
     "torch-optax-keras": ("3.11", ("torch", "optax", "keras")),
+    "references": (
+        "3.11",
+        ("schedulefree", "prodigyopt", "heavyball", "pytorch_optimizer", "timm"),
+    ),
     "mindspore-tvm": ("3.11", ("mindspore", "mindspore_nn", "tvm")),
     "mxnet-caffe2": ("3.8", ("mxnet", "caffe2")),
     "tensorlayer": ("3.8", ("tensorlayer", "tensorlayerx")),

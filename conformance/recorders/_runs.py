@@ -157,6 +157,8 @@ SMALL_WEIGHTS = Problem("small-weights", weights=2**-16)
 # The weights are still zero at step 2, and the gradient is zero at steps 1 and 8.
 ZERO_NORMS = Problem("zero-norms", weights=0.0, idle=(0, 7))
 MATRICES = Problem("matrices", {"tall": (4, 2), "wide": (2, 3)})
+# Only where the first gradient has full rank along each axis does it fix SOAP's bases.
+SQUARE = Problem("square", {"matrix": (3, 3), "kernel": (2, 3, 2), "bias": (3,)})
 NAMED = Problem("named", {"dense.bias": (3,), "dense.weight": (2, 2), "LayerNorm.gamma": (3,)})
 
 
@@ -171,6 +173,7 @@ class Run:
         tolerances: `(value, reason)` by dtype, where rounding alone does not explain the error.
             With None, the case is not replayed in that dtype.
         skips: Whether a gradient that is all zero is passed as None.
+        evaluates: Whether to record the weights to evaluate, in place of those that are trained.
     """
 
     variant: str
@@ -180,6 +183,7 @@ class Run:
     note: str = ""
     tolerances: Mapping[str, tuple[float, str] | None] = field(default_factory=dict)
     skips: bool = False
+    evaluates: bool = False
 
     @property
     def name(self) -> str:

@@ -100,4 +100,5 @@ def _entry(run: Run, dtype: str, float32_resolves: bool) -> dict[str, Any]:
         tolerances["float32"] = None
     entry = {"name": run.name, "call": repr(run.call), "problem": run.problem.name, "dtype": dtype}
     rest = {"source": run.source, "note": run.note, "tolerances": tolerances, "skips": run.skips}
+    rest["evaluates"] = run.evaluates
     return {**entry, **{key: value for key, value in rest.items() if value}}

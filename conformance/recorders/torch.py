@@ -82,18 +82,30 @@ RUNS += [
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
     import torch
 
+    return stepped(run, dtype, getattr(torch.optim, run.call.function))
+
+
+def stepped(run: Run, dtype: str, kind: Any) -> Iterator[Arrays]:
+    """Yield the parameters after each step of any optimizer with torch's interface."""
+    import torch
+
     torch.set_default_dtype(getattr(torch, dtype))  # or NAdam and ASGD keep float32 scalars
-    params = {name: torch.tensor(w) for name, w in run.problem.start(dtype).items()}
+    start = run.problem.start(dtype)
+    params = {name: torch.tensor(w, requires_grad=True) for name, w in start.items()}
     arguments = run.call.with_schedules(lambda rate: rate(0))
-    optimizer = getattr(torch.optim, run.call.function)(list(params.values()), **arguments)
+    optimizer = kind(list(params.values()), **arguments)
     for step, grads in enumerate(run.problem.grads(dtype)):
+        if hasattr(optimizer, "train"):
+            optimizer.train()
         if "lr" in arguments:
             optimizer.param_groups[0]["lr"] = rate_at(run.call.arguments["lr"], step)
         for name, param in params.items():
             frozen = run.skips and not grads[name].any()
             param.grad = None if frozen else torch.tensor(grads[name])
         optimizer.step()
-        yield {name: param.numpy() for name, param in params.items()}
+        if run.evaluates:
+            optimizer.eval()
+        yield {name: param.detach().numpy() for name, param in params.items()}
 
 
 if __name__ == "__main__":

@@ -55,10 +55,11 @@ def test_recording_replays(backend, name):
         assert result.passed, str(result)
 
 
-def test_all_eight_frameworks_and_every_rule_were_really_run():
+def test_every_framework_and_every_rule_were_really_run():
     recorded = [case for case in CASES.values() if case.source == "framework"]
     assert {case.framework.removesuffix("X") for case in recorded} == {
-        *("PyTorch", "optax", "Keras", "MindSpore", "TensorLayer", "MXNet", "TVM", "Caffe2")
+        *("PyTorch", "optax", "Keras", "MindSpore", "TensorLayer", "MXNet", "TVM", "Caffe2"),
+        *("schedulefree", "prodigyopt", "HeavyBall", "pytorch-optimizer", "timm"),
     }
     assert set().union(*(case.rules() for case in recorded)) == {rule.__name__ for rule in RULES}
 
@@ -94,7 +95,7 @@ def test_recording_is_of_its_recorder_as_it_stands(name):
     assert [(c.name, c.call) for c in cases] == [(f"{name}.{r.name}", repr(r.call)) for r in runs]
     for case, run in zip(cases, runs, strict=True):
         assert {key: case.tolerances.get(key) for key in run.tolerances} == run.tolerances
-        assert run.skips == case.skips
+        assert (run.skips, run.evaluates) == (case.skips, case.evaluates)
         grads = run.problem.grads("float32")
         for key, start in run.problem.start("float32").items():
             np.testing.assert_array_equal(case.start[key], start)
@@ -124,6 +125,9 @@ def test_recorder_parses_as_python_38_and_never_imports_the_library(script):
         ("mindspore.RAdam/tiny-gradients", {"eps_before_debias": False}),
         ("mindspore_nn.Lamb/tiny-gradients", {"ratio_eps_in_root": False}),
         ("mindspore_nn.Adagrad/hidden-eps", {"eps_root": 1e-6}),
+        ("pytorch_optimizer.SOAP/usual", {"precondition_frequency": 11}),
+        ("pytorch_optimizer.ScalableShampoo/blocks", {"block_size": 3}),
+        ("prodigyopt.Prodigy/safeguarded", {"safeguard_warmup": False}),
         ("tvm.MomentumSGD/tuned", {"dampen_first_step": False}),
         ("mxnet.AdaGrad/dense-wd0.5", {"decay_mode": "l2"}),
         ("mxnet.AdaGrad/tiny-sparse-gradients", {"eps": 1e-7, "eps_root": None}),
@@ -152,6 +156,11 @@ def test_report_names_the_first_step_and_parameter_that_differ():
 def test_a_frozen_phase_of_none_is_not_one_of_zeros():
     case = CASES["torch.Adam/training-none"]
     assert not on_numpy(dataclasses.replace(case, skips=False)).passed
+
+
+def test_the_weights_to_evaluate_are_not_those_that_are_trained():
+    case = CASES["schedulefree.AdamWScheduleFree/defaults-evaluated"]
+    assert not on_numpy(dataclasses.replace(case, evaluates=False)).passed
 
 
 def test_nan_fails():

@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from xpoptim._fields import Scalar
 from xpoptim._language import cond
+from xpoptim._rules.inner_decay import InnerDecay
 from xpoptim._rules.kronecker import check_sizes, gram, identities, normalised, transformed
 from xpoptim._rules.matrices import permuted, reshaped
 from xpoptim._rules.shared import (
     Beta,
-    Descent,
     Fraction,
     NonNegative,
     Update,
@@ -27,7 +27,7 @@ from xpoptim._typing import Array, Namespace, Shape, Slots
 _MOST_FACTORS = 256
 
 
-class Shampoo(Descent):
+class Shampoo(InnerDecay):
     """Momentum on a gradient that is whitened along each axis, block by block.
 
         L ← β₂L + (1 − β₂)GGᵀ and R ← β₂R + (1 − β₂)GᵀG, from εI
@@ -43,6 +43,7 @@ class Shampoo(Descent):
     Args:
         beta1: β₁.
         beta2: β₂. At 1, the statistics are plain sums.
+        decay_mode: With "shrink", ηλw comes off the weight, and stays out of the momentum.
         nesterov: Without it, the step is m.
         start_step: Before this step, the graft's own steps are taken.
         precondition_frequency: The number of steps between refreshes of the roots.
@@ -86,10 +87,6 @@ class Shampoo(Descent):
             self, "start_step", "precondition_frequency", "block_size", "max_precondition_dim"
         )
 
-    @property
-    def _decay_mode(self) -> str | None:
-        return None if self.decay_mode == "l2" else super()._decay_mode  # it joins the momentum
-
     def _runs(self, shape: Shape) -> list[list["_Run"]]:
         """Return how each axis is cut, after merging. An array with no factors has no axes."""
         if 0 in shape or max(shape, default=0) > self.max_precondition_dim:
@@ -126,10 +123,8 @@ class Shampoo(Descent):
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         def pushed(direction: Array, name: str) -> Array:
-            if self.weight_decay is not None and self.decay_mode == "l2":
-                direction = direction + self.weight_decay * param
             change, new = heavy_ball(
-                direction,
+                self._decayed(direction, param),
                 slots[name],
                 self.lr,
                 self.beta1,
