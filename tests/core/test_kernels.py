@@ -7,6 +7,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
+from devices.lowerings import STAGED
 from support import BFLOAT16, RULES, displacement_error, host, on, problem, train
 
 import xpoptim as xo
@@ -14,7 +15,7 @@ from xpoptim._engine import plan
 from xpoptim._ir.formula import traced
 from xpoptim._targets.cpu import machine, threads
 
-TRACED = [rule for rule in RULES if rule not in (xo.Adafactor, xo.Muon)]
+TRACED = [rule for rule in RULES if rule.__name__ not in STAGED]
 SWITCHED_OFF = {
     "this CPU": (),
     "no AVX-512": ("avx512", "avx10"),
@@ -34,9 +35,9 @@ def cpu(request, monkeypatch):
     plan.forget()
 
 
-@pytest.mark.parametrize("rule", [xo.AdamW, xo.LAMB, xo.FTRL, xo.Lion])
+@pytest.mark.parametrize("rule", [xo.AdamW, xo.LAMB, xo.FTRL, xo.Lion, xo.Adafactor])
 def test_rules_on_each_instruction_set(rule, cpu, monkeypatch):
-    opt, (start, grads) = rule(0.1), problem(steps=5)
+    opt, (start, grads) = rule(0.1), problem({"w": (5, 20), "b": (19,)}, steps=5)
     fused = train(opt, "numpy", start, grads, "float32")[0]
     monkeypatch.setenv("XPOPTIM_FUSE", "0")
     assert displacement_error(start, fused, train(opt, "numpy", start, grads, "float32")[0]) < 1e-5
@@ -79,7 +80,7 @@ def test_compiles_for_aarch64(rule):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     opt, arm = rule(), machine.Cpu("aarch64-unknown-linux-gnu", "generic", "+neon")
-    w = np.ones(3, "float16")
+    w = np.ones((2, 3), "float16")
     slots = opt.init(w)["slots"][""]
     specs = tuple((x.dtype.name, x.shape) for x in (w, w, *slots.values()))
     graph = traced(opt._template.at(0), tuple(slots), specs)

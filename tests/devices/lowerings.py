@@ -1,5 +1,7 @@
 """The cases that every lowering must get right. It needs only NumPy, as tests/hosts/cuda does."""
 
+from itertools import combinations
+
 import numpy as np
 
 import xpoptim as xo
@@ -37,6 +39,48 @@ class Shuffle(xo.Rule):
         return 0.01 * (a - 2 * b + c * d + f - g), slots
 
 
+class Reduce(xo.Rule):
+    """Keeps one reduction of the gradient, and moves the parameter by it."""
+
+    op: str = "sum"
+    axes: tuple = (0,)
+
+    def slots(self, xp, param):
+        return {"total": xp.zeros_like(xp.sum(param, axis=self.axes, keepdims=True))}
+
+    def update(self, xp, param, grad, t, total):
+        total = getattr(xp, self.op)(grad, axis=self.axes, keepdims=True)
+        return total + 0 * param, {"total": total}
+
+
+class Margins(xo.Rule):
+    """A slot for each set of axes, and each way in which values of unlike shapes can meet."""
+
+    def _sets(self, param):
+        axes = range(param.ndim if param.size else 0)
+        return {f"over{x}": x for n in axes[1:] for x in combinations(axes, n)}
+
+    def slots(self, xp, param):
+        shapes = {
+            name: [1 if k in axes else n for k, n in enumerate(param.shape)]
+            for name, axes in self._sets(param).items()
+        }
+        return {"level": xp.ones(())} | {name: xp.ones(tuple(x)) for name, x in shapes.items()}
+
+    def update(self, xp, param, grad, t, level, **old):
+        step, new = grad / level, {"level": level + 0.25}
+        for k, (name, axes) in enumerate(self._sets(param).items()):
+            first, second = (xp.mean, xp.max, xp.min)[k % 3], (xp.max, xp.min, xp.sum)[k % 3]
+            total = first(grad * old[name], axis=axes, keepdims=True)
+            new[name] = 0.5 * old[name] + total / (1 + xp.abs(total)) / level + xp.mean(old[name])
+            others = [axis for axis in range(param.ndim) if axis not in axes]
+            fewer = second(new[name], axis=others[0], keepdims=True)
+            step = step + xp.where(total > 0.3, grad, old[name]) + total + new[name] / fewer
+        if old:  # a second level, whose result is written as it is
+            new[name] = xp.max(xp.abs(step) / (1 + xp.abs(step)), axis=axes, keepdims=True)
+        return -0.01 * step, new
+
+
 class Apply(xo.Rule):
     """One function, with its arguments whole, on the host and on the device, in either order."""
 
@@ -69,12 +113,15 @@ class Apply(xo.Rule):
 _BINARY = {"add", "subtract", "multiply", "divide", "remainder", "pow", "copysign"}
 _BINARY |= {"maximum", "minimum"}
 
+STAGED = {"Muon", "NorMuon", "SOAP", "Shampoo", "Prodigy"}
+"""Rules that no single kernel takes."""
+
 BUILT_IN = {
     name: kind(0.01)
     for name, kind in vars(xo).items()
     if isinstance(kind, type)
     and issubclass(kind, xo.Rule)
-    and kind not in (xo.Rule, xo.Descent, xo.Muon)
+    and name not in STAGED | {"Rule", "Descent"}
 }
 VARIANTS = {
     "SGD-nesterov": xo.SGD(0.01, momentum=0.9, dampening=0.1, nesterov=True, weight_decay=0.1),
@@ -86,12 +133,14 @@ VARIANTS = {
     "Shuffle": Shuffle(),
 }
 RULES = BUILT_IN | VARIANTS
+ALONG_AXES = {name: x for name, x in RULES.items() if name in ("Adafactor", "CAME", "SM3")}
+"""On a matrix, only the compiled kernels take these."""
 OPERATIONS = {op: Apply(op=op) for op in sorted(ELEMENTWISE)}
 
 
 def problem(opt, steps=7):
     """Return parameters and gradients. One is skipped on a step, so that the counts differ."""
-    factors = isinstance(opt, xo.Adafactor)  # the tracer does not cover a factored matrix
+    factors = type(opt).__name__ in ALONG_AXES
     shapes = {n: s for n, s in SHAPES.items() if not (factors and len(s) > 1)}
     rng = np.random.default_rng(0)
     start = {name: rng.normal(size=shape) for name, shape in shapes.items()}
@@ -117,6 +166,13 @@ def run(opt, start, grads, put, get, inplace=True):
         grad = {name: None if x is None else put(x) for name, x in grad.items()}
         params, state = opt.step(params, grad, state, inplace=inplace)
     return {key: x - before[key] for key, x in snapshot().items()}
+
+
+def shaped(shapes, steps=2):
+    """Return parameters of these shapes, and gradients."""
+    rng = np.random.default_rng(0)
+    start, *grads = ({str(x): rng.normal(0.3, size=x) for x in shapes} for _ in range(1 + steps))
+    return start, grads
 
 
 def assert_norms_span_the_range(put, get, dtype):

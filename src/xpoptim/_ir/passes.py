@@ -3,13 +3,20 @@
 A reduction must finish before anything uses it, so each level of reductions takes one pass. Those
 passes only read. The last pass writes every output, computing again what earlier ones computed:
 that costs less than storing it, needs no temporaries, and leaves nothing half written.
+
+What varies along only some axes, as a row's mean does, is computed in small passes of its own, and
+kept for the larger ones. Each shape of output is then written by its own pass.
 """
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from xpoptim._ir.graph import REDUCTIONS, Graph
+from xpoptim._ir.shapes import ALL_AXES, NO_AXES
 
 
 class Stage(IntEnum):
@@ -36,38 +43,81 @@ def stages(graph: Graph) -> list[Stage]:
 
 
 class Pass(NamedTuple):
-    """Positions of nodes in the graph.
+    """A loop over some axes, as positions of nodes in the graph.
 
     Attributes:
         uniform: Uniform nodes to have ready before the pass, in order. Inputs and the results of
             earlier passes are among them.
-        varying: Nodes to compute for each element, in order.
-        reductions: What the pass accumulates. It is empty for the last pass, which writes.
+        varying: Nodes to compute for each element, in order. They have the axes of the pass. A
+            reduction among them is one that an earlier pass accumulated.
+        repeated: Nodes with fewer axes that it reads: input arrays, and what earlier passes kept.
+        reductions: What the pass accumulates.
+        kept: What it stores for later passes.
+        outputs: What it writes, as positions in the graph's outputs.
     """
 
+    axes: int
     uniform: tuple[int, ...]
     varying: tuple[int, ...]
+    repeated: tuple[int, ...]
     reductions: tuple[int, ...]
+    kept: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def writes(self) -> bool:
+        return not (self.reductions or self.kept)
+
+
+def gather(graph: Graph, axes: int, results: Sequence[int], outputs: Sequence[int] = ()) -> Pass:
+    """Return the pass over `axes` that accumulates or keeps `results`, or writes `outputs`."""
+    nodes = graph.nodes
+    kept = [i for i in results if nodes[i].axes == axes]
+    reductions = [i for i in results if nodes[i].axes != axes]
+    needed = graph.needed_for(
+        [*kept, *(nodes[i].args[0] for i in reductions), *(graph.outputs[k][1] for k in outputs)],
+        lambda i: nodes[i].op in REDUCTIONS or nodes[i].axes not in (NO_AXES, axes),
+    )
+    return Pass(
+        axes,
+        tuple(i for i in needed if nodes[i].axes == NO_AXES),
+        tuple(i for i in needed if nodes[i].axes == axes),
+        tuple(i for i in needed if nodes[i].axes not in (NO_AXES, axes)),
+        tuple(reductions),
+        tuple(kept),
+        tuple(outputs),
+    )
 
 
 @lru_cache(maxsize=256)
 def split(graph: Graph) -> tuple[Pass, ...]:
-    """Return the fewest passes that evaluate `graph`."""
+    """Return passes that evaluate `graph`, with the fewest over all axes. The last ones write."""
     nodes = graph.nodes
-    levels: list[int] = []
-    for node in nodes:
-        levels.append(max((levels[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS))
+    # A time is a number of full passes, and then a number of small ones.
+    ready: list[tuple[int, float]] = []
+    due: dict[tuple[int, float, int], set[int]] = defaultdict(set)
 
-    def gather(roots: list[int], reductions: list[int]) -> Pass:
-        needed = graph.needed_for(roots, lambda i: nodes[i].op in REDUCTIONS)
-        return Pass(
-            tuple(i for i in needed if not nodes[i].axes),
-            tuple(i for i in needed if nodes[i].axes),
-            tuple(reductions),
-        )
+    def after(index: int, axes: int, full: int, small: float) -> tuple[int, float]:
+        due[full, math.inf if axes == ALL_AXES else small, axes].add(index)
+        return (full + 1, 0) if axes == ALL_AXES else (full, small + 1)
 
-    passes = []
-    for level in range(1, max(levels) + 1):
-        reductions = [i for i, n in enumerate(nodes) if n.op in REDUCTIONS and levels[i] == level]
-        passes.append(gather([nodes[i].args[0] for i in reductions], reductions))
-    return (*passes, gather([node for _, node in graph.outputs], []))
+    for index, node in enumerate(nodes):
+        times: list[tuple[int, float]] = [(0, 0)]
+        for arg in node.args:
+            axes = nodes[arg].axes
+            if node.op in REDUCTIONS:
+                times.append(after(index, axes, *ready[arg]))
+            elif axes not in (NO_AXES, node.axes) and nodes[arg].op != "array":
+                times.append(after(arg, axes, *ready[arg]))
+            else:
+                times.append(ready[arg])
+        ready.append(max(times))
+    passes = [gather(graph, key[-1], sorted(due[key])) for key in sorted(due)]
+
+    # An array is overwritten only after the larger passes, which may read it. 0-d ones go last.
+    written = [nodes[index].axes for _, index in graph.outputs]
+    order = [ALL_AXES, *sorted({axes for axes in written if axes > 0}, reverse=True)]
+    for axes in order:
+        columns = [k for k, own in enumerate(written) if (own or order[-1]) == axes]
+        passes.append(gather(graph, axes, (), columns))
+    return tuple(passes)

@@ -12,6 +12,7 @@ from xpoptim._backends import Backend
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import split
+from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._messages import parameter
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
@@ -185,9 +186,7 @@ def kernel_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
     """Do the same for a target that only makes passes over memory."""
     if reason := graph_refusal(leaf, job, on_device):
         return reason
-    if not leaf.traced.is_plain:
-        return "it branches, or calls the array library"
-    return broadcast_refusal(leaf, job)
+    return None if leaf.traced.is_plain else "it branches, or calls the array library"
 
 
 def broadcast_refusal(leaf: Leaf, job: Job) -> str | None:
@@ -201,15 +200,14 @@ def broadcast_refusal(leaf: Leaf, job: Job) -> str | None:
 
 def layout_refusal(leaf: Leaf, job: Job) -> str | None:
     """Say why a kernel cannot take the arrays of a leaf for flat vectors, if it cannot."""
-    orders = set()
+    first = None
     for position in leaf.arrays:
         layout = leaf.backend.layout(job.arrays[position])
         assert layout is not None
         if (order := layout.order()) is None:
             return f"{leaf.label(position)} is a strided view"
-        if layout.shape:
-            orders.add(order)
-        if len(orders) > 1:
+        first = order if first is None else first
+        if list(order) != [axis for axis in first if axis in order]:  # a slot may have fewer
             return f"{leaf.label(position)} is in another memory order"
     return None
 
@@ -220,5 +218,5 @@ def kernel_of(leaf: Leaf, job: Job) -> Hashable:
 
 
 def passes_of(leaf: Leaf) -> str:
-    count = len(split(leaf.traced))
+    count = sum(work.axes == ALL_AXES for work in split(leaf.traced))
     return f"{count} pass{'es' * (count > 1)}"

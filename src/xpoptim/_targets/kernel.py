@@ -6,8 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.grid import renumbered
 from xpoptim._lists import picker
 from xpoptim._targets.job import Commit, Job, Leaf, Runner, joined
+from xpoptim._typing import Shape
 
 
 class Shards(Protocol):
@@ -23,7 +26,8 @@ class Batch(Protocol):
     """A kernel, set up for tensors of fixed sizes.
 
     It is made from a graph, those sizes, the places of each tensor's inputs in a step's list of
-    addresses, likewise those of its outputs, a backend, and any `Shards`.
+    addresses, likewise those of its outputs, a backend, and any `Shards`. A graph that broadcasts
+    also needs `layouts`, the shape of each tensor, whose arrays must be in row-major order.
     """
 
     def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
@@ -36,8 +40,20 @@ class Batch(Protocol):
         """
 
 
+def in_memory_order(leaf: Leaf, job: Job) -> tuple[Graph, Shape]:
+    """Return a leaf's graph and shape, with the axes arranged to make its arrays row-major."""
+    graph, param = leaf.traced, job.arrays[leaf.index]
+    if not graph.broadcasts:
+        return graph, param.shape
+    layout = leaf.backend.layout(param)
+    assert layout is not None
+    order = layout.order() or ()
+    axes = tuple(len(layout.shape) - 1 - axis for axis in order)
+    return renumbered(graph, axes), tuple(layout.shape[axis] for axis in reversed(order))
+
+
 class Kernel(Runner):
-    """The leaves share a backend, a formula and a graph. Each one's arrays share a dense layout."""
+    """The leaves, which are dense, share a backend, a formula, and a graph `in_memory_order`."""
 
     def __init__(
         self,
@@ -52,7 +68,11 @@ class Kernel(Runner):
         if not job.inplace:  # the new arrays' addresses follow the job's own
             targets = job.places.max() + 1 + np.arange(written.size).reshape(written.shape)
         self._backend = leaves[0].backend
-        self._batch = make(leaves[0].traced, table[:, 1], sources, targets, self._backend, shards)
+        graph = in_memory_order(leaves[0], job)[0]
+        shapes = [in_memory_order(leaf, job)[1] for leaf in leaves] if graph.broadcasts else None
+        self._batch = make(
+            graph, table[:, 1], sources, targets, self._backend, shards=shards, layouts=shapes
+        )
         self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
         self._counts_on_host = job.counts_on_host
         self._written: list[int] = written.ravel().tolist()

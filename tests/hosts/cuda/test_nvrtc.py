@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from cuda.bindings import nvrtc
-from devices.lowerings import OPERATIONS, RULES
+from devices.lowerings import ALONG_AXES, OPERATIONS, RULES, Margins
 
 import xpoptim as xo
 from xpoptim._ir.formula import traced
@@ -15,8 +15,8 @@ from xpoptim._targets.cuda import driver, emit
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
 
-def source(opt, dtype):
-    param = np.ones(6, dtype)
+def source(opt, dtype, shape=6):
+    param = np.ones(shape, dtype)
     state = opt.init(param)
     arrays = [param, param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
@@ -33,6 +33,13 @@ def test_every_rule_compiles(dtype, architecture):
         binary = driver.compiled(text, architecture)
         assert binary.startswith(b"\x7fELF")
         assert [name for name in names if name.encode() not in binary] == []
+
+
+@pytest.mark.parametrize(("dtype", "architecture"), [("float32", 80), ("bfloat16", 90)])
+def test_reductions_along_axes_compile(dtype, architecture):
+    """`test_runner.py` compiles them in float64."""
+    for opt in [*ALONG_AXES.values(), Margins()]:
+        assert b"across" in driver.compiled(source(opt, dtype, (3, 4))[0], architecture)
 
 
 def test_every_operation_compiles_in_float32():

@@ -11,18 +11,23 @@ import numpy as np
 import pytest
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from devices.lowerings import (
+    ALONG_AXES,
     OPERATIONS,
     RULES,
     TOLERANCES,
+    Margins,
+    Reduce,
     assert_norms_span_the_range,
     assert_same_moves,
     problem,
     run,
+    shaped,
 )
 from stand_in import cupy
 
 import xpoptim as xo
 from benchmarks.workloads import gpt
+from xpoptim._backends import BACKENDS
 from xpoptim._engine import plan
 from xpoptim._engine.norms import Norms
 from xpoptim._targets import cuda
@@ -90,6 +95,42 @@ def test_awkward_tensors_match_the_cpu_kernel(name, dtype, monkeypatch):
     if name in ("AdamW", "NAdam"):  # sums are taken in another order
         np.testing.assert_equal(found, expected)
     assert_same_moves(found, expected, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("name", ALONG_AXES)
+def test_rules_along_axes_match_eager(name):
+    check(ALONG_AXES[name], data=shaped([(emit.CHUNK + 5, 3)]))
+
+
+@pytest.mark.parametrize(("shape", "order"), [((5, 19), "F"), ((3, 2, 21), "C")])
+def test_values_of_every_shape_meet(shape, order):
+    check(Margins(), data=shaped([shape]), order=order)
+
+
+@pytest.mark.parametrize(("op", "axes"), [("sum", (-1, -3)), ("max", (-2,))])
+def test_awkward_reductions_in_float32(op, axes):
+    """Several layers, blocks and ranks, and more than a launch holds. Whole numbers add exactly."""
+    shapes = [(2, 530, 67), (3, 2, 9001), (20_001, 2, 2), (3, 4, 2, 17)]
+    shapes += [(2, 3, n) for n in range(2, 50)]
+    rng, opt = np.random.default_rng(0), Reduce(op=op, axes=axes)
+    grads = [cupy.array(rng.integers(-99, 99, shape), "float32") for shape in shapes]
+    params = [cupy.zeros_like(x) for x in grads]
+    assert xo.explain(opt, params).count("one CUDA kernel") == len(shapes)
+    moved, state = opt.step(params, grads, opt.init(params))
+    for param, slots, grad in zip(moved, state["slots"].values(), grads, strict=True):
+        total = getattr(np, op)(host(grad), axis=axes, keepdims=True)
+        np.testing.assert_array_equal(host(slots["total"]), total)
+        np.testing.assert_array_equal(host(param), np.broadcast_to(total, param.shape))
+
+
+def test_adafactor_in_bfloat16_needs_little_memory(monkeypatch):
+    opt, (w, grad) = xo.Adafactor(), (cupy.ones((1024, 384), "bfloat16") for _ in "wg")
+    backend, asked = BACKENDS[cupy.ndarray], []
+    state = opt.step(w, grad, opt.init(w), inplace=True)[1]
+    monkeypatch.setattr(backend, "scratch", lambda n, _: asked.append(8 * n) or cupy.empty(n))
+    opt.step(w, grad, state, inplace=True)
+    assert 0 < sum(asked) < 0.05 * w.nbytes
+    check(opt, "bfloat16", data=shaped([(37, 50)]))
 
 
 def plant(monkeypatch, right, wrong):
@@ -225,6 +266,8 @@ def test_all_finite_is_one_pass(value, gpu):
         ("LAMB", *PLANTED["no barrier"], "disagrees"),
         ("LAMB", "block = 1;", "block = 2;", "disagrees"),
         ("AdamW", *PLANTED["one too many"], "disagrees"),
+        ("Adafactor", "layer = 0;", "layer = 1;", "disagrees"),
+        ("SM3", "layer++", "layer += 2", "disagrees"),
         ("AdamW", "sqrt(", "no_such_function(", "failed"),
     ],
 )

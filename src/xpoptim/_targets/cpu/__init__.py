@@ -6,7 +6,7 @@ from functools import cache, partial
 from xpoptim._targets import job as jobs
 from xpoptim._targets.cpu.batch import Batch
 from xpoptim._targets.job import Job, Leaf, Route
-from xpoptim._targets.kernel import Kernel
+from xpoptim._targets.kernel import Kernel, in_memory_order
 
 __all__ = ["Batch"]
 
@@ -14,7 +14,8 @@ __all__ = ["Batch"]
 def route(leaf: Leaf, job: Job) -> Route | str:
     if reason := refusal(leaf, job) or jobs.layout_refusal(leaf, job):
         return reason
-    return Route(_build, "fused", summary(leaf), jobs.kernel_of(leaf, job))
+    batch = jobs.kernel_of(leaf, job), in_memory_order(leaf, job)[0]
+    return Route(_build, "fused", summary(leaf), batch)
 
 
 def refusal(leaf: Leaf, job: Job) -> str | None:

@@ -9,32 +9,32 @@ import numpy.typing as npt
 from xpoptim._backends import Backend
 from xpoptim._backends.numpy import addresses
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.passes import Pass
-from xpoptim._targets.cpu import threads
-from xpoptim._targets.cpu.emit import Compiled, Field
+from xpoptim._ir.grid import merged
+from xpoptim._targets.cpu import threads, tiles
+from xpoptim._targets.cpu.emit import Field
 from xpoptim._targets.kernel import Shards
+from xpoptim._typing import Shape
 
-_CHUNK = 1 << 15  # elements that a thread claims at a time
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 Table = npt.NDArray[Any]
 
 
 class _Argument:
-    """A kernel's argument, with the tables that it points to. One step at a time uses it."""
+    """The argument of each pass, with the memory that they write. One step at a time uses it."""
 
-    def __init__(self, tables: Sequence[Table], uniforms: Table, partials: int, t: int) -> None:
-        self.uniforms, self.partials = uniforms, np.empty(partials)
+    def __init__(self, fields: Table, uniforms: Table, partials: int, room: int, t: int) -> None:
+        self.uniforms, self.partials, self._room = uniforms, np.empty(partials), np.empty(room)
         self.counts = uniforms[:, t]
         self.scalars: object = None
-        self.fields = np.zeros(len(Field), np.int64)
-        self.fields[[Field.CHUNK_COUNT, Field.TENSOR_COUNT]] = len(tables[0]), len(uniforms)
-        self.fields[Field.CHUNKS : Field.ADDRESSES] = addresses([*tables, uniforms, self.partials])
-        (self.address,) = addresses([self.fields])
+        self.fields = fields
+        own = addresses([uniforms, self.partials, self._room])
+        fields[:, Field.UNIFORMS : Field.ADDRESSES] = own
+        self.addresses = addresses(list(fields))
 
 
 class Batch:
-    """A `kernel.Batch`: how its tensors are cut into chunks for threads."""
+    """A `kernel.Batch` on the host's threads."""
 
     def __init__(
         self,
@@ -44,28 +44,33 @@ class Batch:
         targets: Table,
         backend: Backend,
         shards: Shards | None = None,
+        layouts: Sequence[Shape] | None = None,
     ) -> None:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
+        graph, lengths = merged(graph, sizes, layouts)
         self._nodes = graph.nodes
         self._kernels = machine.compile_graph(graph, machine.host())
         self._backend, self._shards = backend, shards
         self._idle: list[_Argument] = []
 
-        lengths = np.array(sizes, np.int64)
-        self._size = int(lengths.sum())
-        pieces = np.maximum(1, -(-lengths // _CHUNK))  # an empty tensor still has its reductions
-        self._first_chunks = pieces.cumsum() - pieces
-        tensors = np.repeat(np.arange(len(sizes), dtype=np.int64), pieces)
-        starts = (np.arange(len(tensors)) - self._first_chunks[tensors]) * _CHUNK
-        stops = np.minimum(starts + _CHUNK, lengths[tensors])
-        self._chunks = np.stack([tensors, starts, stops], axis=1)
-        self._tables = [np.ascontiguousarray(x, np.int64) for x in (self._chunks, sources, targets)]
-        self._partials = len(tensors) * max(len(kernel.work.reductions) for kernel in self._kernels)
+        self._reading = sum(not kernel.work.writes for kernel in self._kernels)
+        self._tiles, grids, self._room = tiles.cut(graph, lengths)
+        self._tables = [np.ascontiguousarray(x, np.int64) for x in (sources, targets, grids)]
+        self._fields = np.zeros((len(self._kernels), len(Field)), np.int64)
+        self._fields[:, Field.CHUNK_COUNT] = chunks = [len(x.table) for x in self._tiles]
+        self._fields[:, Field.TENSOR_COUNT] = len(lengths)
+        self._fields[:, Field.CHUNKS] = addresses([x.table for x in self._tiles])
+        self._fields[:, Field.SOURCES : Field.UNIFORMS] = addresses(self._tables)
+        self._whole = [
+            [index for index in kernel.work.reductions if not graph.nodes[index].axes]
+            for kernel in self._kernels
+        ]
+        self._partials = max(chunks) * max(map(len, self._whole))
 
         self._t = graph.inputs["t"]  # the rule's scalars come before it
         self._uniforms = np.zeros((len(sizes), len(graph.nodes)))
-        self._uniforms[:, graph.inputs["size"]] = lengths if shards is None else shards.sizes
+        self._uniforms[:, graph.inputs["size"]] = sizes if shards is None else shards.sizes
 
     def start(
         self,
@@ -79,46 +84,48 @@ class Batch:
         try:
             argument = self._idle.pop()
         except IndexError:  # the first step, or one beside another thread's
-            argument = _Argument(self._tables, self._uniforms.copy(), self._partials, self._t)
+            argument = _Argument(
+                self._fields.copy(), self._uniforms.copy(), self._partials, self._room, self._t
+            )
         if scalars is not argument.scalars:
             argument.uniforms[:, : self._t] = argument.scalars = scalars
         argument.counts[...] = t
         if used is not None:
-            chunks = np.searchsorted(self._chunks[:, 0], used)
-            argument.fields[Field.TENSOR_COUNT], argument.fields[Field.CHUNK_COUNT] = used, chunks
-        for kernel in self._kernels[:-1]:
-            self._run(kernel, argument, located, owners)
-            self._combine(kernel.work, argument.partials, argument.uniforms)
+            argument.fields[0, Field.TENSOR_COUNT] = used
+            argument.fields[0, Field.CHUNK_COUNT] = self._tiles[0].table[:, 0].searchsorted(used)
+        for number in range(self._reading):
+            self._run(number, argument, located, owners)
+            if self._whole[number]:
+                self._combine(number, argument.partials, argument.uniforms)
 
         def finish() -> None:
-            self._run(self._kernels[-1], argument, located, owners)
+            for number in range(self._reading, len(self._kernels)):
+                self._run(number, argument, located, owners)
             self._idle.append(argument)
 
         return finish
 
-    def _run(self, kernel: Compiled, argument: _Argument, located: bytes, owners: object) -> None:
-        kernel.prepare(argument.address, located)
+    def _run(self, number: int, argument: _Argument, located: bytes, owners: object) -> None:
+        kernel, address = self._kernels[number], argument.addresses[number]
+        kernel.prepare(address, located)
         if not kernel.work.varying:
             return
-        if self._size < threads.SERIAL_BELOW:
-            kernel.sweep(argument.address)
+        if (size := self._tiles[number].size) < threads.SERIAL_BELOW:
+            kernel.sweep(address)
             return
 
         # A helper thread keeps the code and the arrays alive, even if this one is interrupted.
-        def sweep(owners: object = (owners, located)) -> None:
-            kernel.sweep(argument.address)
+        def sweep(owners: object = (owners, located, argument, self)) -> None:
+            kernel.sweep(address)
 
-        threads.spread(
-            sweep, kernel.sweep_address, argument.address, self._size, self._backend.threads()
-        )
+        threads.spread(sweep, kernel.sweep_address, address, size, self._backend.threads())
 
-    def _combine(self, work: Pass, partials: Table, uniforms: Table) -> None:
-        width = len(work.reductions)
-        columns = partials[: len(self._chunks) * width].reshape(-1, width).T
+    def _combine(self, number: int, partials: Table, uniforms: Table) -> None:
+        whole, chunks = self._whole[number], self._tiles[number]
+        columns = partials[: len(chunks.table) * len(whole)].reshape(-1, len(whole)).T
+        ops = [self._nodes[node].op for node in whole]
         with np.errstate(all="ignore"):
-            for node, column in zip(work.reductions, columns, strict=True):
-                combine = _COMBINE[self._nodes[node].op]
-                uniforms[:, node] = combine.reduceat(column, self._first_chunks)
+            for node, op, column in zip(whole, ops, columns, strict=True):
+                uniforms[:, node] = _COMBINE[op].reduceat(column, chunks.firsts)
         if self._shards is not None:
-            ops = [self._nodes[node].op for node in work.reductions]
-            self._shards.combine(uniforms, work.reductions, ops)
+            self._shards.combine(uniforms, whole, ops)

@@ -6,18 +6,21 @@ without regard to the thread count and each has its own partial sums, so results
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
+from xpoptim._ir.grid import spanned
 from xpoptim._ir.passes import Pass
+from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cpu import halves
 from xpoptim._targets.cpu.writer import ELEMENT, Value, Writer, constant
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
+_AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
 _SLOW = {"divide", "sqrt", "pow"}
 
 
@@ -27,12 +30,20 @@ class Field(IntEnum):
     NEXT_CHUNK = 0
     CHUNK_COUNT = 1
     TENSOR_COUNT = 2
-    CHUNKS = 3  # int64 [chunk][tensor, start, stop]
+    CHUNKS = 3  # int64, as in `tiles.Tiles`
     SOURCES = 4  # places in ADDRESSES [tensor][array]
     TARGETS = 5  # likewise [tensor][output]
-    UNIFORMS = 6  # float64 [tensor][node]; the caller fills in scalars and finished reductions
-    PARTIALS = 7  # float64 [chunk][reduction of this pass]
-    ADDRESSES = 8  # all that changes when the arrays move. `prepare` sets it to its second argument
+    GRIDS = 6  # int64 [tensor]: each `_Grid` of each node, and then the length of each axis
+    UNIFORMS = 7  # float64 [tensor][node]; the caller fills in scalars and finished reductions
+    PARTIALS = 8  # float64 [chunk][reduction of this pass to a uniform value]
+    ROOM = 9  # float64, for values that vary along some axes
+    ADDRESSES = 10  # all that changes when arrays move. `prepare` sets it to its second argument
+
+
+class _Grid(IntEnum):
+    KEPT = 0  # where in ROOM a node's values are
+    PARTIAL = 1  # where a reduction's partial results are, layer after layer
+    LAYERS = 2
 
 
 class Compiled(NamedTuple):
@@ -54,28 +65,44 @@ def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool) -> str:
     return writer.text()
 
 
+class _Place(NamedTuple):
+    """The memory of a node's values, which are in row-major order."""
+
+    node: int
+    element: str
+    base: str
+
+
+class _Places(NamedTuple):
+    reads: list[_Place]
+    writes: list[_Place]
+    totals: list[_Place]
+
+
 class _Emitter:
     def __init__(self, writer: Writer, graph: Graph, one: Pass, native_float16: bool) -> None:
         self.w = writer
         self.graph, self.nodes = graph, graph.nodes
-        self.outputs = () if one.reductions else graph.outputs
+        self.outputs = {column: graph.outputs[column][1] for column in one.outputs}
         self.one = one
         self.native_float16 = native_float16
         self.arrays = [node for node in graph.nodes if node.op == "array"]
+        self.rank = len(spanned(graph, ALL_AXES))
+        self.grid = ""  # the row of GRIDS for the chunk in hand
 
     def prepare(self, name: str) -> None:
         w = self.w
         with self._function(name, ", ptr %addresses"):
             w.line(f"store ptr %addresses, ptr {w.pointer('%job', 'i64', Field.ADDRESSES.value)}")
-            with self._loop("0", self._field(Field.TENSOR_COUNT), 1) as tensor:
+            with w.loop("0", self._field(Field.TENSOR_COUNT), 1) as tensor:
                 row = self._row(Field.UNIFORMS, "double", tensor, len(self.nodes))
                 values: dict[int, Value] = {}
                 for index in self.one.uniform:
                     values[index] = self._uniform(index, values, tensor, row)
                     w.store(w.resize(values[index], "double"), row, index)
-                for column, (array, index) in enumerate(self.outputs):
-                    if not self.arrays[array].axes:
-                        value = w.resize(values[index], ELEMENT[self.arrays[array].dtype])
+                for column, index in self.outputs.items():
+                    if not (array := self.arrays[self.graph.outputs[column][0]]).axes:
+                        value = w.resize(values[index], ELEMENT[array.dtype])
                         w.store(value, self._target(tensor, column), 0)
             w.line("store i64 0, ptr %job")
 
@@ -93,30 +120,60 @@ class _Emitter:
         return w.apply(node.op, *(values[arg] for arg in node.args))
 
     def sweep(self, name: str) -> None:
-        w = self.w
-        widest = 8 if any(self.nodes[i].dtype == "float64" for i in self.one.varying) else 4
-        lanes = _VECTOR_BYTES // widest
+        w, nodes, one = self.w, self.nodes, self.one
+        lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
+        inner, *outer = axes = spanned(self.graph, one.axes)
+        width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
-            entry = self._row(Field.CHUNKS, "i64", chunk, 3)
-            tensor, start, stop = (self._read("i64", entry, i) for i in range(3))
-            row = self._row(Field.UNIFORMS, "double", tensor, len(self.nodes))
-            sources = [self._source(tensor, array) for array in range(len(self.arrays))]
-            targets = [self._target(tensor, column) for column in range(len(self.outputs))]
+            entry = self._row(Field.CHUNKS, "i64", chunk, width)
+            tensor, *rest = (self._read("i64", entry, i) for i in range(width))
+            box = {axis: (rest[k], rest[k + len(axes)]) for k, axis in enumerate(axes)}
+            self.grid = self._row(Field.GRIDS, "i64", tensor, len(_Grid) * len(nodes) + self.rank)
+            row = self._row(Field.UNIFORMS, "double", tensor, len(nodes))
+            places = self._places(tensor, chunk, iter(rest[2 * len(axes) :]))
+            for total in places.totals:
+                identity = constant(REDUCTIONS[nodes[total.node].op][1], "double", 1)
+                with self._nest(spanned(self.graph, nodes[total.node].axes), box) as at:
+                    w.store(identity, self._moved(total, at).base, 0)
+
+            start, stop = box[inner]
             length = w.let(f"sub i64 {stop}, {start}")
             tail = w.let(f"sub i64 {stop}, {w.let(f'urem i64 {length}, {lanes}')}")
             tail = self._unless_roots(tail, start, row)
-            totals = [
-                self._elements(first, last, width, row, sources, targets)
-                for first, last, width in ((start, tail, lanes), (tail, stop, 1))
+            loops = [
+                (first, last, n, {x: self._spread(*x, row, n) for x in self._uniform_operands()})
+                for first, last, n in ((start, tail, lanes), (tail, stop, 1))
             ]
-            partials = self._row(Field.PARTIALS, "double", chunk, len(self.one.reductions))
-            for column, index in enumerate(self.one.reductions):
-                vector, total = totals[0][column], totals[1][column]
-                for lane in range(lanes):
-                    total = w.apply(
-                        REDUCTIONS[self.nodes[index].op][0], total, w.lane(vector, lane)
-                    )
-                w.store(total, partials, column)
+            with self._nest(outer, box) as at:
+                line = _Places(*([self._moved(x, at) for x in kind] for kind in places))
+                for loop in loops:
+                    self._elements(*loop, line)
+
+    def _places(self, tensor: str, chunk: str, layers: Iterator[str]) -> _Places:
+        w, nodes, one = self.w, self.nodes, self.one
+        places = _Places([], [], [])
+        for index in (*one.repeated, *one.varying):
+            if (node := nodes[index]).op == "array":
+                source = self._source(tensor, node.value)
+                places.reads.append(_Place(index, ELEMENT[node.dtype], source))
+            elif index in one.repeated:
+                places.reads.append(self._in_room(_Grid.KEPT, index))
+            elif node.op in REDUCTIONS:
+                places.reads.append(self._in_room(_Grid.PARTIAL, index))
+        places.writes.extend(self._in_room(_Grid.KEPT, index) for index in one.kept)
+        for column, index in self.outputs.items():
+            if nodes[index].axes:
+                target = self._target(tensor, column)
+                places.writes.append(_Place(index, ELEMENT[nodes[index].dtype], target))
+        whole = [index for index in one.reductions if not nodes[index].axes]
+        partials = self._row(Field.PARTIALS, "double", chunk, len(whole))
+        for index in one.reductions:
+            if index in whole:
+                base = w.pointer(partials, "double", whole.index(index))
+            else:
+                base = self._layer(self._in_room(_Grid.PARTIAL, index), next(layers))
+            places.totals.append(_Place(index, "double", base))
+        return places
 
     def _is_uniform_power(self, node: Node) -> bool:
         return node.op == "pow" and not self.nodes[node.args[1]].axes
@@ -133,34 +190,60 @@ class _Emitter:
         return tail
 
     def _elements(
-        self, start: str, stop: str, lanes: int, row: str, sources: list[str], targets: list[str]
-    ) -> list[Value]:
-        """Write the loop over `start:stop`, and return its accumulators."""
-        w, nodes = self.w, self.nodes
-        spread = {key: self._spread(*key, row, lanes) for key in self._uniform_operands()}
-        folds = [REDUCTIONS[nodes[index].op] for index in self.one.reductions]
-        carried = [constant(identity, "double", lanes) for _, identity in folds]
-        prefetches = lanes > 1 and any(nodes[index].op in _SLOW for index in self.one.varying)
-        with self._loop(start, stop, lanes, carried) as i:
-            values: dict[int, Value] = {}
-            for index in self.one.varying:
+        self, start: str, stop: str, lanes: int, spread: dict[tuple[int, str], Value], at: _Places
+    ) -> None:
+        """Write the loop over `start:stop` of the fastest axis."""
+        w, nodes, one = self.w, self.nodes, self.one
+        fastest = one.axes & -one.axes
+        values: dict[int, Value] = {}
+        for place in at.reads:
+            if not nodes[place.node].axes & fastest:
+                values[place.node] = w.splat(self._load(place, "0", 1), lanes)
+        # The total of a line stays in registers. That of a column is in memory.
+        folds = {place: REDUCTIONS[nodes[place.node].op] for place in at.totals}
+        along = [place for place in at.totals if not nodes[place.node].axes & fastest]
+        carried = [constant(folds[place][1], "double", lanes) for place in along]
+        is_slow = any(nodes[index].op in _SLOW for index in one.varying)
+        ahead = _AHEAD_OF_LINES if self.graph.broadcasts else _AHEAD * is_slow
+        with w.loop(start, stop, lanes, carried) as i:
+            reads = {place.node: place for place in at.reads}
+            for index in (*one.repeated, *one.varying):
                 node = nodes[index]
-                if node.op == "array":
-                    values[index] = w.load(sources[node.value], ELEMENT[node.dtype], i, lanes)
-                    if prefetches:
-                        w.prefetch(w.pointer(sources[node.value], ELEMENT[node.dtype], i), _AHEAD)
-                    continue
-                args = [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
-                values[index] = self._compute(node, args)
+                if index not in reads:
+                    args = [
+                        values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args
+                    ]
+                    values[index] = self._compute(node, args)
+                elif index not in values:
+                    values[index] = self._load(place := reads[index], i, lanes)
+                    if ahead and lanes > 1 and node.axes == ALL_AXES:
+                        w.prefetch(w.pointer(place.base, place.element, i), ahead)
             # Every load is above every store, so a target may be its own source.
-            for target, (array, index) in zip(targets, self.outputs, strict=True):
-                if self.arrays[array].axes:
-                    w.store(values[index], target, i)
-            for column, index in enumerate(self.one.reductions):
-                term = w.resize(values[nodes[index].args[0]], "double")
-                term = w.apply("multiply", term, term) if nodes[index].value else term
-                carried[column] = w.apply(folds[column][0], carried[column], term)
-        return carried
+            for place in at.writes:
+                w.store(w.resize(values[place.node], place.element), place.base, i)
+            for place, (op, _) in folds.items():
+                term = w.resize(values[nodes[place.node].args[0]], "double")
+                term = w.apply("multiply", term, term) if nodes[place.node].value else term
+                if place in along:
+                    carried[along.index(place)] = w.apply(op, carried[along.index(place)], term)
+                else:
+                    self._accumulate(place, i, term)
+        for place, total in zip(along, carried, strict=True):
+            self._accumulate(place, "0", w.fold(folds[place][0], total))
+
+    def _accumulate(self, place: _Place, i: str, term: Value) -> None:
+        w, op = self.w, REDUCTIONS[self.nodes[place.node].op][0]
+        w.store(w.apply(op, w.load(place.base, "double", i, term.lanes), term), place.base, i)
+
+    def _load(self, place: _Place, i: str, lanes: int) -> Value:
+        w, node = self.w, self.nodes[place.node]
+        if node.op not in REDUCTIONS or place.node in self.one.repeated:
+            return w.resize(w.load(place.base, place.element, i, lanes), ELEMENT[node.dtype])
+        op, identity = REDUCTIONS[node.op]
+        total = [constant(identity, "double", lanes)]
+        with w.loop("0", self._about(_Grid.LAYERS, place.node), 1, total) as layer:
+            total[0] = w.apply(op, total[0], w.load(self._layer(place, layer), "double", i, lanes))
+        return w.resize(total[0], ELEMENT[node.dtype])
 
     def _compute(self, node: Node, args: list[Value]) -> Value:
         w = self.w
@@ -214,7 +297,31 @@ class _Emitter:
         return self._address(Field.SOURCES, tensor, len(self.arrays), array)
 
     def _target(self, tensor: str, column: int) -> str:
-        return self._address(Field.TARGETS, tensor, len(self.outputs), column)
+        return self._address(Field.TARGETS, tensor, len(self.graph.outputs), column)
+
+    def _about(self, what: _Grid, index: int) -> str:
+        return self._read("i64", self.grid, what * len(self.nodes) + index)
+
+    def _length(self, axis: int) -> str:
+        return self._read("i64", self.grid, len(_Grid) * len(self.nodes) + axis)
+
+    def _in_room(self, what: _Grid, index: int) -> _Place:
+        dtype = "float64" if what == _Grid.PARTIAL else self.nodes[index].dtype
+        base = self._row(Field.ROOM, "double", self._about(what, index), 1)
+        return _Place(index, "float" if dtype == "bool" else ELEMENT[dtype], base)
+
+    def _layer(self, place: _Place, layer: str) -> str:
+        for axis in spanned(self.graph, self.nodes[place.node].axes):
+            layer = self.w.let(f"mul i64 {layer}, {self._length(axis)}")
+        return self.w.pointer(place.base, place.element, layer)
+
+    def _moved(self, place: _Place, at: dict[int, str]) -> _Place:
+        """Move along some axes, to the element that `at` gives the position of."""
+        w, offset = self.w, None
+        for axis in reversed(spanned(self.graph, self.nodes[place.node].axes)):
+            above = w.let(f"mul i64 {offset}, {self._length(axis)}") if offset else 0
+            offset = w.let(f"add i64 {above}, {at.get(axis, 0)}")
+        return place._replace(base=w.pointer(place.base, place.element, offset or 0))
 
     # Control flow
 
@@ -239,31 +346,6 @@ class _Emitter:
         w.label("finish")
 
     @contextmanager
-    def _loop(
-        self, start: str, stop: str, stride: int, carried: list[Value] | None = None
-    ) -> Iterator[str]:
-        """Yield the index. The body replaces items of `carried`; they end as the final values."""
-        w, before = self.w, self.w.block
-        carried = [] if carried is None else carried
-        head, body, latch, done = (w.name("loop") for _ in range(4))
-        w.line(f"br label %{head}")
-        w.label(head)
-        following = w.name()
-        index = w.let(f"phi i64 [{start}, %{before}], [{following}, %{latch}]")
-        updated = [w.name() for _ in carried]
-        current = [
-            x._replace(text=w.let(f"phi {x.type} [{x.text}, %{before}], [{new}, %{latch}]"))
-            for x, new in zip(carried, updated, strict=True)
-        ]
-        w.line(f"br i1 {w.let(f'icmp slt i64 {index}, {stop}')}, label %{body}, label %{done}")
-        w.label(body)
-        carried[:] = current
-        yield index
-        w.line(f"br label %{latch}")
-        w.label(latch)
-        for x, new in zip(carried, updated, strict=True):
-            w.line(f"{new} = bitcast {x} to {x.type}")
-        w.line(f"{following} = add i64 {index}, {stride}")
-        w.line(f"br label %{head}")
-        w.label(done)
-        carried[:] = current
+    def _nest(self, axes: list[int], box: dict[int, tuple[str, str]]) -> Iterator[dict[int, str]]:
+        with ExitStack() as loops:
+            yield {axis: loops.enter_context(self.w.loop(*box[axis], 1)) for axis in axes[::-1]}

@@ -5,6 +5,8 @@ the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE,
 """
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +97,38 @@ class Writer:
         self.line(f"{name}:")
         self.block = name
 
+    @contextmanager
+    def loop(
+        self, start: str, stop: str, stride: int, carried: list[Value] | None = None
+    ) -> Iterator[str]:
+        """Yield the index. The body replaces items of `carried`; they end as the final values."""
+        before = self.block
+        carried = [] if carried is None else carried
+        head, body, latch, done = (self.name("loop") for _ in range(4))
+        self.line(f"br label %{head}")
+        self.label(head)
+        following = self.name()
+        index = self.let(f"phi i64 [{start}, %{before}], [{following}, %{latch}]")
+        updated = [self.name() for _ in carried]
+        current = [
+            x._replace(text=self.let(f"phi {x.type} [{x.text}, %{before}], [{new}, %{latch}]"))
+            for x, new in zip(carried, updated, strict=True)
+        ]
+        self.line(
+            f"br i1 {self.let(f'icmp slt i64 {index}, {stop}')}, label %{body}, label %{done}"
+        )
+        self.label(body)
+        carried[:] = current
+        yield index
+        self.line(f"br label %{latch}")
+        self.label(latch)
+        for x, new in zip(carried, updated, strict=True):
+            self.line(f"{new} = bitcast {x} to {x.type}")
+        self.line(f"{following} = add i64 {index}, {stride}")
+        self.line(f"br label %{head}")
+        self.label(done)
+        carried[:] = current
+
     # Instructions
 
     def binary(self, instruction: str, a: Value, b: Value | float) -> Value:
@@ -111,9 +145,13 @@ class Writer:
     def convert(self, instruction: str, x: Value, element: str) -> Value:
         return Value(self.let(f"{instruction} {x} to <{x.lanes} x {element}>"), element, x.lanes)
 
-    def lane(self, x: Value, index: int) -> Value:
-        text = self.let(f"shufflevector {x}, {x.type} poison, <1 x i32> <i32 {index}>")
-        return Value(text, x.element, 1)
+    def fold(self, op: str, x: Value) -> Value:
+        """Combine the lanes of a vector, as a tree."""
+        while (half := x.lanes // 2) > 0:
+            picks = (", ".join(f"i32 {k + i}" for i in range(half)) for k in (0, half))
+            parts = (f"shufflevector {x}, {x.type} poison, <{half} x i32> <{k}>" for k in picks)
+            x = self.apply(op, *(Value(self.let(part), x.element, half) for part in parts))
+        return x
 
     def splat(self, x: Value, lanes: int) -> Value:
         text = self.let(f"shufflevector {x}, {x.type} poison, <{lanes} x i32> zeroinitializer")

@@ -9,29 +9,25 @@ from xpoptim._targets import job as jobs
 from xpoptim._targets.cuda import probe
 from xpoptim._targets.cuda.batch import Batch
 from xpoptim._targets.job import Job, Leaf, Route
-from xpoptim._targets.kernel import Kernel
+from xpoptim._targets.kernel import Kernel, in_memory_order
 from xpoptim._typing import Array
 
 __all__ = ["Batch", "probe"]
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
-    if reason := refusal(leaf, job) or jobs.layout_refusal(leaf, job):
-        return reason
-    build = _builder(leaf.backend.gpu(job.arrays[leaf.index]))
-    return Route(build, "fused", summary(leaf), jobs.kernel_of(leaf, job))
-
-
-def refusal(leaf: Leaf, job: Job) -> str | None:
-    """Say why the kernel cannot take a leaf, whatever its layout."""
     backend, param = leaf.backend, job.arrays[leaf.index]
     if reason := jobs.kernel_refusal(leaf, job, on_device=True):
         return reason
     if job.fuse == "foreach" and "foreach" in backend.targets([param]):
         return "XPOPTIM_FUSE is foreach"
-    return missing(backend, param) or probe.verdict(
-        leaf.traced, job.formula(leaf).name, backend, param
-    )
+    if reason := missing(backend, param) or jobs.layout_refusal(leaf, job):
+        return reason
+    graph = in_memory_order(leaf, job)[0]
+    if reason := probe.verdict(graph, job.formula(leaf).name, backend, param):
+        return reason
+    batch = jobs.kernel_of(leaf, job), graph
+    return Route(_builder(backend.gpu(param)), "fused", summary(leaf), batch)
 
 
 def summary(leaf: Leaf) -> str:

@@ -1,5 +1,6 @@
 """Packing many tensors into the arguments of a few launches, and queueing those."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,12 +9,13 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._ir.graph import Graph
+from xpoptim._ir.grid import merged, spanned
 from xpoptim._ir.passes import split
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.emit import WORDS, Word
 from xpoptim._targets.job import Commit, Ints
 from xpoptim._targets.kernel import Shards
-from xpoptim._typing import Array
+from xpoptim._typing import Array, Shape
 
 _TABLES = slice(Word.UNIFORMS, Word.PARTIALS + 1)
 
@@ -35,6 +37,16 @@ class _Arguments:
         self.workspace: object = None
 
 
+def _buffer_sizes(graph: Graph, lengths: Ints) -> Ints:
+    """Return a table of float64 counts, by tensor and by buffer."""
+    sizes = np.zeros((len(lengths), len(emit.buffers(graph))), np.int64)
+    for column, (index, axes) in enumerate(emit.buffers(graph)):
+        mask = graph.nodes[index].axes
+        results, terms = (lengths[:, spanned(graph, x)].prod(axis=1) for x in (mask, axes & ~mask))
+        sizes[:, column] = results * -(-terms // emit.layer_depth(axes, mask))
+    return sizes
+
+
 class Batch:
     """A `kernel.Batch` on one GPU. Nothing is copied to it or read from it, and nothing waits."""
 
@@ -47,9 +59,11 @@ class Batch:
         targets: Ints,
         backend: Backend,
         shards: Shards | None = None,
+        layouts: Sequence[Shape] | None = None,
     ) -> None:
         from xpoptim._targets.cuda import driver  # which loads NVIDIA's libraries
 
+        graph, grid = merged(graph, sizes, layouts)
         self._gpu, self._graph, self._backend, self._shards = gpu, graph, backend, shards
         self._launch = partial(driver.launch, gpu)
         functions, self._passes = driver.loaded(*emit.emit(graph), gpu), split(graph)
@@ -62,7 +76,7 @@ class Batch:
         self._template[:, Word.TENSOR_COUNT] = np.bincount(launches)
         firsts = launches * WORDS + header + seats * emit.width(graph)
         self._places = np.hstack([sources, targets]).ravel()
-        self._pointers = (firsts[:, None] + np.arange(emit.width(graph) - 3)).ravel()
+        self._pointers = (firsts[:, None] + np.arange(len(self._places) // len(firsts))).ravel()
         tails, flat = firsts + emit.width(graph) - 3, self._template.reshape(-1)
         flat[tails], flat[tails + 1] = lengths, lengths if shards is None else shards.sizes
         flat.view(np.int32)[2 * tails + 4] = earlier - earlier[::room][launches]
@@ -74,16 +88,21 @@ class Batch:
         self._room = int(rows + blocks.sum() * reductions)
         self._template[:, Word.UNIFORMS] = 8 * np.arange(0, rows, room * len(graph.nodes))
         self._template[:, Word.PARTIALS] = 8 * (rows + earlier[::room] * reductions)
+        if graph.broadcasts:  # and then its buffers
+            words = _buffer_sizes(graph, grid)
+            starts = self._room + words.cumsum().reshape(words.shape) - words
+            own = np.hstack([grid, starts - self._template[launches, Word.UNIFORMS, None] // 8])
+            flat[tails[:, None] + np.arange(-own.shape[1], 0)] = own
+            self._room += int(words.sum())
         grids = np.add.reduceat(blocks, np.arange(0, len(blocks), room)).tolist()
-        self._calls = [
-            [
-                (functions[name], grid if kind == "sweep" else 1, launch)
-                for kind in ("prepare", "sweep", "fold")
-                if (name := f"{kind}{number}") in functions
-                for launch, grid in enumerate(grids)
+        self._calls: list[list[tuple[Any, int, int]]] = [[] for _ in self._passes]
+        for name, function in functions.items():
+            kind, number = re.findall(r"[a-z]+|\d+", name)[:2]
+            self._calls[int(number)] += [
+                (function, count if kind in ("sweep", "across") else 1, launch)
+                for launch, count in enumerate(grids)
             ]
-            for number in range(len(self._passes))
-        ]
+        self._reading = sum(not work.writes for work in self._passes)
         self._idle: list[_Arguments] = []
 
     def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
@@ -115,7 +134,7 @@ class Batch:
             arguments.scalars = None if any(at for _, at in pairs) else scalars
         stream = backend.stream(self._gpu)
 
-        for calls, work in zip(arguments.calls, self._passes[:-1], strict=False):
+        for calls, work in zip(arguments.calls[: self._reading], self._passes, strict=False):
             self._launch(stream, emit.THREADS, calls)
             if self._shards is not None:
                 table = workspace[: self._table[0] * self._table[1]].reshape(self._table)
@@ -123,7 +142,8 @@ class Batch:
                 self._shards.combine(table, work.reductions, ops)
 
         def finish(keep: object = (held, owners)) -> None:
-            self._launch(stream, emit.THREADS, arguments.calls[-1])
+            for calls in arguments.calls[self._reading :]:
+                self._launch(stream, emit.THREADS, calls)
             self._idle.append(arguments)
 
         return finish

@@ -6,6 +6,10 @@ copied to the device, and a CUDA graph captures it.
 - `prepare<n>`, a thread per tensor, computes the uniform values in float64.
 - `sweep<n>` gives a block to each `CHUNK` elements. If it reduces, each block leaves its totals.
 - `fold<n>`, a thread per tensor, adds those up in order. With atomics, the order would vary.
+- `across<n>_<mask>` takes the reductions that leave some axes. It cuts the terms of each into
+  layers, and leaves a partial result per layer, which are added up in order where they are used.
+
+Every function with many blocks has the same ones. Those that a small pass does not need, return.
 """
 
 import struct
@@ -14,10 +18,13 @@ from functools import lru_cache
 
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
-from xpoptim._ir.passes import Pass, split
+from xpoptim._ir.grid import spanned
+from xpoptim._ir.passes import Pass, gather, split
+from xpoptim._ir.shapes import ALL_AXES
 
 THREADS = 256
 CHUNK = 1 << 14
+_DEPTH, _TEAM = 256, 32  # the most terms for a thread, and threads for a partial result
 WORDS = 512  # of 8 bytes in a `Launch`: the most that every driver allows
 
 
@@ -35,7 +42,19 @@ def header(graph: Graph) -> int:
 
 
 def width(graph: Graph) -> int:
-    return len(graph.arrays) + len(graph.outputs) + 3
+    grid = len(spanned(graph, ALL_AXES)) + len(buffers(graph)) if graph.broadcasts else 0
+    return len(graph.arrays) + len(graph.outputs) + grid + 3
+
+
+def buffers(graph: Graph) -> list[tuple[int, int]]:
+    """List what passes leave in the workspace: a node, and the axes of the pass that does so."""
+    left = ((i, work.axes) for work in split(graph) for i in (*work.reductions, *work.kept))
+    return [(index, axes) for index, axes in left if graph.nodes[index].axes]
+
+
+def layer_depth(axes: int, result: int) -> int:
+    """Count the terms in a layer. Threads share them if they are neighbours in memory."""
+    return _DEPTH if result & axes & -axes else _DEPTH * _TEAM
 
 
 def capacity(graph: Graph) -> int:
@@ -79,6 +98,9 @@ struct Scalar { double value; const double* on_device; };
 struct Tensor {
     const void* sources[SOURCES];
     void* targets[TARGETS];
+#if BUFFERS + RANK > 1
+    long long grid[RANK + BUFFERS];  // each axis's length, and each buffer's offset from `uniforms`
+#endif
     long long size, whole_size;
     int first_block, count;  // the count itself, or its place among those on the device
 };
@@ -168,7 +190,7 @@ _PER_TENSOR = ["const int number = threadIdx.x;", "if (number >= launch.tensor_c
 
 @lru_cache(maxsize=256)
 def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
-    """Return the text, and the names of its functions."""
+    """Return the text, and the names of its functions in the order in which they run."""
     arrays = [graph.nodes[index] for index in graph.arrays]
     sizes = {
         "SOURCES": len(arrays),
@@ -176,6 +198,8 @@ def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
         "SCALARS": graph.inputs["t"],
         "NODES": len(graph.nodes),
         "CAPACITY": capacity(graph),
+        "RANK": len(spanned(graph, ALL_AXES)),
+        "BUFFERS": len(buffers(graph)),
         "LANES": 16 // min(FLOATS[node.dtype] for node in arrays if node.axes),
         "THREADS": THREADS,
         "CHUNK": CHUNK,
@@ -183,10 +207,16 @@ def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
     functions = {}
     for number, work in enumerate(split(graph)):
         functions[f"prepare{number}"] = _prepare(graph, work)
-        if work.varying:
-            functions[f"sweep{number}"] = _sweep(graph, work)
-        if work.reductions:
-            functions[f"fold{number}"] = _fold(graph, work)
+        along = {graph.nodes[index].axes for index in work.reductions} - {0}
+        for mask in sorted(along):
+            own = [index for index in work.reductions if graph.nodes[index].axes == mask]
+            functions[f"across{number}_{mask}"] = _across(graph, gather(graph, work.axes, own))
+        whole = [index for index in work.reductions if not graph.nodes[index].axes]
+        rest = gather(graph, work.axes, [*whole, *work.kept], work.outputs)
+        if rest.varying:
+            functions[f"sweep{number}"] = _sweep(graph, rest)
+        if whole:
+            functions[f"fold{number}"] = _fold(graph, rest)
     lines = [*(f"#define {name} {size}" for name, size in sizes.items()), _PRELUDE]
     for name, body in functions.items():
         lines += _block(f"KERNEL({name})", body)
@@ -219,8 +249,8 @@ def _prepare(graph: Graph, work: Pass) -> list[str]:
         node = graph.nodes[index]
         dtype = "bool" if node.dtype == "bool" else "float64"
         lines += [_let(dtype, f"u{index}", _uniform(index, node)), f"row[{index}] = u{index};"]
-    for column, (_, index) in enumerate(() if work.reductions else graph.outputs):
-        if not (node := graph.nodes[index]).axes:
+    for column in work.outputs:
+        if not (node := graph.nodes[index := graph.outputs[column][1]]).axes:
             target = f"static_cast<{_TYPES[node.dtype]}*>(tensor.targets[{column}])"
             lines.append(f"*{target} = u{index};")
     return lines
@@ -247,23 +277,25 @@ def _uniform(index: int, node: Node) -> str:
 
 
 def _sweep(graph: Graph, work: Pass) -> list[str]:
-    nodes, outputs = graph.nodes, () if work.reductions else graph.outputs
+    nodes, outputs = graph.nodes, {column: graph.outputs[column][1] for column in work.outputs}
     loads = {f"sources[{nodes[i].value}]": i for i in work.varying if nodes[i].op == "array"}
-    stores = {f"targets[{column}]": i for column, (_, i) in enumerate(outputs) if nodes[i].axes}
-    users = [nodes[index] for index in work.varying]
-    operands = {(a, graph.operand_dtype(n, a)) for n in users for a in n.args if not nodes[a].axes}
+    stores = {f"targets[{column}]": i for column, i in outputs.items() if nodes[i].axes}
     addresses = " | ".join(f"bits_as<unsigned long long>(tensor.{x})" for x in (*loads, *stores))
+    is_indexed = work.repeated or any(nodes[index].op in REDUCTIONS for index in work.varying)
+    axes = spanned(graph, work.axes) if is_indexed else []
 
-    lane = [_let(nodes[i].dtype, f"v{i}", _varying(graph, i)) for i in work.varying]
+    lane = _element(graph, work, packed=True)
     lane += [f"y{column}.at[k] = v{index};" for column, index in enumerate(stores.values())]
-    for index in work.reductions:
-        term = f"double(v{nodes[index].args[0]})"
-        term = f"({term} * {term})" if nodes[index].value else term
-        lane.append(f"if (k < n) total{index} = {_folded(nodes[index], f'total{index}', term)};")
+    lane += [f"if (k < n) {_buffer(graph, i, work.axes)}[i + k] = v{i};" for i in work.kept]
+    lane += [f"if (k < n) {_accumulated(graph, index)}" for index in work.reductions]
+    if axes:  # past the end, the position wraps round, so it can still be read from
+        carries = " ".join(f"if (++c{axis} == n{axis}) {{ c{axis} = 0;" for axis in axes)
+        lane.append(carries + " }" * len(axes))
     # Every load is above every store, so a target may be its own source.
     loop = [
         "const int n = stop - i < LANES ? stop - i : LANES;",
         "const bool whole = aligned && n == LANES;",
+        *_position(axes, "i"),
         *(
             f"const auto x{i} = load<{_TYPES[nodes[i].dtype]}>(tensor.{x}, i, n, whole);"
             for x, i in loads.items()
@@ -274,24 +306,123 @@ def _sweep(graph: Graph, work: Pass) -> list[str]:
         *(f"store(tensor.{x}, i, n, whole, y{column});" for column, x in enumerate(stores)),
     ]
     return [
-        "const int number = owner_of_block(launch);",
-        *_TENSOR,
-        *(_let(dtype, f"u{i}_{dtype}", f"row[{i}]") for i, dtype in sorted(operands)),
-        *(f"double total{i} = {_exactly(REDUCTIONS[nodes[i].op][1])};" for i in work.reductions),
+        *_opening(graph, work),
+        *_totals(graph, work),
+        f"const long long size = {_size(graph, work.axes)};",
         f"const bool aligned = ({addresses or 0}) % 16 == 0;",
         "const long long start = (long long)(blockIdx.x - tensor.first_block) * CHUNK;",
-        "const long long stop = start + CHUNK < tensor.size ? start + CHUNK : tensor.size;",
+        "const long long stop = start + CHUNK < size ? start + CHUNK : size;",
         *_block(
             "for (long long i = start + threadIdx.x * LANES; i < stop; i += THREADS * LANES)", loop
         ),
-        *_across_the_block(graph, work),
+        *_block_totals(graph, work),
     ]
 
 
-def _varying(graph: Graph, index: int) -> str:
-    nodes, node = graph.nodes, graph.nodes[index]
-    if node.op == "array":
-        return f"x{index}.at[k]"
+def _across(graph: Graph, work: Pass) -> list[str]:
+    """Give each partial result to a team of threads."""
+    mask = graph.nodes[work.reductions[0]].axes
+    crossed, depth = work.axes & ~mask, layer_depth(work.axes, mask)
+    term = [
+        *_position(spanned(graph, crossed), "term"),
+        *_element(graph, work, packed=False),
+        *(_accumulated(graph, index) for index in work.reductions),
+    ]
+    partial = [
+        *_position(spanned(graph, mask), "(item % results)"),
+        f"const long long start = item / results * {depth};",
+        f"const long long stop = start + {depth} < terms ? start + {depth} : terms;",
+        *_block("for (long long term = start + me % team; term < stop; term += team)", term),
+    ]
+    stores = [f"{_buffer(graph, i, work.axes)}[item] = total{i};" for i in work.reductions]
+    body = [
+        "const long long item = first + me / team;",
+        *_totals(graph, work),
+        *_block("if (item < items)", partial),
+        *_tree(graph, work, "team"),
+        *_block("if (item < items && me % team == 0)", stores),
+    ]
+    return [
+        *_opening(graph, work),
+        f"const long long results = {_size(graph, mask)}, terms = {_size(graph, crossed)};",
+        f"const long long items = results * ((terms + {depth - 1}) / {depth});",
+        "const int me = threadIdx.x;",
+        "int team = 1;",
+        f"while (team < {depth // _DEPTH} && 16 * team <= terms) team *= 2;",
+        "const long long step = (tensor.size + CHUNK - 1) / CHUNK * (THREADS / team);",
+        "long long first = (long long)(blockIdx.x - tensor.first_block) * (THREADS / team);",
+        *_block("for (; first < items; first += step)", body),
+    ]
+
+
+def _opening(graph: Graph, work: Pass) -> list[str]:
+    nodes, users = graph.nodes, [graph.nodes[index] for index in work.varying]
+    operands = {(a, graph.operand_dtype(n, a)) for n in users for a in n.args if not nodes[a].axes}
+    return [
+        "const int number = owner_of_block(launch);",
+        *_TENSOR,
+        *_lengths(graph),
+        *(_let(dtype, f"u{i}_{dtype}", f"row[{i}]") for i, dtype in sorted(operands)),
+    ]
+
+
+# Finding an element. Axis k has the length `n<k>`, and the position along it is `c<k>`.
+
+
+def _lengths(graph: Graph) -> list[str]:
+    axes = spanned(graph, ALL_AXES) if graph.broadcasts else []
+    return [f"const long long n{axis} = tensor.grid[{axis}];" for axis in axes]
+
+
+def _size(graph: Graph, mask: int) -> str:
+    return "tensor.size" if mask == ALL_AXES else " * ".join(f"n{k}" for k in spanned(graph, mask))
+
+
+def _position(axes: list[int], flat: str) -> list[str]:
+    lines = []
+    for axis in axes:
+        lines.append(f"long long c{axis} = {flat}{f' % n{axis}' * (axis != axes[-1])};")
+        flat += f" / n{axis}"
+    return lines
+
+
+def _offset(graph: Graph, mask: int) -> str:
+    *faster, slowest = spanned(graph, mask)
+    return "".join(f"c{k} + n{k} * (" for k in faster) + f"c{slowest}" + ")" * len(faster)
+
+
+def _buffer(graph: Graph, index: int, axes: int) -> str:
+    return f"(launch.uniforms + tensor.grid[RANK + {buffers(graph).index((index, axes))}])"
+
+
+def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
+    """Compute the nodes at one position. If `packed`, the pass's own arrays are loaded already."""
+    lines = []
+    for index in (*work.repeated, *work.varying):
+        node = graph.nodes[index]
+        at = _offset(graph, node.axes)
+        if node.op == "array":
+            read = f"static_cast<const {_TYPES[node.dtype]}*>(tensor.sources[{node.value}])[{at}]"
+            value = f"x{index}.at[k]" if packed and node.axes == work.axes else read
+        elif node.axes != work.axes:
+            value = f"{_buffer(graph, index, node.axes)}[{at}]"
+        elif node.op in REDUCTIONS:
+            value, source = f"total{index}", graph.nodes[node.args[0]].axes
+            depth, terms = layer_depth(source, node.axes), _size(graph, source & ~node.axes)
+            term = f"{_buffer(graph, index, source)}[layer * {_size(graph, node.axes)} + {at}]"
+            lines += [
+                f"double {value} = {_exactly(REDUCTIONS[node.op][1])};",
+                f"for (long long layer = 0; layer * {depth} < {terms}; layer++)",
+                f"    {value} = {_folded(node, value, term)};",
+            ]
+        else:
+            value = _varying(graph, node)
+        lines.append(_let(node.dtype, f"v{index}", value))
+    return lines
+
+
+def _varying(graph: Graph, node: Node) -> str:
+    nodes = graph.nodes
     args = [f"v{a}" if nodes[a].axes else f"u{a}_{graph.operand_dtype(node, a)}" for a in node.args]
     if node.op != "astype":
         return _applied(node.op, node.dtype, *args)
@@ -304,31 +435,48 @@ def _folded(reduction: Node, total: str, term: str) -> str:
     return _applied(REDUCTIONS[reduction.op][0], "float64", total, term)
 
 
-def _across_the_block(graph: Graph, work: Pass) -> list[str]:
-    """Fold the threads' totals as a tree, and leave the block's."""
-    if not work.reductions:
-        return []
+def _totals(graph: Graph, work: Pass) -> list[str]:
+    identities = ((i, REDUCTIONS[graph.nodes[i].op][1]) for i in work.reductions)
+    return [f"double total{i} = {_exactly(identity)};" for i, identity in identities]
+
+
+def _accumulated(graph: Graph, index: int) -> str:
+    node = graph.nodes[index]
+    term = f"double(v{node.args[0]})"
+    term = f"({term} * {term})" if node.value else term
+    return f"total{index} = {_folded(node, f'total{index}', term)};"
+
+
+def _tree(graph: Graph, work: Pass, team: str) -> list[str]:
+    """Fold the totals of each `team` of neighbouring threads into those of its first."""
     cells = {f"shared[{column}]": i for column, i in enumerate(work.reductions)}
     folds = [
-        f"{x}[me] = {_folded(graph.nodes[i], f'{x}[me]', f'{x}[me + half]')};"
+        f"{x}[me] = total{i} = {_folded(graph.nodes[i], f'total{i}', f'{x}[me + half]')};"
         for x, i in cells.items()
     ]
-    partials = f"launch.partials + (long long)blockIdx.x * {len(cells)}"
     return [
         f"__shared__ double shared[{len(cells)}][THREADS];",
-        "const int me = threadIdx.x;",
         *(f"{x}[me] = total{i};" for x, i in cells.items()),
         *_block(
-            "for (int half = THREADS / 2; half; half /= 2)",
-            ["__syncthreads();", *_block("if (me < half)", folds)],
+            f"for (int half = {team} / 2; half; half /= 2)",
+            ["__syncthreads();", *_block(f"if (me % {team} < half)", folds)],
         ),
-        *_block("if (me == 0)", [f"({partials})[{k}] = {x}[0];" for k, x in enumerate(cells)]),
+        "__syncthreads();",
     ]
+
+
+def _block_totals(graph: Graph, work: Pass) -> list[str]:
+    if not work.reductions:
+        return []
+    partials = f"(launch.partials + (long long)blockIdx.x * {len(work.reductions)})"
+    stores = [f"{partials}[{column}] = total{i};" for column, i in enumerate(work.reductions)]
+    lines = ["const int me = threadIdx.x;", *_tree(graph, work, "THREADS")]
+    return lines + _block("if (me == 0)", stores)
 
 
 def _fold(graph: Graph, work: Pass) -> list[str]:
-    count = len(work.reductions)
-    lines = [*_PER_TENSOR, *_TENSOR]
+    count, size = len(work.reductions), _size(graph, work.axes)
+    lines = [*_PER_TENSOR, *_TENSOR, *_lengths(graph)]
     lines.append(
         f"const double* first = launch.partials + (long long)tensor.first_block * {count};"
     )
@@ -336,7 +484,7 @@ def _fold(graph: Graph, work: Pass) -> list[str]:
         total, term = f"total{index}", f"first[block * {count} + {column}]"
         lines += [
             f"double {total} = first[{column}];",
-            "for (long long block = 1; block * CHUNK < tensor.size; block++)",
+            f"for (long long block = 1; block * CHUNK < {size}; block++)",
             f"    {total} = {_folded(graph.nodes[index], total, term)};",
             f"row[{index}] = {total};",
         ]

@@ -1,5 +1,6 @@
 """Trying a kernel on made-up tensors before it gets a user's, since only a GPU can prove it."""
 
+import math
 import warnings
 from functools import lru_cache
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.graph import Graph
+from xpoptim._ir.grid import merged, spanned
+from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.batch import Batch
-from xpoptim._typing import Array
+from xpoptim._typing import Array, Shape
 
 _GUARD = 24  # elements around each tensor, which must keep their values
 _COUNT = 3
@@ -43,13 +46,24 @@ def _cell(*key: object) -> list[str | None]:
     return []
 
 
+def _shapes(rank: int) -> list[Shape]:
+    """Return shapes that are small, and of several blocks or layers along each axis."""
+    if rank == 1:
+        return [(2 * emit.CHUNK + 7,), (1000,), (0,), (1,), (67,)]
+    lengths = [emit.CHUNK // 2 + 7, 3, *[1] * (rank - 2)]
+    long = [(*lengths[k:], *lengths[:k]) for k in range(rank)]
+    return [*long, (*[2] * (rank - 1), 67)]
+
+
 def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     """Step tensors that lie in one buffer per array: aligned or not, empty, and of several blocks.
 
     The scalars are made up too: the real ones may hide a term, as a warm-up's lr of 0 does.
     """
+    graph = merged(graph, [], [])[0]
     rng, nodes = np.random.default_rng(0), [graph.nodes[index] for index in graph.arrays]
-    sizes = np.array([2 * emit.CHUNK + 7, 1000, 0, 1, 67])
+    shapes = _shapes(rank := len(spanned(graph, ALL_AXES)))
+    sizes = np.array([math.prod(shape) for shape in shapes])
     starts = np.cumsum(sizes + _GUARD) - sizes
     scalars = tuple(rng.uniform(0.3, 0.7, graph.inputs["t"]).tolist())
     expected = [  # a slot may be under a root
@@ -64,14 +78,20 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     places = np.arange(located.size).reshape(located.shape)
     written = [array for array, _ in graph.outputs]
     gpu: Any = backend.gpu(like)
-    batch = Batch(gpu, graph, sizes, places, places[:, written], backend)
+    batch = Batch(gpu, graph, sizes, places, places[:, written], backend, layouts=shapes)
     batch.start(scalars, _COUNT, located.tobytes(), tuple(buffers))()
 
     xp = EagerNamespace(NUMPY, None, "float64" if nodes[0].dtype == "float64" else "float32")
     found = [backend.fetch(x) for x in buffers]
-    for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-        cuts = [slice(start, start + size) if node.axes else (start, ...) for node in nodes]
-        arrays = [x[cut].copy() for x, cut in zip(expected, cuts, strict=True)]
+    for start, size, shape in zip(starts.tolist(), sizes.tolist(), shapes, strict=True):
+        owns = [
+            [n if node.axes >> rank - 1 - k & 1 else 1 for k, n in enumerate(shape) if node.axes]
+            for node in nodes
+        ]
+        cuts = [slice(start, start + math.prod(own)) for own in owns]
+        arrays = [
+            x[cut].reshape(own).copy() for x, cut, own in zip(expected, cuts, owns, strict=True)
+        ]
         given = graph.given(
             map(xp.number, scalars), arrays, t=xp.number(_COUNT), size=xp.number(size)
         )
@@ -80,7 +100,7 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
         else:  # NumPy has no maximum of nothing
             results = [found[array][cuts[array]] for array in written]
         for array, result in zip(written, results, strict=True):
-            expected[array][cuts[array]] = xp.array(result)
+            expected[array][cuts[array]] = np.ravel(xp.array(result))
 
     # Half the digits: a device's pow and exp round differently, but a wrong kernel is far off.
     tolerance = max(float(np.spacing(x.dtype.type(1))) for x in expected) ** 0.5
