@@ -24,6 +24,9 @@ from xpoptim._typing import Array, DType, Namespace, Slots, Spec, State
 LARGEST = 2**31 - 1
 """The count at which counting stops."""
 
+STAMP = "shared_updates"
+"""Each parameter has its own copy of shared slots, and in this slot the count of their updates."""
+
 GROW = "If the model or the rule has grown, use state = opt.init(params, state=state)."
 _VALUES = methodcaller("values")
 
@@ -205,19 +208,26 @@ class Storage(NamedTuple):
             pass
         raise TypeError(f"state_dtype must be a floating dtype of {backend.name}, found {dtype!r}")
 
-    def dtype(self, param: Array, slot: Spec) -> str:
-        """Name the dtype in which to store a slot that is like `slot` as it comes."""
+    def dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
+        """Name the dtype in which to store a slot that is like `slot` as it comes.
+
+        Args:
+            wide: It is among the rule's `wide_slots`.
+        """
         backend = require_array(param, "a parameter")
+        chosen = self.chosen(backend, backend.dtype_name(param))
+        if wide and FLOATS.get(chosen or "", 0) < FLOATS.get(slot[0], 0):
+            return slot[0]
         # A 0-d slot costs no memory, and is often a running product that needs its digits.
         is_bulky = slot[0] in FLOATS and (slot[1] or not param.shape)
-        return (self.chosen(backend, backend.dtype_name(param)) if is_bulky else None) or slot[0]
+        return (chosen if is_bulky else None) or slot[0]
 
-    def loaded_dtype(self, param: Array, slot: Spec) -> str:
+    def loaded_dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
         """Name the dtype for a saved slot. Loading must lose no digit that a step uses."""
         if slot[0] not in FLOATS:
             return slot[0]
         usual = working(spec_of(param)[0])
-        stored = self.dtype(param, (usual, slot[1]))
+        stored = self.dtype(param, (usual, slot[1]), wide)
         return usual if FLOATS[stored] == 2 and stored != slot[0] else stored
 
 
@@ -230,6 +240,7 @@ class Schema(NamedTuple):
     rule: str
     param: Spec
     slots: dict[str, Spec]
+    wide: frozenset[str] = frozenset()
 
 
 def schema(formula: Formula, name: str, param: Array) -> Schema:
@@ -238,7 +249,7 @@ def schema(formula: Formula, name: str, param: Array) -> Schema:
     slots = traced_slots(formula, spec := backend.spec(param), backend)
     if isinstance(slots, str):
         slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
-    return Schema(formula.name, spec, slots)
+    return Schema(formula.name, spec, slots, formula.wide)
 
 
 def fit(
@@ -303,7 +314,8 @@ def completed(
                 owner = require_array(x, f"slot {slot!r} of {parameter(name)}")
                 others = [param, *made.values()]
                 x = owner.copy(x) if isinstance(slots, str) else owner.result(x, others)
-                made[slot] = owner.astype(x, owner.dtype(storage.dtype(param, owner.spec(x))))
+                dtype = storage.dtype(param, owner.spec(x), slot in formula.wide)
+                made[slot] = owner.astype(x, owner.dtype(dtype))
             slots = made
         residual = old.residual if FLOATS[spec[0]] == 2 else None
         if residual is None and storage.compensate and FLOATS[spec[0]] == 2:

@@ -6,20 +6,22 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
 from operator import is_
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import _engine, _signals, _sparse, _state
 from xpoptim._backends import moved, require_array, spec_of
 from xpoptim._ir.formula import Formula
+from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._lists import pick
 from xpoptim._messages import parameter, suggest
 from xpoptim._model import MISSING
 from xpoptim._sparse import RowSparse
 from xpoptim._state import Record, StateLayout, Storage
-from xpoptim._targets.job import IDLE, Job, Mode
+from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._template import Template
 from xpoptim._typing import Array, State
 
+T = TypeVar("T")
 Arrays: TypeAlias = Sequence[Array]
 Then: TypeAlias = Callable[[Arrays, Arrays], object] | None
 StateKey: TypeAlias = tuple[str, ...]
@@ -123,7 +125,12 @@ class RuleStepper(Stepper):
     Args:
         aliases: The names by which the optimizer chooses, if those need not be unique.
         host_counts: Keep the counters in NumPy arrays, wherever the parameters are.
+
+    Attributes:
+        is_part: Whether the host steps the rest of the model apart from these parameters.
     """
+
+    is_part = False
 
     def __init__(
         self, names: Sequence[str], storage: Storage, aliases: Any = None, host_counts: bool = False
@@ -203,7 +210,8 @@ class RuleStepper(Stepper):
             record, slots = saved.get(name), {}
             record = _state.fit(wanted, name, record, may_keep=lambda _: False, advice=advice)
             for slot, x in record.slots.items():
-                dtype = self.storage.loaded_dtype(param, spec_of(x)) if convert else None
+                wide = slot in wanted.wide
+                dtype = self.storage.loaded_dtype(param, spec_of(x), wide) if convert else None
                 slots[slot] = moved(x, param, label, dtype)
             residual = None if record.residual is None else moved(record.residual, param, label)
             records[name] = Record(record.updates, slots, residual)
@@ -230,9 +238,7 @@ class RuleStepper(Stepper):
         scaler: LossScale | None = None,
     ) -> tuple[Arrays, Arrays]:
         job, selection = self._job(params, grads, arrays, mode, scaler)
-        if selection.is_captured(job):
-            self._refuse_to_freeze(job)
-        commits = selection.prepare(job) or self._plan.prepare(job)
+        commits = self._settled(job, self._prepared, selection)
         held = _signals.hold() if mode == "inplace" else None
         try:
             for commit in commits:
@@ -245,6 +251,33 @@ class RuleStepper(Stepper):
         finally:
             if held is not None:
                 _signals.release(*held)
+
+    def _prepared(self, job: Job, selection: _engine.Selection) -> list[Commit]:
+        if selection.is_captured(job):
+            self._refuse_to_freeze(job)
+        return selection.prepare(job) or self._plan.prepare(job)
+
+    def _settled(
+        self,
+        job: Job,
+        use: Callable[[Job, _engine.Selection], T],
+        selection: _engine.Selection | None,
+    ) -> T:
+        """Call `use` once the job's formulas have all that they need of each other."""
+        plan, coupling, lacking = self._plan, None, tuple[Key, ...]()
+        while True:
+            if selection is None and plan.is_coupled:
+                coupling = coupling or _engine.Coupling(plan, job, self._choices)
+                if coupling.settle(lacking) and self.is_part:
+                    raise ValueError(
+                        "a rule with model_sum or shared slots, such as Prodigy, needs the "
+                        "whole model at once, but this host steps one array at a time"
+                    )
+            try:
+                self._last = [selection or plan.select(job)]
+                return use(job, self._last[0])
+            except UnknownSumsError as error:
+                plan.is_coupled, selection, lacking = True, None, error.keys
 
     def _refuse_to_freeze(self, job: Job) -> None:
         """Raise if the replays of a CUDA graph would not be further steps."""
@@ -271,7 +304,8 @@ class RuleStepper(Stepper):
         self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
     ) -> dict[str, tuple[str, str]]:
         """Return the path that each parameter would take, and why. No step is taken."""
-        taken = self._job(params, grads, arrays, mode)[1].routes
+        job, selection = self._job(params, grads, arrays, mode)
+        taken = self._settled(job, lambda _, selection: selection.routes, selection)
         return {leaf.name: (route.path, route.reason) for route, leaves in taken for leaf in leaves}
 
     def _job(
@@ -281,7 +315,8 @@ class RuleStepper(Stepper):
         arrays: Arrays,
         mode: Mode,
         scaler: LossScale | None = None,
-    ) -> tuple[Job, _engine.Selection]:
+    ) -> tuple[Job, _engine.Selection | None]:
+        """Return the job, and its selection if that is as at the last step."""
         plan, fuse = self._plan, os.environ.get("XPOPTIM_FUSE", "1")
         counters, size = [arrays[0], arrays[plan.counts]], len(params)
         formulas = [template.constant or template.at(arrays[0]) for template in self._templates]
@@ -295,7 +330,6 @@ class RuleStepper(Stepper):
             formulas[:] = [x.unless(scaler.found_inf) for x in formulas]
         # Usually the gradients are all there and as before, which one guard can tell.
         if not self._clips and (selection := plan.recall(job, self._last)):
-            self._last = [selection]
             return job, selection
         if not (is_dense := _sparse.all_dense(grads)):
             grads = self._checked(params, grads)
@@ -309,8 +343,7 @@ class RuleStepper(Stepper):
             if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
                 job.sparse[i] = replace(grad, lazy=grad.lazy or formulas[job.choices[i]].lazy)
                 job.arrays[size + i] = grad.values[:0, ...]
-        self._last = [plan.select(job)]
-        return job, self._last[0]
+        return job, None
 
     def _checked(self, params: Arrays, grads: Arrays) -> Arrays:
         """Return each gradient as an array, a checked `RowSparse` or None."""
@@ -374,6 +407,7 @@ def _recycled(
         _state.fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True)
         for slot in (slot for slot in wanted.slots if slot in old.slots):
             backend = require_array(x := old.slots[slot], "a slot")
-            slots[slot] = backend.astype(x, backend.dtype(storage.dtype(param, backend.spec(x))))
+            dtype = storage.dtype(param, backend.spec(x), slot in wanted.wide)
+            slots[slot] = backend.astype(x, backend.dtype(dtype))
     goes_on = slots or not old.slots or not wanted.slots
     return Record(old.updates if goes_on else 0, slots, residual)

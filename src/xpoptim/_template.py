@@ -5,14 +5,17 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
+from types import SimpleNamespace
 from typing import Any
 
 from xpoptim._cache import Cache
 from xpoptim._fields import Field
 from xpoptim._fingerprint import fingerprint, is_constant, is_ours
 from xpoptim._ir.formula import Formula
+from xpoptim._ir.sums import in_scope
 from xpoptim._optimizer import Optimizer
+from xpoptim._state import STAMP
 from xpoptim._typing import Array, Namespace, Slots
 
 _GAP = object()
@@ -32,6 +35,10 @@ class Template:
         self._scalars: list[tuple[Field, Any]] = []
         self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
         self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
+        self._scope = (self._kind, getattr(rule, "_sum_scope", None))
+        self._shared = _slot_names(rule, "shared_slots")
+        self._scopes: dict[Hashable, tuple[str, ...]] = {self._scope: self._shared}
+        self._wide = frozenset([*_slot_names(rule, "wide_slots"), *self._shared, STAMP])
         self._fields: dict[str, Any] = {}
         for key, field in rule._fields.items():
             value = rule.__dict__[key]
@@ -68,6 +75,8 @@ class Template:
         self._scalars += inner._scalars
         self._is_frozen &= inner._is_frozen
         self._is_ours &= inner._is_ours
+        self._scopes |= inner._scopes
+        self._wide |= inner._wide
         self._wraps = True
         return inner
 
@@ -95,14 +104,50 @@ class Template:
     def _formula(self, scalars: tuple[Any, ...]) -> Formula:
         kinds = tuple(map(type, scalars))
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
-        return Formula(self._kind.__name__, key, scalars, self.fill, self._lazy, self._is_ours)
+        fill = self._stamped if any(self._scopes.values()) else self.fill
+        traits = self._lazy, self._is_ours, self._wide, tuple(self._scopes.items())
+        return Formula(self._kind.__name__, key, scalars, fill, *traits)
+
+    def _stamped(self, scalars: Iterator[Any]) -> Any:
+        """Return what `fill` does, with one more slot that tells how new the shared ones are."""
+        rule = self.fill(scalars)
+
+        def slots(xp: Namespace, param: Array) -> Slots:
+            made: Slots = rule.slots(xp, param)
+            for name in chain.from_iterable(self._scopes.values()):
+                if name not in made or getattr(made[name], "shape", ()):
+                    raise ValueError(
+                        f"{self._kind.__name__}.slots must return a 0-d slot {name!r}, "
+                        "since that is among the shared_slots"
+                    )
+            return made | {STAMP: xp.zeros(())}
+
+        def update(xp: Namespace, param: Array, grad: Array, t: Array, /, **old: Any) -> Any:
+            stamp = old.pop(STAMP)
+            change, new = rule.update(xp, param, grad, t, **old)
+            return change, new | {STAMP: stamp + 1}
+
+        def eval_param(xp: Namespace, param: Array, t: Array, /, **held: Any) -> Array:
+            return rule.eval_param(xp, param, t, **{k: x for k, x in held.items() if k != STAMP})
+
+        return SimpleNamespace(slots=slots, update=update, eval_param=eval_param)
 
     def fill(self, scalars: Iterator[Any]) -> Any:
         """Return the rule that `update` is called on, with `scalars` in the gaps."""
         values = {key: _filled(value, scalars) for key, value in self._fields.items()}
+        methods = {"update": partial(in_scope, self._scope, _made(self._kind, values).update)}
         if self._wraps and not is_ours(self._kind):
-            return _made(self._kind, values, slots=partial(_unmerged_slots, self._kind, values))
-        return _made(self._kind, values)
+            methods["slots"] = partial(_unmerged_slots, self._kind, values)
+        return _made(self._kind, values, **methods)
+
+
+def _slot_names(rule: Optimizer, attribute: str) -> tuple[str, ...]:
+    names = getattr(rule, attribute, ())
+    if isinstance(names, str):
+        raise TypeError(
+            f"{type(rule).__name__}.{attribute} must be a tuple of names, found {names!r}"
+        )
+    return tuple(names)
 
 
 def _made(kind: type, values: dict[str, Any], **methods: Any) -> Any:

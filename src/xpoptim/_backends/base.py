@@ -301,6 +301,12 @@ class Backend:
         """Return `compute()`, or, if that is quicker, `known` where `scale` is all ones."""
         return compute()
 
+    def cond(
+        self, predicate: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
+        """Run one branch, given a 0-d array that is being traced."""
+        raise TypeError(f"cond cannot read its predicate, and {self.name} has no conditional")
+
     def pin(self, x: Array) -> Array:
         """Keep a compiler from skipping the rounding that produced `x`."""
         return x

@@ -140,6 +140,11 @@ class Jax(Backend):
             return compute()
         return jax.lax.platform_dependent(cpu=skipping, default=compute)
 
+    def cond(
+        self, predicate: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
+        return jax.lax.cond(predicate != 0, if_true, if_false)
+
     def pin(self, x: Array) -> Array:
         # XLA may drop a narrowing conversion that is followed by a widening one.
         return jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]

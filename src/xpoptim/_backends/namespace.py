@@ -237,6 +237,13 @@ class EagerNamespace:
     def pin(self, x: Any) -> Any:
         return self.wrap(self.backend.pin(self.array(x)))
 
+    def cond(self, predicate: Any, *branches: Callable[[], Any]) -> Any:
+        def arrays(x: Any) -> Any:
+            return tuple(map(arrays, x)) if isinstance(x, tuple | list) else self.array(x)
+
+        lowered = (lambda branch=branch: arrays(branch()) for branch in branches)
+        return self.wrap(self.backend.cond(self.array(predicate), *lowered))
+
     # Functions that need more than their arguments converted
 
     def astype(self, x: Any, dtype: DType, *, copy: bool = False) -> Any:

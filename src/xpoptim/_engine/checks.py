@@ -9,6 +9,8 @@ from xpoptim import _state
 from xpoptim._backends import NUMPY, Backend, backend_of, describe, require_array
 from xpoptim._cache import Cache
 from xpoptim._ir.formula import traced
+from xpoptim._ir.graph import Graph
+from xpoptim._ir.sums import UnknownSumsError
 from xpoptim._messages import parameter
 from xpoptim._state import Record, Schema
 from xpoptim._targets.job import Job, Leaf
@@ -44,8 +46,12 @@ def checked_leaf(
     graph = traced(
         formula, slot_names, specs, job.mode == "delta", backend, backend.has_float64(param)
     )
+    if isinstance(graph, Graph) and graph.unknown:
+        raise UnknownSumsError(graph.unknown)
     kind = _KINDS.get((slot_names, describe(arrays)), object)
-    return replace(leaf, kind=kind, graph=graph, outputs=(0, *range(2, len(arrays))))
+    return replace(
+        leaf, kind=kind, graph=graph, outputs=formula.outputs(len(slot_names), len(arrays))
+    )
 
 
 def _library(backend: Backend, operands: Sequence[Any]) -> Backend:

@@ -13,8 +13,9 @@ from xpoptim._cache import Cache
 from xpoptim._engine.checks import checked_leaf
 from xpoptim._engine.memory import footprint
 from xpoptim._engine.selection import Known, Selection
+from xpoptim._ir.formula import term_slots
 from xpoptim._lists import pick, picker
-from xpoptim._state import Record, Schema, StateLayout
+from xpoptim._state import STAMP, Record, Schema, StateLayout
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Route
 
 _CACHE, _CONTEXTS, _GUARDS = Cache(), Cache(), Cache()
@@ -27,9 +28,9 @@ _UNKNOWN = SimpleNamespace(context=None)
 forget = _CACHE.clear
 
 
-def plan_for(names: tuple[str, ...], layout: StateLayout) -> "Plan":
+def plan_for(names: tuple[str, ...], layout: StateLayout, terms: int = 0) -> "Plan":
     """Return the plan for parameters with these names, whose state is laid out so."""
-    return _CACHE.get((names, layout), lambda: Plan(names, layout), len(names))
+    return _CACHE.get((names, layout, terms), lambda: Plan(names, layout, terms), len(names))
 
 
 class Plan:
@@ -38,17 +39,25 @@ class Plan:
     A plan holds no array and no scalar. What it has worked out is used only while a guard passes,
     so it can neither outlive its arrays nor be applied to others.
 
+    Args:
+        terms: It is for measurements. Each parameter has so many more slots, after all the state.
+
     Attributes:
         counts: Where the vector of counts is among the state's arrays. The step is the first.
+        places: Each parameter's record, with positions in a job for its count and its arrays.
+        is_coupled: Whether a step of this model has had to look at several parameters together.
     """
 
-    def __init__(self, names: tuple[str, ...], layout: StateLayout) -> None:
-        self._names, self._layout = names, layout
+    def __init__(self, names: tuple[str, ...], layout: StateLayout, terms: int = 0) -> None:
+        self.names, self._layout = names, layout
+        self.is_coupled = any(STAMP in slots for slots in layout.slots)
         self.counts = 1 + sum(map(len, layout.slots))
         positions = layout.filled(count(2 * len(names)))
+        spare = count(2 * len(names) + self.counts + 1 + len(layout.residuals))
+        extra = {name: dict(zip(term_slots(terms), spare, strict=False)) for name in names}
         counts = _state.count_positions(layout.names)
-        self._places = {
-            name: Record(counts[name], held, positions.get("residuals", {}).get(name))
+        self.places = {
+            name: Record(counts[name], held | extra[name], positions.get("residuals", {}).get(name))
             for name in names
             if (held := positions["slots"].get(name)) is not None
         }
@@ -57,6 +66,9 @@ class Plan:
         self._recent: list[Selection] = []
         self._seen: set[int] = set()
         self._first: tuple[int, ...] | None = None
+
+    def for_measuring(self, terms: int) -> "Plan":
+        return plan_for(self.names, self._layout, terms)
 
     def prepare(self, job: Job) -> list[Commit]:
         """Do all of a step that may fail, and return the functions that write it."""
@@ -82,7 +94,7 @@ class Plan:
             backend = require_array(param, "a parameter")
             with backend.on_device(param):
                 dense = _sparse.dense(backend, job.sparse.pop(index), param)
-            job.arrays[len(self._names) + index] = dense
+            job.arrays[len(self.names) + index] = dense
         return self._selection(job) if selection.densify else selection
 
     def _selection(self, job: Job) -> Selection:
@@ -119,8 +131,8 @@ class Plan:
 
     def _positions(self, picked: list[int]) -> list[int]:
         """List all the arrays of some parameters, whether or not their rules use them."""
-        positions = [*picked, *(len(self._names) + index for index in picked)]
-        for places in filter(None, (self._places.get(self._names[index]) for index in picked)):
+        positions = [*picked, *(len(self.names) + index for index in picked)]
+        for places in filter(None, (self.places.get(self.names[index]) for index in picked)):
             positions += [*places.slots.values(), *filter(None, [places.residual])]
         return positions
 
@@ -145,8 +157,8 @@ class Plan:
     def _learn(
         self, index: int, job: Job, context: Hashable, schemas: dict[Hashable, Schema]
     ) -> Known:
-        name = self._names[index]
-        leaf = checked_leaf(name, index, self._places.get(name), job, schemas)
+        name = self.names[index]
+        leaf = checked_leaf(name, index, self.places.get(name), job, schemas)
         route = _targets.choose(leaf, job)
         route = self._routes.setdefault(route, route)  # a selection tells them apart by identity
         fits = _GUARDS.get((leaf.kind, context), lambda: guard(leaf.take(job)))

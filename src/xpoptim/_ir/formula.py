@@ -1,14 +1,16 @@
 """A rule as the engine sees it, and one parameter's update: the same code traced and run."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from xpoptim._cache import Cache
 from xpoptim._dtypes import FLOATS, working
 from xpoptim._ir.graph import Graph
+from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
 from xpoptim._ir.trace import Dtypes, Tracer
+from xpoptim._lists import pick
 from xpoptim._messages import type_name
 from xpoptim._typing import Namespace, Slots, Spec
 
@@ -25,6 +27,9 @@ class Formula(NamedTuple):
         fill: Returns the object with `slots` and `update`, given stand-ins for the scalars.
         lazy: Whether a sparse gradient leaves the rows that it does not list alone.
         is_pure: Whether it is known, even without a trace, to write to no argument.
+        wide: The slots that must keep all their digits.
+        scopes: Whose sums over the model it could ask for, each with the slots that it shares.
+        terms: If it is a measurement, how many of its last slots are all that it writes.
     """
 
     name: str
@@ -33,6 +38,9 @@ class Formula(NamedTuple):
     fill: Callable[[Iterator[Any]], Any]
     lazy: bool = False
     is_pure: bool = False
+    wide: frozenset[str] = frozenset()
+    scopes: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()
+    terms: int = 0
 
     def scaled(self, factor: Any) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""
@@ -62,6 +70,57 @@ class Formula(NamedTuple):
             return SimpleNamespace(slots=rule.slots, update=update)
 
         return Formula(self.name, ("unless", self.key), (skip, *self.scalars), fill, *self[4:])
+
+    def given(self, shared: Mapping[str, Any], sums: Mapping[Key, Any]) -> "Formula":
+        """Return the formula that has these scalars for some slots, and for sums over the model."""
+        names, keys, inner = tuple(shared), tuple(sums), self.fill  # a plan may keep `fill`
+
+        def fill(scalars: Iterator[Any]) -> Any:
+            slots, known = (dict(zip(x, scalars, strict=False)) for x in (names, keys))
+            rule = inner(scalars)
+
+            def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
+                run: Any = RUN.get()
+                run.known = known
+                return rule.update(xp, param, grad, t, **old | slots)
+
+            return SimpleNamespace(slots=rule.slots, update=update)
+
+        own = (*shared.values(), *sums.values())
+        key = (names, keys, tuple(map(type, own)), self.key)
+        return Formula(self.name, key, (*own, *self.scalars), fill, *self[4:])
+
+    def measuring(self, wanted: tuple[Key, ...]) -> "Formula":
+        """Return the formula that puts its terms of some sums in slots, as `term_slots` names."""
+        names, inner = term_slots(len(wanted)), self.fill
+        own = {key: None for key in wanted if key[0] in dict(self.scopes)}
+
+        def fill(scalars: Iterator[Any]) -> Any:
+            rule = inner(scalars)
+
+            def slots(xp: Namespace, param: Any) -> Any:
+                return rule.slots(xp, param) | {name: xp.zeros(()) for name in names}
+
+            def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
+                run: Any = RUN.get()
+                held = {name: x for name, x in old.items() if name not in names}
+                found = run.measure(tuple(own), lambda: rule.update(xp, param, grad, t, **held))
+                terms = dict(zip(own, found, strict=True))
+                return [terms.get(key, 0.0) for key in wanted]
+
+            return SimpleNamespace(slots=slots, update=update)
+
+        return self._replace(key=(wanted, self.key), fill=fill, terms=len(wanted))
+
+    def outputs(self, slots: int, arrays: int) -> tuple[int, ...]:
+        """Say which of the arrays that `advance` is given it returns anew."""
+        if self.terms:
+            return tuple(range(2 + slots - self.terms, 2 + slots))
+        return (0, *range(2, arrays))
+
+
+def term_slots(count: int) -> tuple[str, ...]:
+    return tuple(f"term {number}" for number in range(count))
 
 
 def advance(
@@ -96,7 +155,10 @@ def advance(
 
     slots = dict(zip(slot_names, map(widened, stored), strict=True))
     grad = xp.hand_over(xp.astype(grad, xp.working))
-    result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **slots)
+    with running():
+        result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **slots)
+    if formula.terms:
+        return [xp.astype(term, stored[-1].dtype) for term in result]
     change, slots = _checked(formula, result, slots)
     if tuple(getattr(change, "shape", ())) not in (tuple(param.shape), ()):
         raise _misshapen(formula, "a change", change, param)
@@ -158,7 +220,8 @@ def traced(
         try:
             arrays = [xp.array(name, *spec) for name, spec in zip(names, specs, strict=False)]
             results = advance(formula, xp, xp.scalars, xp.t, slot_names, arrays, delta)
-            return xp.graph(zip([arrays[0], *arrays[2:]], results, strict=True))
+            written = pick(arrays, formula.outputs(len(slot_names), len(arrays)))
+            return xp.graph(zip(written, results, strict=True))
         except ImpureRuleError as error:
             raise ImpureRuleError(f"{formula.name}.{error}") from None
         except UntraceableError as error:

@@ -112,6 +112,14 @@ class Graph:
         """Whether something varies along some of the parameter's axes and not along others."""
         return any(node.axes > 0 for node in self.nodes)
 
+    @cached_property
+    def unknown(self) -> tuple[Any, ...]:
+        """The keys of the sums over the model that it needs, and that need no other such sum."""
+        waits: list[bool] = []
+        for node in self.nodes if "model" in self.ops else ():
+            waits.append(node.op == "model" or any(waits[arg] for arg in node.args))
+        return tuple(x.value for x in self.nodes if x.op == "model" and not waits[x.args[0]])
+
     def needed_for(self, roots: Iterable[int], stop: Callable[[int], bool]) -> list[int]:
         """List `roots` and their ancestors in order, not looking behind nodes that meet `stop`."""
         needed = set(roots)

@@ -160,6 +160,9 @@ class Tracer:
 
         return either(*(branch() for branch in branches))
 
+    def unknown(self, key: Hashable, term: Symbol) -> Symbol:
+        return self.record(Node("model", (term.index,), self.working, NO_AXES, key))
+
     # Elementwise functions
 
     def _elementwise(self, op: str, *operands: Any) -> Symbol:

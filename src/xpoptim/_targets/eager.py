@@ -8,6 +8,7 @@ import numpy as np
 from xpoptim import _sparse
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
+from xpoptim._lists import pick
 from xpoptim._messages import parameter
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
 from xpoptim._typing import Array
@@ -71,7 +72,7 @@ def _update(leaf: Leaf, job: Job) -> list[Array]:
         new = advance(formula, xp, scalars, t, leaf.slot_names, given, delta)
         results: list[Array] = []
         listed = None if lazy is None else _sparse.listed_rows(backend, lazy, arrays[0])
-        for x, old in zip(map(xp.array, new), (arrays[0], *arrays[2:]), strict=True):
+        for x, old in zip(map(xp.array, new), pick(arrays, leaf.outputs), strict=True):
             if listed is not None and old.shape == arrays[0].shape:
                 is_change = delta and not results
                 x = backend.function("where")(

@@ -35,7 +35,7 @@ class Jitted(Runner):
 
     def __init__(self, leaves: Sequence[Leaf], job: Job, program: Program | None = None) -> None:
         self._written = [position for leaf in leaves for position in leaf.written]
-        self._pick_written = picker(self._written)
+        self._pick_held = picker([p for leaf in leaves for p in (leaf.index, *leaf.arrays[2:])])
         self._pick_grads = picker([leaf.arrays[1] for leaf in leaves])
         choices = [job.choices[leaf.index] for leaf in leaves]
         self._pick_formulas = picker(distinct := list(dict.fromkeys(choices)))
@@ -51,7 +51,7 @@ class Jitted(Runner):
             local = dict(zip(distinct, range(len(distinct)), strict=True))
             order = rows if self.advances_counters else range(len(rows))
             members = [
-                (local[choice], leaf.slot_names, len(leaf.written), row)
+                (local[choice], leaf.slot_names, len(leaf.arrays) - 1, row)
                 for leaf, choice, row in zip(leaves, choices, order, strict=True)
             ]
             blank = np.zeros(len(job.counters[1]), np.int32)
@@ -61,7 +61,7 @@ class Jitted(Runner):
     def _arguments(self, job: Job, counts: object) -> tuple[Any, ...]:
         return (
             self._pick_formulas(job.formulas),
-            self._pick_written(job.arrays),
+            self._pick_held(job.arrays),
             self._pick_grads(job.arrays),
             job.counters if self.advances_counters else [counts, self._rows],
         )

@@ -27,7 +27,7 @@ class Program:
 
     Args:
         members: For each parameter: the position of its formula, the names of its slots, how many
-            arrays it writes, and the position of its count.
+            arrays it has besides its gradient, and the position of its count.
         arguments: Any that `prepare` will take.
     """
 
