@@ -26,7 +26,7 @@ lint: .venv/ready  ## ruff on everything, mypy on the source
 check-install: .venv/ready  ## every way to install, in clean environments outside the checkout
 	tools/check_install.sh
 
-bench: .venv/ready  ## the benchmarks; SUITES="adamw rules" picks some
+bench: .venv/bench-ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
 	$(if $(SUITES),,for part in foreach traffic launch; do $(BIN)/python -m benchmarks.$$part || exit; done)
 
@@ -44,6 +44,10 @@ clean:
 .venv/ready: requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -r $< -e .
+	touch $@
+
+.venv/bench-ready: requirements/bench.txt .venv/ready
+	$(BIN)/python -m pip install -q --no-deps -r $<
 	touch $@
 
 .venv-%/ready: tests/hosts/%/requirements.txt pyproject.toml

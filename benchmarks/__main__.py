@@ -9,7 +9,7 @@ from benchmarks.suites import SUITES
 
 
 def main():
-    listing = "\n".join(f"  {name:12}{suite.__doc__}" for name, suite in SUITES.items())
+    listing = "\n".join(f"  {name:15}{suite.__doc__}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

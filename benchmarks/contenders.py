@@ -1,6 +1,6 @@
 """Our optimizers and their peers, each behind its public call, fed new gradient arrays."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import ml_dtypes
@@ -10,6 +10,9 @@ import torch
 
 from benchmarks.timing import Contender
 from xpoptim.adapters import tensorlayer
+from xpoptim.adapters import torch as optim
+
+WAYS = ("NumPy", "torch", "adapters.torch")
 
 
 @cache
@@ -84,3 +87,15 @@ def in_optax(transformation, shapes):
         return old
 
     return Contender(take, lambda: arrays("jax", shapes))
+
+
+def each_way(opt, shapes, dtype="float32"):
+    contenders = [ours(opt, backend, shapes, dtype) for backend in ("numpy", "torch")]
+    contenders.append(in_torch(partial(optim.wrap, opt), shapes, dtype))
+    return dict(zip(WAYS, contenders, strict=True))
+
+
+def torch_modes(name, shapes, *modes):
+    options = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+    native = getattr(torch.optim, name)
+    return {f"torch {mode}": in_torch(partial(native, **options[mode]), shapes) for mode in modes}

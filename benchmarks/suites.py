@@ -1,11 +1,9 @@
 """What is measured, and against which target. Each suite yields results."""
 
-import math
 import subprocess
 import sys
 from collections import defaultdict, deque
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,16 +11,23 @@ import optax
 import torch
 
 import xpoptim as xo
-from benchmarks.contenders import arrays, by_apply_gradients, in_optax, in_torch, ours
+from benchmarks.contenders import (
+    WAYS,
+    arrays,
+    by_apply_gradients,
+    each_way,
+    in_optax,
+    in_torch,
+    ours,
+    torch_modes,
+)
 from benchmarks.floor import floor
 from benchmarks.growth import experts, nesting, structure
-from benchmarks.timing import Contender, Result, Timing, once, race, resident, sample, summary
-from benchmarks.workloads import ROUNDS, WORKLOADS
+from benchmarks.references import adafactor, muon, prodigy, schedule_free, soap
+from benchmarks.timing import Contender, Result, Timing, extra_memory, once, race, sample, summary
+from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS
 from xpoptim._engine import forget
 from xpoptim.adapters import torch as optim
-
-LARGE = WORKLOADS["large"]
-WAYS = ("NumPy", "torch", "adapters.torch")
 
 
 class SignMomentum(xo.Rule):
@@ -37,24 +42,12 @@ class SignMomentum(xo.Rule):
         return -self.lr * xp.sign(m), {"m": m}
 
 
-def each_way(opt, shapes, dtype="float32"):
-    contenders = [ours(opt, backend, shapes, dtype) for backend in ("numpy", "torch")]
-    contenders.append(in_torch(partial(optim.wrap, opt), shapes, dtype))
-    return dict(zip(WAYS, contenders, strict=True))
-
-
 def floor_of(opt, dtype="float32"):
     param = arrays("numpy", [(2,)], dtype)[0]
     state = opt.init(param)
     written = [param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     sizes = [x.itemsize for x in written if x.ndim]
     return floor(LARGE, param.itemsize, sizes, torch.get_num_threads())
-
-
-def torch_modes(name, shapes, *modes):
-    options = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
-    native = getattr(torch.optim, name)
-    return {f"torch {mode}": in_torch(partial(native, **options[mode]), shapes) for mode in modes}
 
 
 def adamw():
@@ -79,6 +72,7 @@ def adamw():
 def rules():
     """Every elementwise rule against its floor, and some against torch's best mode."""
     names = "Adam AdamW NAdam Adamax RAdam Adagrad Adadelta RMSprop Rprop ASGD FTRL Lion"
+    names += " AdaBelief Adan AdEMAMix ADOPT Yogi Signum ScheduleFreeAdamW ScheduleFreeSGD"
     opts = {"SGD": xo.SGD(), "SGD, momentum": xo.SGD(momentum=0.9)}
     opts |= {name: getattr(xo, name)() for name in names.split()}
     opts |= {"AMSGrad": xo.Adam(amsgrad=True), "a user's rule": SignMomentum()}
@@ -255,20 +249,8 @@ def first_step():
 
 def memory():
     """How far resident memory peaks during a step, over the parameters' bytes. Linux only."""
-
-    if sys.platform != "linux":
-        return
     for opt in (xo.AdamW(), xo.LAMB()):
-        sizes = {"the parameters' bytes": Timing.exactly(4 * sum(map(math.prod, LARGE)))}
-        for way, contender in each_way(opt, LARGE).items():
-            once(contender)
-            data = contender.feed()
-            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-            before = resident("VmRSS")
-            contender.run(data)
-            sizes[way] = Timing.exactly(max(0, resident("VmHWM") - before))
-        work = f"large, {type(opt).__name__}, extra memory"
-        yield Result(work, WAYS, "the parameters' bytes", 0.05, sizes)
+        yield from extra_memory(f"large, {type(opt).__name__}", each_way(opt, LARGE), LARGE)
 
 
 SUITES = {
@@ -277,6 +259,11 @@ SUITES = {
         adamw,
         rules,
         layerwise,
+        adafactor,
+        schedule_free,
+        prodigy,
+        muon,
+        soap,
         pure,
         on_jax,
         clipping,

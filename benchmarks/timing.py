@@ -1,9 +1,11 @@
 """Timing contenders against each other."""
 
 import gc
+import math
 import random
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -66,6 +68,21 @@ def once(contender):
     elapsed = time.perf_counter() - began
     del result  # freed off the clock, for every contender alike
     return elapsed
+
+
+def extra_memory(work, contenders, shapes):
+    """Yield how far resident memory peaks during a later step of each. Linux only."""
+    if sys.platform != "linux":
+        return
+    sizes = {"the parameters' bytes": Timing.exactly(4 * sum(map(math.prod, shapes)))}
+    for name, contender in contenders.items():
+        once(contender)
+        data = contender.feed()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
+        contender.run(data)
+        sizes[name] = Timing.exactly(max(0, resident("VmHWM") - before))
+    yield Result(f"{work}, extra memory", tuple(contenders), "the parameters' bytes", 0.05, sizes)
 
 
 def sample(contenders, rounds, warmup=2):

@@ -14,4 +14,5 @@ WORKLOADS = {
     "many": [(1024,)] * 1000,
     "tiny": [(32, 16), (32,), (10, 32), (10,)],
 }
+LARGE = WORKLOADS["large"]
 ROUNDS = {"large": 21, "many": 61, "tiny": 2001}
