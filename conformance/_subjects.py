@@ -29,6 +29,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "LARS": {"lr": 1.0, "trust_coefficient": 0.1},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "SGD": {"momentum": 0.9, "nesterov": True},
+    "Shampoo": {"start_step": 3, "precondition_frequency": 2, "block_size": 4, "matrix_eps": 0.01},
+    # With a tiny eps, Adam turns the rounding in a gradient's null space into whole steps.
+    "SOAP": {"eps": 0.1, "precondition_frequency": 8},
 }
 
 # The dialect of each module in which a framework keeps optimizers. optax.contrib has only the one.

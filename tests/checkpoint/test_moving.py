@@ -10,6 +10,7 @@ import xpoptim as xo
 # A square kernel, which no shape check can vouch for, and one that Muon scales by its shape.
 START, GRADS = problem({"square": (3, 3), "tall": (4, 2)}, steps=8)
 NAMES = {"square": "z[0].kernel", "tall": "a.kernel"}
+BY_AXIS = (xo.Adafactor, xo.CAME, xo.SM3, xo.SOAP)
 GROUPED = [
     xo.Groups({"sq*": xo.Adam(0.1)}, default=xo.SGD(0.01, momentum=0.9)),
     xo.Groups({"*.kernel": None}, default=xo.Adam(0.1), require_match=False),
@@ -22,7 +23,7 @@ def moved(tree):
 
 
 @pytest.mark.parametrize(
-    "opt", [*(rule(0.1) for rule in RULES if rule is not xo.Adafactor), *GROUPED], ids=repr
+    "opt", [*(rule(0.1) for rule in RULES if rule not in BY_AXIS), *GROUPED], ids=repr
 )
 def test_a_moved_run_takes_the_same_steps(file, opt):
     xo.save(file, opt, *train(opt, "numpy", START, GRADS[:4]))
@@ -57,10 +58,68 @@ def test_patterns_that_still_fit_are_kept(file):
     assert xo.load(file, rename={"w": "fc.w", "b": "fc.b"})[0] == opt
 
 
-def test_factored_slots_cannot_be_permuted(file):
-    xo.save(file, xo.Adafactor(), *train(xo.Adafactor(), "numpy", START, GRADS[:1]))
-    with pytest.raises(ValueError, match=r"cannot permute.*'square'.*row_var"):
-        xo.load(file, permute={"square": (1, 0)})
+class Whitening(xo.Rule):
+    """A user's rule, with a slot that looks like one value per element when the array is square."""
+
+    def slots(self, xp, param):
+        return {"left": xp.eye(param.shape[0])}
+
+
+@pytest.mark.parametrize(
+    ("opt", "shape", "slot"),
+    [
+        (xo.Adafactor(), (3, 3), "row_var"),
+        (xo.CAME(), (4, 2), "exp_avg_sq_row"),
+        (xo.SM3(), (3, 3), "sum_0"),
+        (xo.SOAP(), (3, 3), "statistics_0"),
+        (xo.EMA(xo.SOAP()), (1, 3, 3), "statistics_1"),
+        (xo.Shampoo(block_size=2, merge_dims=False), (2, 2, 2), "statistics_0"),
+        (Whitening(), (3, 3), "left"),
+    ],
+    ids=repr,
+)
+def test_slots_that_belong_to_one_axis_cannot_be_permuted(file, opt, shape, slot):
+    params, rank = {"w": np.ones(shape)}, len(shape)
+    xo.save(file, opt, params, opt.init(params))
+    with pytest.raises(ValueError, match=f"cannot permute parameter 'w'.*{slot}"):
+        xo.load(file, opt=opt, permute={"w": (*range(rank - 2), -1, -2)})
+    assert list(xo.load(file, opt=opt, rename={"w": "v"})[1]) == ["v"]
+
+
+@pytest.mark.parametrize(
+    ("opt", "order"),
+    [
+        *(
+            (rule(0.1, adjust_lr_fn=scale), (2, 3, 1, 0))
+            for rule in (xo.Muon, xo.NorMuon)
+            for scale in (None, "match_rms_adamw")
+        ),
+        (xo.NorMuon(0.1, row_axes=-2, column_axes=-1), (1, 0, 3, 2)),
+        (xo.Muon(0.1, column_axes=-1), (3, 0, 1, 2)),
+        (xo.Muon(0.1), (0, 3, 1, 2)),
+        (xo.CAME(0.1), (1, 0, 2, 3)),
+    ],
+    ids=repr,
+)
+def test_a_moved_kernel_takes_the_same_steps(file, opt, order):
+    start, grads = problem({"w": (9, 2, 2, 2) if order[0] == 2 else (2, 2, 4, 3)}, steps=4)
+
+    def turned(tree):
+        return {"w": tree["w"].transpose(order)}
+
+    xo.save(file, opt, *train(opt, "numpy", start, grads[:2]))
+    new, params, state = xo.load(file, permute={"w": order})
+    for grad in grads[2:]:
+        params, state = new.step(params, turned(grad), state)
+    unbroken = train(opt, "numpy", start, grads)[0]
+    assert displacement_error(turned(start), params, turned(unbroken)) < 1e-10
+
+
+def test_muon_refuses_an_order_that_mixes_its_rows_and_columns(file):
+    params = {"w": np.ones((2, 3, 4))}
+    xo.save(file, xo.Muon(), params, xo.Muon().init(params))
+    with pytest.raises(ValueError, match=r"reorders 'w'.*row_axes"):
+        xo.load(file, permute={"w": (1, 0, 2)})
 
 
 def test_muon_cannot_have_only_some_matrices_transposed(file):

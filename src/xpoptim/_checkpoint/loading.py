@@ -17,6 +17,7 @@ from xpoptim._dtypes import FLOATS
 from xpoptim._host import rules_of
 from xpoptim._messages import parameter, some, suggest, type_name
 from xpoptim._optimizer import Optimizer
+from xpoptim._rules.matrices import Axes
 from xpoptim._state import Record, pack
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, State, Tree
@@ -77,7 +78,11 @@ def load(
                 opt = rebuild(moving.flipped)
         reader.verify_rest()
     assert opt is not None
-    if problem := misfit(rules_of(opt, params) or {}, params, state, ""):
+    rules = rules_of(opt, params) or {}
+    for name, order in axes.items():
+        if order != tuple(sorted(order)) and entries[name].slots:
+            moving.check_slots(rules.get(name), name, params[name], state["slots"][name])
+    if problem := misfit(rules, params, state, ""):
         raise reader.error(f"does not fit {type(opt).__name__}: {problem.strip()}")
     if like is not None:
         params = tree.updated(params)
@@ -133,7 +138,7 @@ def _backend(like: Array) -> Backend:
 def _check_template(
     reader: Reader,
     entries: Mapping[str, Entry],
-    axes: Mapping[str, moving.Axes],
+    axes: Mapping[str, Axes],
     templates: Mapping[str, Array],
 ) -> None:
     saved = {name: reader.tensors[e.value] for name, e in entries.items() if e.value is not None}
@@ -163,7 +168,7 @@ def _check_template(
 def _restore(
     reader: Reader,
     manifest: Manifest,
-    axes: Mapping[str, moving.Axes],
+    axes: Mapping[str, Axes],
     templates: Mapping[str, Array] | None,
 ) -> tuple[dict[str, Array], State]:
     """Read the arrays, moving each to its device before the next is read."""

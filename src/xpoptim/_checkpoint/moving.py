@@ -2,21 +2,24 @@
 
 import glob
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
+
+import numpy as np
 
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
 from xpoptim._groups import Groups
+from xpoptim._host import slots_of
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._patterns import first_matches
 from xpoptim._rule import Rule
-from xpoptim._rules.muon import Muon
-from xpoptim._typing import Array
-
-Axes = tuple[int, ...]
+from xpoptim._rules.matrices import Axes
+from xpoptim._rules.muon import Muon, NorMuon
+from xpoptim._typing import Array, Shape, Slots
 
 _TRANSPOSED: dict[str | None, Any] = {
     None: "transposed",
@@ -49,7 +52,7 @@ def new_names(saved: Sequence[str], rename: Mapping[str, str]) -> dict[str, str]
 def checked_axes(
     permute: Mapping[str, Sequence[int]], entries: Mapping[str, Entry], stored: Mapping[str, Stored]
 ) -> dict[str, Axes]:
-    """Return each permutation, having checked that the parameter's slots can follow it."""
+    """Return each permutation, having checked that the parameter's slots have its axes."""
     keys = {name: entry.value for name, entry in entries.items() if entry.value is not None}
     checked = {}
     for name, given in _items(permute, "permute"):
@@ -68,13 +71,38 @@ def checked_axes(
                 f"permute gives {name!r} the axes {given}, expected an order of its {len(shape)}"
             )
         for key in entries[name].arrays():
-            if stored[key].shape not in (shape, ()):
-                raise ValueError(
-                    f"cannot permute {parameter(name)}: its slot {key!r} has shape "
-                    f"{stored[key].shape}, which is neither 0-d nor {shape}"
-                )
+            if len(stored[key].shape) not in (0, len(shape)):
+                raise _unpermutable(name, key)
         checked[name] = axes
     return checked
+
+
+def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> None:
+    """Raise unless each slot, permuted like its parameter, is what `rule` keeps under its name."""
+    shape = tuple(param.shape)
+    wanted = {} if rule is None else slots_of(rule, name, param).slots
+    # Where axes are equally long, a matrix for one of them looks like a value for each element.
+    uneven: list[int] = []
+    for size in shape:
+        uneven.append(next(n for n in count(max(size, 2)) if n not in uneven))
+    probed = {}
+    if rule is not None:
+        with suppress(ValueError):  # the rule may insist on the shape that it has
+            probed = slots_of(rule, name, np.broadcast_to(np.float32(0), uneven)).slots
+    for slot, x in slots.items():
+        fits = tuple(x.shape) in ((), shape) or (
+            slot in wanted and wanted[slot][1] == tuple(x.shape)
+        )
+        sizes = probed[slot][1] if slot in probed else ()
+        if not fits or any(n not in (1, own) for n, own in zip(sizes, uneven, strict=False)):
+            raise _unpermutable(name, slot)
+
+
+def _unpermutable(name: str, slot: str) -> ValueError:
+    return ValueError(
+        f"cannot permute {parameter(name)}: its slot {slot!r} belongs to the old order of its "
+        "axes. Load without permute, reorder the weights, and start this parameter's state afresh"
+    )
 
 
 def _items(mapping: Any, argument: str) -> list[tuple[str, Any]]:
@@ -127,26 +155,54 @@ def _common_start(texts: list[str]) -> str:
 def muon_flips(
     rules: Mapping[str, Rule], params: Mapping[str, Array], axes: Mapping[str, Axes]
 ) -> bool:
-    """Tell whether Muon, whose step depends on which axis is the output, must be `flipped`."""
-    flips = {
-        axes.get(name) == (1, 0): name
-        for name, rule in rules.items()
-        if len(set(params[name].shape)) > 1 and any(map(_is_oriented, rule._walk()))
-    }
-    if len(flips) > 1:
-        raise ValueError(
-            f"permute transposes {flips[True]!r} but not {flips[False]!r}, and Muon scales its "
-            "step by rows over columns: pass opt= with an adjust_lr_fn that suits each"
-        )
-    return True in flips
+    """Tell whether Muon, whose step depends on what each axis counts, must be `flipped`."""
+    unfit: dict[bool, str] = {}
+    for name, rule in rules.items():
+        shape = tuple(params[name].shape)
+        order = axes.get(name, tuple(range(len(shape))))
+        before = tuple(shape[order.index(axis)] for axis in range(len(shape)))
+        for muon in (member for member in rule._walk() if isinstance(member, Muon)):
+            wanted = _roles(muon, before, range(len(shape)))
+            for flips, candidate in enumerate((muon, flipped(muon))):
+                if _roles(candidate, shape, order) != wanted:
+                    unfit.setdefault(bool(flips), name)
+    if len(unfit) < 2:
+        return False in unfit
+    first, second = unfit[False], unfit[True]
+    found = f"reorders {first!r}" if first == second else f"transposes {first!r} but not {second!r}"
+    raise ValueError(
+        f"permute {found}, and Muon's step depends on which axes are rows and which are columns: "
+        "pass opt= with the adjust_lr_fn, row_axes and column_axes that suit each parameter"
+    )
 
 
 def flipped(member: Any) -> Any:
-    """Make a Muon take the same steps on transposed matrices."""
-    if not _is_oriented(member):
+    """Make a Muon take the same steps on weights whose inputs and outputs have changed places."""
+    if not isinstance(member, Muon):
         return member
-    return member.replace(adjust_lr_fn=_TRANSPOSED[member.adjust_lr_fn])
+    rows, columns = member.row_axes, member.column_axes
+    if rows is not None and columns is not None:
+        return member.replace(row_axes=columns, column_axes=rows)
+    if rows is not None or columns is not None:
+        return member.replace(row_axes=_mirrored(rows), column_axes=_mirrored(columns))
+    if member.adjust_lr_fn in _TRANSPOSED:
+        return member.replace(adjust_lr_fn=_TRANSPOSED[member.adjust_lr_fn])
+    return member.replace(row_axes=-1)
 
 
-def _is_oriented(member: Any) -> bool:
-    return isinstance(member, Muon) and member.adjust_lr_fn in _TRANSPOSED
+def _mirrored(axes: Any) -> Axes | None:
+    return None if axes is None else tuple(-1 - axis for axis in axes)
+
+
+def _roles(muon: Muon, shape: Shape, labels: Sequence[int]) -> Hashable:
+    """Return all about the axes, by their labels, on which the steps of `muon` depend."""
+    matrices = muon._matrices(shape)
+    rows, columns = (frozenset(labels[axis] for axis in side) for side in matrices[1:])
+    is_square = len(set(matrices.size(shape))) == 1
+    by_outputs = isinstance(muon, NorMuon) or (muon.adjust_lr_fn in _TRANSPOSED and not is_square)
+    outputs = columns if muon.adjust_lr_fn == "transposed" else rows
+    return (
+        frozenset((rows, columns)),
+        by_outputs and outputs,
+        is_square and muon.ns_norm == "aol" and rows,
+    )

@@ -126,10 +126,14 @@ def _turned(xp: Namespace, x: Array, bases: dict[int, Array], back: bool = False
     return xp.squeeze(transformed(xp, xp.expand_dims(x, axis=0), factors), axis=0)
 
 
+def _rounding(xp: Namespace, x: Array) -> float:
+    return 16 * float(xp.finfo(x.dtype).eps)
+
+
 def _is_null(xp: Namespace, values: Array) -> Array:
     """Tell which eigenvalues are only rounding."""
     largest = xp.max(values, axis=-1, keepdims=True)
-    return values <= 16 * float(xp.finfo(values.dtype).eps) * largest
+    return values <= _rounding(xp, values) * largest
 
 
 def _eigenvectors(xp: Namespace, square: Array) -> Array:
@@ -158,7 +162,10 @@ def _refreshed(
         order = xp.argsort(xp.where(null, 0.0, -values), axis=-1, stable=True)
         new[axis] = xp.linalg.qr(_sorted(xp, xp.where(null, basis, image), order, 2))[0]
         v = _sorted(xp, v, order, axis)
-    return _turned(xp, _turned(xp, m, bases, back=True), new), v, *new.values()
+    # Turning m leaves rounding in every element, which a v of 0 would blow up to any size.
+    rounding = _rounding(xp, m) * xp.max(xp.abs(m))
+    m = _turned(xp, _turned(xp, m, bases, back=True), new)
+    return m, xp.maximum(v, rounding * rounding), *new.values()
 
 
 def _sorted(xp: Namespace, x: Array, order: Array, axis: int) -> Array:
