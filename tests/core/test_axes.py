@@ -2,6 +2,7 @@
 
 import tracemalloc
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -105,6 +106,28 @@ def test_a_slot_in_another_order_runs_eagerly():
     assert "is in another memory order" in xo.explain(opt, 0 * grad, grad, state)
     opt.step(0 * grad, grad, state, inplace=True)
     np.testing.assert_array_equal(total[0], grad[0] + grad[1])
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+def test_a_slot_of_lower_rank_beside_a_parameter_in_any_order(order):
+    class Tally(xo.Rule):
+        def slots(self, xp, param):
+            return {"total": xp.zeros(param.shape[1:])}
+
+        def update(self, xp, param, grad, t, total):
+            return total + grad, {"total": total + xp.sum(grad, axis=0)}
+
+    start, grads = shaped([(2, 3, 4)])
+    (first,), (second,) = (grad.values() for grad in grads)
+    moved = run(
+        Tally(),
+        start,
+        grads,
+        lambda x: x.transpose(order).copy().transpose(np.argsort(order)),
+        host,
+    )
+    np.testing.assert_allclose(moved["(2, 3, 4)", ""], first + second + first.sum(axis=0))
+    np.testing.assert_allclose(moved["(2, 3, 4)", "total"], (first + second).sum(axis=0))
 
 
 def test_results_do_not_depend_on_the_thread_count(monkeypatch):

@@ -206,8 +206,9 @@ def layout_refusal(leaf: Leaf, job: Job) -> str | None:
         assert layout is not None
         if (order := layout.order()) is None:
             return f"{leaf.label(position)} is a strided view"
-        first = order if first is None else first
-        if list(order) != [axis for axis in first if axis in order]:  # a slot may have fewer
+        axes = [axis - len(layout.shape) for axis in order]  # a slot may have fewer
+        first = axes if first is None else first
+        if axes != [axis for axis in first if axis in axes]:
             return f"{leaf.label(position)} is in another memory order"
     return None
 

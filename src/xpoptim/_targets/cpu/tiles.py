@@ -38,13 +38,14 @@ class Tiles(NamedTuple):
 
 def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
     """Return the chunks of each pass, the kernel's `GRIDS`, and the length of its `ROOM`."""
-    nodes, tiles = graph.nodes, []
+    nodes, tiles = graph.nodes, list[Tiles]()
     kept, partial, layers = np.zeros((3, len(lengths), len(nodes) * graph.broadcasts), np.int64)
     room = 0
 
     def reserve(words: Ints) -> Ints:
         nonlocal room
-        starts, room = room + words.cumsum() - words, room + int(words.sum())
+        starts: Ints = room + words.cumsum() - words
+        room += int(words.sum())
         return starts
 
     def sizes(index: int) -> Ints:
@@ -84,7 +85,7 @@ def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
 
 
 def _strides(counts: Ints) -> Ints:
-    return counts.cumprod(axis=1) // counts
+    return np.asarray(counts.cumprod(axis=1) // counts)
 
 
 @lru_cache(maxsize=1024)
