@@ -13,7 +13,7 @@ LAYERS = [
     "_sparse _tree _model _fingerprint _state",
     "_targets",
     "_engine",
-    "_fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"
+    "_language _fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"
     " _evaluation _wrappers",
     "_host",
     "_checkpoint _explain _lbfgs _line_search _minimize",

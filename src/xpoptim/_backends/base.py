@@ -246,6 +246,14 @@ class Backend:
         """Allocate an array with the shape, dtype and memory order of `x`."""
         return self.xp.empty_like(x)
 
+    def row_major(self, x: Array) -> Array:
+        """Return `x` itself if its elements fill one block in that order, or else such a copy."""
+        return x.astype(x.dtype, order="C", copy=False)
+
+    def add_product(self, x: Array, a: Array, b: Array, beta: Any = 1.0, alpha: Any = 1.0) -> Array:
+        """Return βx + α(ab) for stacks of matrices."""
+        return beta * x + alpha * (a @ b)
+
     def sum_of_squares(self, arrays: Sequence[Array], scale: Array = None) -> Array:
         """Return the total over `arrays` times any 0-d `scale`, as a 0-d array beside the first.
 

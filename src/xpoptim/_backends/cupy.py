@@ -37,7 +37,7 @@ class CuPy(WithNumPyDtypes):
         return _FACTS(x)
 
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
-        return "rows", "cuda"
+        return "rows", "branches", "cuda", "staged"
 
     def layout(self, x: Array) -> Layout | None:
         return Layout(x.shape, x.strides, x.itemsize)

@@ -4,13 +4,14 @@ It passes for a plain tensor, but its `data_ptr()` is null and `float(x.sum())` 
 process's part. So nothing here reads one except through its local tensor or by a collective.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from xpoptim._typing import Array
 
@@ -100,6 +101,52 @@ class Shards:
             pairs = zip(signs.items(), peaks.where(nans == 0, torch.nan), strict=True)
             results.update((row, sign * peak) for (row, sign), peak in pairs)
         return [results[row] for row in range(len(ops))]
+
+
+def can_be_stacked(x: Array) -> bool:
+    placements = x.placements if isinstance(x, DTensor) else ()
+    return all(type(p) in (Shard, Replicate, Partial) for p in placements)
+
+
+class Stacks:
+    """Moves stacks of tensors between their usual shards, and whole tensors in one process each.
+
+    Args:
+        tensors: What a stack may be of, by position. The first is a DTensor.
+    """
+
+    def __init__(self, tensors: Sequence[Array]) -> None:
+        self._mesh, self._shards = tensors[0].device_mesh, Shards(tensors[:1])
+        self.shapes, self.processes = [tuple(x.shape) for x in tensors], self._mesh.size()
+        self._dealt, replicated = [Shard(0)] * self._mesh.ndim, [Replicate()] * self._mesh.ndim
+        self._usual: dict[int | None, list[Any]] = {None: replicated}
+        for position, x in enumerate(tensors):
+            own = getattr(x, "placements", replicated)
+            self._usual[position] = [Shard(p.dim + 1) if type(p) is Shard else p for p in own]
+
+    def shards(self, count: int) -> Shards:
+        shards = copy.copy(self._shards)
+        shards.sizes = shards.sizes * count
+        return shards
+
+    def _moved(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
+        strides = torch.empty(shape, device="meta").stride()
+        options = {"shape": torch.Size(shape), "stride": strides, "run_check": False}
+        whole = DTensor.from_local(stack.contiguous(), self._mesh, old, **options)
+        return local(whole.redistribute(placements=new)).to(stack.device)
+
+    def dealt(self, stack: Array, like: int | None) -> Array:
+        """Given this process's part of every tensor, return all of those that it is dealt."""
+        shape = stack.shape if like is None else (len(stack), *self.shapes[like])
+        return self._moved(stack, shape, self._usual[like], self._dealt)
+
+    def parts(self, stack: Array, like: int | None, count: int) -> Array:
+        """Undo that, for `count` tensors."""
+        return self._moved(stack, (count, *stack.shape[1:]), self._dealt, self._usual[like])
+
+    def share(self, count: int) -> int:
+        """Say how many of `count` tensors this process is dealt."""
+        return len(self.dealt(torch.empty(count, device=self._mesh.device_type), None))
 
 
 def _all_reduced(x: Array, op: str, split: Split) -> Array:

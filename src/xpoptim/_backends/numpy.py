@@ -80,7 +80,7 @@ class NumPy(WithNumPyDtypes):
         return "a masked array" if hasattr(x, "mask") else None
 
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
-        return "rows", "cpu"
+        return "rows", "branches", "cpu", "staged"
 
     def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
         if not all(isinstance(x, np.ndarray) for x in arrays):

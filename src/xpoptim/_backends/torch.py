@@ -146,8 +146,8 @@ class Torch(Backend):
 
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         if _has_dtensor(arrays):
-            return ("sharded",)
-        return ("rows", "cpu", "foreach") if arrays[0].is_cpu else ("rows", "cuda", "foreach")
+            return "branches", "sharded"
+        return "rows", "branches", "cpu" if arrays[0].is_cpu else "cuda", "foreach", "staged"
 
     def obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
         if is_recording():
@@ -245,6 +245,15 @@ class Torch(Backend):
         if new.nbytes >= _HUGE and new.is_cpu and type(new) is torch.Tensor:
             _prefer_huge_pages(new.data_ptr(), new.nbytes)
         return new
+
+    def row_major(self, x: Array) -> Array:
+        return x.contiguous()
+
+    def add_product(self, x: Array, a: Array, b: Array, beta: Any = 1.0, alpha: Any = 1.0) -> Array:
+        if a.shape[:-2] != b.shape[:-2] or {type(beta), type(alpha)} != {float}:
+            return super().add_product(x, a, b, beta, alpha)
+        stacks = (y.flatten(end_dim=-3) for y in (x, a, b))
+        return torch.baddbmm(*stacks, beta=beta, alpha=alpha).reshape(x.shape)
 
     def sum_of_squares(self, arrays: Sequence[Array], scale: Array = None) -> Array:
         if _has_dtensor(arrays):

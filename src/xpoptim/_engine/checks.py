@@ -8,6 +8,7 @@ from typing import Any
 from xpoptim import _state
 from xpoptim._backends import NUMPY, Backend, backend_of, describe, require_array
 from xpoptim._cache import Cache
+from xpoptim._ir import rewrite
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.sums import UnknownSumsError
@@ -48,6 +49,8 @@ def checked_leaf(
     )
     if isinstance(graph, Graph) and graph.unknown:
         raise UnknownSumsError(graph.unknown)
+    if isinstance(graph, Graph) and job.inplace and index not in job.sparse:
+        graph = rewrite.in_place(graph)
     kind = _KINDS.get((slot_names, describe(arrays)), object)
     return replace(
         leaf, kind=kind, graph=graph, outputs=formula.outputs(len(slot_names), len(arrays))

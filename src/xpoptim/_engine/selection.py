@@ -96,7 +96,7 @@ class Selection:
         return False
 
     def _uses_addresses(self) -> bool:
-        return any(route.path in ("fused", "rows") for route, _ in self.routes)
+        return any(route.path in ("fused", "rows", "staged") for route, _ in self.routes)
 
     def prepare(self, job: Job) -> list[Commit] | None:
         """Return what writes the step, or None if a kernel would meet an array with no memory."""

@@ -144,10 +144,19 @@ class Functions:
 
     # Matrices
 
+    def _made(self, name: str, shape: Shape, dtype: DType, *arguments: float) -> Symbol:
+        if any(isinstance(x, Symbol) for x in arguments):
+            raise UntraceableError(f"gives xp.{name} a value that is not static")
+        dtype = self._xp.working if dtype is None else self._xp.name_of(dtype)
+        return call(self._xp, name, [], shape, dtype, arguments=arguments)
+
     def eye(self, rows: int, /, *, dtype: DType = None, device: Any = None) -> Symbol:
-        made = call(self._xp, "eye", [], (rows, rows), self._xp.working)
-        cast: Symbol = made if dtype is None else self._xp.astype(made, dtype)
-        return cast
+        return self._made("eye", (rows, rows), dtype, rows)
+
+    def linspace(
+        self, start: float, stop: float, /, num: int, *, dtype: DType = None, device: Any = None
+    ) -> Symbol:
+        return self._made("linspace", (num,), dtype, start, stop, num)
 
     def matmul(self, x: Symbol, y: Symbol, /) -> Symbol:
         if x.ndim == 1:

@@ -114,7 +114,7 @@ class Tracer:
     def dtype(self, name: str) -> DType:
         return name if self._dtypes is None else self._dtypes.dtype(name)
 
-    def _name(self, dtype: DType) -> str:
+    def name_of(self, dtype: DType) -> str:
         return str(
             dtype if self._dtypes is None or type(dtype) is str else self._dtypes.name_of(dtype)
         )
@@ -203,13 +203,13 @@ class Tracer:
 
     def spread(self, x: Symbol, dtype: str, shape: Shape) -> Symbol:
         """Return `x` in `dtype`, broadcast to `shape`."""
-        if OTHER in (axes := self._axes(shape), x.node.axes):
+        if OTHER in (axes := self._axes(shape), x.node.axes) or x.node.dtype == "int64":
             return call(self, "broadcast_to", [x], shape, dtype)
         return Symbol(self, self._cast(x, dtype, axes).index, shape)
 
     def astype(self, x: Any, dtype: DType, *, copy: bool = True) -> Symbol:
         x = self.number(x)
-        cast = self._cast(x, self._name(dtype))
+        cast = self._cast(x, self.name_of(dtype))
         cast.is_aliased = x.is_aliased
         return cast
 
@@ -239,7 +239,7 @@ class Tracer:
         return x if max is None else self.minimum(x, max)
 
     def finfo(self, x: Any) -> Any:
-        return np.finfo(in_numpy(x.node.dtype if isinstance(x, Symbol) else self._name(x)))
+        return np.finfo(in_numpy(x.node.dtype if isinstance(x, Symbol) else self.name_of(x)))
 
     # Creation
 
@@ -248,7 +248,7 @@ class Tracer:
     ) -> Symbol:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         value = self.number(fill_value)
-        name = value.node.dtype if dtype is None else self._name(dtype)
+        name = value.node.dtype if dtype is None else self.name_of(dtype)
         return self.spread(value, name, shape)
 
     def full_like(self, x: Symbol, fill_value: Any, *, dtype: DType = None) -> Symbol:

@@ -130,6 +130,14 @@ def joined(rows: Sequence[bytes], width: int) -> Ints:
     return np.frombuffer(b"".join(rows), np.int64).reshape(-1, width)
 
 
+def in_turn(commits: Sequence[Commit]) -> Commit:
+    def commit() -> None:
+        for finish in commits:
+            finish()
+
+    return commit
+
+
 class Runner:
     """Updates a fixed set of parameters, in two phases so that a step is all or nothing."""
 

@@ -63,7 +63,7 @@ class Kernel(Runner):
         shards: Shards | None = None,
     ) -> None:
         table = joined([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
-        written = table.take([2 + array for array in leaves[0].outputs], axis=1)
+        written = table.take([2 + array for array, _ in leaves[0].traced.outputs], axis=1)
         sources, targets = job.places[table[:, 2:]], job.places[written]
         if not job.inplace:  # the new arrays' addresses follow the job's own
             targets = job.places.max() + 1 + np.arange(written.size).reshape(written.shape)

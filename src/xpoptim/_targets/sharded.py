@@ -17,7 +17,8 @@ from xpoptim._backends.torch import TORCH
 from xpoptim._ir import sparsity
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import Pass
-from xpoptim._targets import cpu, cuda, foreach
+from xpoptim._targets import cpu, cuda, foreach, staged
+from xpoptim._targets.compiled import batch_maker
 from xpoptim._targets.eager import Eager, eagerly
 from xpoptim._targets.foreach.runner import Columns, Uniforms
 from xpoptim._targets.job import (
@@ -42,6 +43,11 @@ def route(leaf: Leaf, job: Job) -> Route | str:
     reason = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
     if slots := [position for position in moved if position != leaf.arrays[1]]:
         reason = f"{leaf.label(slots[0])} is not sharded as its parameter is"
+    elif staged.refusal(leaf, job) is None and all(map(dtensor.can_be_stacked, leaf.take(job))):
+        make = staged.planned(leaf, job, dtensor.local(param), "whole")[1]
+        held = tuple((x.shape, dtensor.placement(x)) for x in (param, *leaf.take(job)[2:]))
+        summary = f"{staged.summary(make)}, with each parameter in one process"
+        return Route(Dealt, "staged", summary, (held, param.device, leaf.graph))
     elementwise = isinstance(leaf.graph, Graph) and sparsity.is_elementwise(leaf.graph)
     if reason is not None:
         if elementwise and not moved:
@@ -50,13 +56,10 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return Route(Gathered, "gathered", summary, mixes_formulas=True)
     where = ", on the local shard" + ("" if elementwise else ", with reductions all-reduced")
     batch = (dtensor.split_of(param), param.device, leaf.graph)
-    if job.fuse != "foreach" and not moved:
-        part = dtensor.local(param)
-        if "cpu" in TORCH.targets([part]) and cpu.missing_compiler() is None:
-            return Route(Fused, "fused", cpu.summary(leaf) + where, batch)
-        name = job.formula(leaf).name
-        if not (cuda.missing(TORCH, part) or cuda.probe.verdict(leaf.traced, name, TORCH, part)):
-            return Route(Fused, "fused", cuda.summary(leaf) + where, batch)
+    if not moved and (make := batch_maker(leaf, job, dtensor.local(param), [leaf.traced])):
+        return Route(
+            Fused, "fused", (cpu if make is cpu.Batch else cuda).summary(leaf) + where, batch
+        )
     return Route(Sharded, "foreach", foreach.summary(leaf) + where, batch)
 
 
@@ -152,6 +155,41 @@ class Fused(Sharded):
         gpu = TORCH.gpu(job.arrays[leaves[0].index])
         make = cpu.Batch if isinstance(gpu, str) else partial(cuda.Batch, gpu)
         return Kernel(make, leaves, job, shards)
+
+
+class StagedOnShards(staged.Staged):
+    """Its kernels work on the local parts. In between, each stack is dealt out to the processes."""
+
+    reach = "whole"
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job, stacks: dtensor.Stacks) -> None:
+        super().__init__(leaves, job, stacks.shapes)
+        self._stacks = stacks
+        self._height *= stacks.processes
+
+    def _shards(self, count: int) -> dtensor.Shards:
+        return self._stacks.shards(count)
+
+    def _collected(self, stack: Array, array: int | None) -> Array:
+        return self._stacks.dealt(stack, array)
+
+    def _returned(self, stack: Array, array: int | None, count: int) -> Array:
+        return self._stacks.parts(stack, array, count)
+
+    def _share(self, count: int) -> int:
+        return self._stacks.share(count)
+
+
+class Dealt(Sharded):
+    """For a rule that needs whole tensors: one process does that part of each parameter."""
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+        param, _, *slots = leaves[0].take(job)
+        self._stacks = dtensor.Stacks([param, param, *slots])
+        super().__init__(leaves, job)
+
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
+        return StagedOnShards(leaves, job, self._stacks)
 
 
 class Gathered(Runner):

@@ -11,7 +11,7 @@ from xpoptim._backends.jax import JAX
 from xpoptim._cache import Cache
 from xpoptim._lists import picker
 from xpoptim._targets.jax.program import Program
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, fusion_refusal
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, fusion_refusal, in_turn
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
 _SHARED = Cache(1 << 12)
@@ -94,10 +94,4 @@ class Bundled(Runner):
                 self._calls.append(Jitted(bundle, job, program))
 
     def prepare(self, job: Job) -> Commit:
-        commits = [call.prepare(job) for call in self._calls]
-
-        def commit() -> None:
-            for finish in commits:
-                finish()
-
-        return commit
+        return in_turn([call.prepare(job) for call in self._calls])

@@ -1,0 +1,244 @@
+"""A rule that calls the array library: parameters of one shape go through those calls as a stack.
+
+What comes before the calls is one kernel, which writes the stacks. What comes after is another,
+which writes the parameters. Where there are no kernels, all of it is done on stacks.
+"""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._ir.cut import Cut, Piece, Reach, cut
+from xpoptim._ir.shapes import shape_of
+from xpoptim._targets import job as jobs
+from xpoptim._targets.compiled import batch_maker
+from xpoptim._targets.eager import computing
+from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
+from xpoptim._targets.kernel import Batch, Shards
+from xpoptim._targets.staged.library import Library
+from xpoptim._typing import Array, Shape
+
+STACK_ELEMENTS = {True: 1 << 18, False: 1 << 25}
+"""The size of a stack, by whether it is on a CPU. There, only small matrices gain from one."""
+
+
+def route(leaf: Leaf, job: Job) -> Route | str:
+    if (reason := refusal(leaf, job)) is not None:
+        return reason
+    param = job.arrays[leaf.index]
+    _, make = planned(leaf, job, param, "axes")
+    if leaf.traced.is_plain and make is not None:  # its own kernel has refused the layout
+        return ""
+    shapes = tuple(tuple(x.shape) for x in leaf.take(job))
+    return Route(Staged, "staged", summary(make), (jobs.kernel_of(leaf, job), shapes))
+
+
+def refusal(leaf: Leaf, job: Job) -> str | None:
+    on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and job.counts_on_host
+    if reason := jobs.graph_refusal(leaf, job, on_device):
+        return reason
+    is_simple = leaf.traced.is_plain and not jobs.broadcast_refusal(leaf, job)
+    return "" if is_simple or "cond" in leaf.traced.ops else None
+
+
+def summary(make: object) -> str:
+    return "library calls on stacks of equal shapes" + ", between two kernels" * (make is not None)
+
+
+def planned(
+    leaf: Leaf, job: Job, like: Array, reach: Reach
+) -> tuple[Cut, Callable[..., Batch] | None]:
+    """Cut a leaf's graph, and find what compiles its pieces."""
+    parts = cut(leaf.traced, reach)
+    make = batch_maker(leaf, job, like, [x.graph for x in (parts.head, parts.tail) if x])
+    return (cut(leaf.traced, "nothing") if make is None else parts), make
+
+
+class Staged(Runner):
+    """The leaves share a device, a formula, a graph and their shapes. Any strides will do.
+
+    Args:
+        shapes: Those of a leaf's whole arrays, if the job has only parts of them.
+    """
+
+    reach: Reach = "axes"
+
+    def __init__(self, leaves: Sequence[Leaf], job: Job, shapes: Sequence[Shape] = ()) -> None:
+        self._leaves, self._backend, param = leaves, leaves[0].backend, job.arrays[leaves[0].index]
+        shapes = shapes or [tuple(x.shape) for x in leaves[0].take(job)]
+        self._shapes = shapes
+        self._cut, self._make = planned(leaves[0], job, param, self.reach)
+        self._library, self._size = Library(self._cut, shapes[0]), math.prod(shapes[0])
+        room = STACK_ELEMENTS["cpu" in self._backend.targets([param])]
+        self._height = max(1, room // max(1, *map(math.prod, shapes)))
+        self._batches: dict[tuple[Piece, int], Batch] = {}
+
+    # What differs for parameters that are sharded
+
+    def _shards(self, count: int) -> Shards | None:
+        return None
+
+    def _collected(self, stack: Array, array: int | None) -> Array:
+        """Return the whole arrays that are this process's to compute, given its parts of all.
+
+        Args:
+            array: Which of a leaf's arrays they are placed like. None is for scalars.
+        """
+        return stack
+
+    def _returned(self, stack: Array, array: int | None, count: int) -> Array:
+        """Undo that."""
+        return stack
+
+    def _share(self, count: int) -> int:
+        """Say how many of `count` parameters are this process's to compute."""
+        return count
+
+    def prepare(self, job: Job) -> Commit:
+        cohorts, commits = defaultdict(list), []
+        for leaf in self._leaves:
+            cohorts[int(job.counts[leaf.count])].append(leaf)
+        for t, cohort in cohorts.items():
+            for start in range(0, len(cohort), self._height):
+                with computing(cohort[start], job) as xp:
+                    commits.append(self._stack(xp, cohort[start : start + self._height], job, t))
+        return jobs.in_turn(commits)
+
+    def _stack(self, xp: EagerNamespace, leaves: Sequence[Leaf], job: Job, t: int) -> Commit:
+        backend, parts, count = self._backend, self._cut, len(leaves)
+        graph, scalars = parts.graph, job.formula(leaves[0]).scalars
+        positions = list(zip(*(leaf.arrays for leaf in leaves), strict=True))
+        old = [[job.arrays[position] for position in column] for column in positions]
+        dense = {
+            index: list(map(backend.row_major, old[graph.nodes[index].value]))
+            for index in graph.arrays
+            if any(index in piece.holds for piece in (parts.head, parts.tail) if piece)
+        }
+        results = self._middle(xp, self._head(xp, old, dense, scalars, t), scalars, t, count)
+
+        new = {
+            a: old[a] if job.inplace else [*map(backend.empty_like, old[a])]
+            for a, _ in graph.outputs
+        }
+
+        def shaped(stack: Array, a: int) -> Array:
+            return backend.xp.reshape(stack, (stack.shape[0], *self._shapes[a]))
+
+        copies = [
+            pair
+            for a, node in parts.copied
+            for pair in zip(
+                new[a], _rows(self._returned(shaped(results[node], a), a, count)), strict=True
+            )
+        ]
+        finish = None
+        if (tail := parts.tail) is not None:
+            for index in tail.holds:
+                if index not in dense:
+                    stack = self._returned(
+                        results[index], 0 if graph.nodes[index].axes else None, count
+                    )
+                    dense[index] = _rows(backend.row_major(stack))
+            targets = []
+            for position, _ in tail.graph.outputs:
+                wanted = new[graph.nodes[index := tail.holds[position]].value]
+                targets.append(dense[index] if job.inplace else [*map(backend.row_major, wanted)])
+                copies += [(x, y) for x, y in zip(wanted, targets[-1], strict=True) if x is not y]
+            finish = self._start(tail, [dense[index] for index in tail.holds], targets, scalars, t)
+
+        def commit() -> None:
+            if finish is not None:
+                finish()
+            for target, value in copies:
+                backend.write(target, value)
+            for a, arrays in new.items():
+                if job.inplace:
+                    backend.mark_written(arrays)
+                else:
+                    job.results.update(zip(positions[a], arrays, strict=True))
+
+        return commit
+
+    def _head(
+        self,
+        xp: EagerNamespace,
+        old: list[list[Array]],
+        dense: dict[int, list[Array]],
+        scalars: Sequence[Any],
+        t: int,
+    ) -> dict[int, Array]:
+        """Return the stacks that the library reads."""
+        backend, head, given, param = self._backend, self._cut.head, {}, old[0][0]
+        for index in self._cut.given:
+            node = self._cut.graph.nodes[index]
+            if node.op == "array":
+                column = old[node.value]
+                given[index] = column[0][None] if len(column) == 1 else backend.xp.stack(column)
+            else:
+                shape = shape_of(node.axes, tuple(param.shape)) or (1,) * param.ndim
+                dtype = backend.dtype(node.dtype if node.axes else "float64")
+                given[index] = backend.xp.empty(
+                    (len(old[0]), *shape), dtype=dtype, **backend.at(param)
+                )
+        if head is not None:
+            columns = [dense.get(index) or _rows(given[index]) for index in head.holds]
+            targets = [columns[position] for position, _ in head.graph.outputs]
+            self._start(head, columns, targets, scalars, t)()
+        return given
+
+    def _middle(
+        self,
+        xp: EagerNamespace,
+        given: dict[int, Array],
+        scalars: Sequence[Any],
+        t: int,
+        count: int,
+    ) -> dict[int, Array]:
+        graph, wanted = self._cut.graph, self._library.scalars
+        for index in given:
+            node = graph.nodes[index]
+            like = node.value if node.op == "array" else 0 if node.axes else None
+            given[index] = self._collected(given[index], like)
+        known = graph.given(map(xp.number, scalars), t=xp.number(t), size=xp.number(self._size))
+        numbers = dict(zip(wanted, graph.evaluate(xp, known, wanted), strict=True))
+        results = self._library.run(xp, numbers, given, self._share(count))
+        # An input may be overwritten before what shares its memory is read.
+        return {i: self._backend.copy(x) if i in self._cut.views else x for i, x in results.items()}
+
+    def _start(
+        self,
+        piece: Piece,
+        sources: list[list[Array]],
+        targets: list[list[Array]],
+        scalars: Sequence[Any],
+        t: int,
+    ) -> Commit:
+        """Run the passes of a kernel that only read, and return the function that writes."""
+        arrays, param, count = (
+            [x for c in (*sources, *targets) for x in c],
+            sources[0][0],
+            len(sources[0]),
+        )
+        if (piece, count) not in self._batches:
+            assert self._make is not None
+            places = np.arange(len(arrays)).reshape(-1, count).T
+            self._batches[piece, count] = self._make(
+                piece.graph,
+                [math.prod(param.shape)] * count,
+                places[:, : len(sources)],
+                places[:, len(sources) :],
+                self._backend,
+                shards=self._shards(count),
+                layouts=[tuple(param.shape)] * count,
+            )
+        located = array("Q", self._backend.addresses(arrays)).tobytes()
+        return self._batches[piece, count].start(scalars, t, located, (param, arrays))
+
+
+def _rows(stack: Array) -> list[Array]:
+    return [stack[i, ...] for i in range(stack.shape[0])]
