@@ -1,8 +1,8 @@
 """Real `torch.optim.Optimizer`s, on fused kernels.
 
 `import xpoptim.adapters.torch as optim` replaces `import torch.optim as optim`. The classes take
-torch's arguments, and also `state_dtype` and `compensate`, as in `Optimizer.init`. A name that is
-not defined here, such as `lr_scheduler` or `LBFGS`, is torch's own.
+torch's arguments, and also `state_dtype` and `compensate`, as in `Optimizer.init`. Each rule that
+torch lacks has a class too. Any other name, such as `lr_scheduler` or `LBFGS`, is torch's own.
 
 >>> import torch, xpoptim.adapters.torch as optim
 >>> w = torch.ones(2, requires_grad=True)
@@ -26,12 +26,13 @@ from xpoptim._messages import parameter, type_name
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _adopt, _extra
 from xpoptim.adapters.torch._base import Group
+from xpoptim.adapters.torch._classes import as_class
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._wrap import WholeModel, Wrapped
 from xpoptim.like import torch as _like
 
-__all__ = ["FTRL", "LAMB", "LARS", "Lion", "adopt", "wrap"]
+__all__ = ["FTRL", "LAMB", "LARS", "Lion", "adopt", "as_class", "wrap"]
 __all__ += _like.__all__
 
 
@@ -83,9 +84,12 @@ class Adafactor(Named, dialect=_like.Adafactor): ...
 
 
 class Muon(Named, dialect=_like.Muon):
-    """A drop-in for `torch.optim.Muon`, which iterates in float32 where torch uses bfloat16."""
+    """A drop-in for `torch.optim.Muon`. Like that, it iterates in bfloat16."""
 
     _counted = False
+
+    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+        return super()._rule_of(group, names).replace(ns_dtype="bfloat16")
 
     def _check(self, group: Group, names: Sequence[str]) -> None:
         super()._check(group, names)
@@ -111,6 +115,12 @@ class FTRL(Named, dialect=_extra.ftrl):
 
 class Lion(Named, dialect=_extra.lion):
     """`xo.Lion`, with its arguments in torch's style."""
+
+
+for _name in sorted({*xo.__all__} - {*__all__, "Rule", "Descent"}):
+    if isinstance(_rule := getattr(xo, _name), type) and issubclass(_rule, xo.Rule):
+        globals()[_name] = as_class(_rule())
+        __all__ += [_name]
 
 
 def wrap(
@@ -142,7 +152,9 @@ def wrap(
     listed = params.items() if isinstance(params, Mapping) else params
     storage = Storage(state_dtype, compensate)
     optimizer = (
-        Wrapped(opt, listed, storage) if is_per_array(opt) else WholeModel(opt, listed, storage)
+        Wrapped(opt, listed, storage, {})
+        if is_per_array(opt)
+        else WholeModel(opt, listed, storage, {})
     )
     if state is not None:
         optimizer.resume(state)
@@ -174,12 +186,13 @@ def adopt(
     kind = type(optimizer)
     if kind.__name__ in _like.__all__ and kind is getattr(torch.optim, kind.__name__, None):
         optimizer = _adopt.twin(optimizer, globals()[kind.__name__])
-    elif kind is not Wrapped and not (issubclass(kind, Named) and kind.__module__ == __name__):
+    elif not (issubclass(kind, ByGroup) and kind.__module__.startswith(__name__)):
         raise TypeError(
             f"cannot adopt {type_name(optimizer)}, whose step is unknown: expected one of "
             f"{', '.join(_like.__all__)} from torch.optim, or an optimizer of this module"
         )
     assert isinstance(optimizer, ByGroup)
+    optimizer._require_training("adopt an optimizer")
     return _adopt.export(model, optimizer, step)
 
 

@@ -17,6 +17,7 @@ from xpoptim._rule import PerArray, Rule
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._state import pack
 from xpoptim._typing import State
+from xpoptim._wrappers import as_written
 from xpoptim.adapters.torch._entries import admitted, record_of
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
@@ -101,19 +102,23 @@ def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
 def _optimizer(
     optimizer: ByGroup, rules: Mapping[str, Rule | None], params: Mapping[str, Tensor]
 ) -> Optimizer:
-    first, *others = rules.values()
-    opt: PerArray
-    if first is not None and all(rule == first for rule in others):
-        opt = first
-    else:
-        # With no default, a name that changes on the way raises instead of getting a wrong rule.
-        opt = Groups({glob.escape(name): rule for name, rule in rules.items()})
     if not isinstance(optimizer, Wrapped):
-        return opt
+        return _giving(rules)
     source = optimizer._source
     if source._assign(list(params), list(params.values())) == list(rules.values()):
         return source
     inner = source.inner if isinstance(source, Clipped) else source
     if any(isinstance(member, Clipped) for member in inner._walk()):
-        raise ValueError("cannot adopt clipping within Groups once the groups have been changed")
+        raise ValueError(
+            "cannot adopt clipping within Groups or a wrapper once the groups have been changed"
+        )
+    opt = _giving(rules)
     return Clipped(opt, source.max_norm) if isinstance(source, Clipped) else opt
+
+
+def _giving(rules: Mapping[str, Rule | None]) -> PerArray:
+    first, *others = rules.values()
+    if first is not None and all(rule == first for rule in others):
+        return as_written(first)
+    # With no default, a name that changes on the way raises instead of getting a wrong rule.
+    return Groups({glob.escape(name): rule and as_written(rule) for name, rule in rules.items()})

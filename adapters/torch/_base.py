@@ -19,12 +19,14 @@ from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
 from xpoptim._lists import pick
 from xpoptim._messages import parameter
-from xpoptim.adapters.torch._entries import Entry
+from xpoptim.adapters.torch._entries import Entry, as_real, copied
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NOT_LOADED = ("params", "param_names", "capturable", "differentiable")
+_TRAINING = "training_param"  # in eval mode, where an entry keeps the weights to go back to
+_SWAPPED = "swapped_params"  # how many entries of a saved group have that key
 
 
 def _observable(step: _Method) -> _Method:
@@ -54,8 +56,49 @@ class Base(torch.optim.Optimizer):
 
     _pickled: tuple[str, ...] = ()  # torch pickles no attribute but its own three
 
+    _evaluating = False
+
     def _update(self) -> None:
         raise NotImplementedError
+
+    def _has_eval_weights(self) -> bool:
+        return False
+
+    def _eval_weights(self) -> dict[Tensor, Tensor]:
+        """Return the weights to evaluate, for the parameters that have them. Complex are pairs."""
+        raise NotImplementedError
+
+    def eval(self) -> None:
+        """Put the weights to evaluate and ship into the parameters, until `train` is called.
+
+        Only `xo.EMA`, Schedule-Free and the like have such weights. Otherwise this does nothing.
+        """
+        if self._evaluating or not self._has_eval_weights():
+            return
+        with torch.no_grad():
+            weights, self._evaluating = self._eval_weights(), True
+            for param in list(weights):
+                self.state[param][_TRAINING] = param.clone()
+                as_real(param).copy_(weights.pop(param))
+
+    def train(self) -> None:
+        """Undo `eval`, exactly. At any other time this does nothing."""
+        if not self._evaluating:
+            return
+        with torch.no_grad():
+            for param, entry in [pair for pair in self.state.items() if _is_swapped(pair[1])]:
+                param.copy_(entry[_TRAINING])
+                del entry[_TRAINING]
+                if not entry:
+                    del self.state[param]
+        self._evaluating = False
+
+    def _require_training(self, action: str) -> None:
+        if self._evaluating:
+            raise RuntimeError(
+                f"cannot {action} in eval mode, where the parameters hold the weights to "
+                "evaluate: call optimizer.train() first"
+            )
 
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
         """Check a saved state against the groups that came with it, and return a copy."""
@@ -72,6 +115,7 @@ class Base(torch.optim.Optimizer):
         Args:
             closure: Called first, with gradients enabled. What it returns is returned.
         """
+        self._require_training("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -85,7 +129,11 @@ class Base(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         for group in self.param_groups:  # `torch.load` refuses other libraries' numbers by default
             group.update({key: _plain(value) for key, value in group.items() if key != "params"})
-        return super().state_dict()
+        saved = super().state_dict()
+        if self._has_eval_weights():
+            for packed, group in zip(saved["param_groups"], self.param_groups, strict=False):
+                packed[_SWAPPED] = sum(_is_swapped(self.state.get(x)) for x in group["params"])
+        return saved
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of what this optimizer or torch's own saved, or raise and change nothing."""
@@ -96,18 +144,25 @@ class Base(torch.optim.Optimizer):
         def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             groups, params = self._merged(saved["param_groups"])
             held = {params[i]: entry for i, entry in saved["state"].items() if i in params}
-            entries.update(self._admit(groups, held))
+            training = _training_weights(held, sum(group.pop(_SWAPPED, 0) for group in groups))
+            for param in training:
+                held[param] = {key: x for key, x in held[param].items() if key != _TRAINING}
+            entries.update(self._admit(groups, {param: x for param, x in held.items() if x}))
+            for param, weights in training.items():
+                entries.setdefault(param, {})[_TRAINING] = weights
             ids = (group["params"] for group in saved["param_groups"])
             return {
                 "state": {key: e for key, e in saved["state"].items() if key not in params},
                 "param_groups": [g | {"params": i} for g, i in zip(groups, ids, strict=True)],
             }
 
+        def install(_: torch.optim.Optimizer) -> None:
+            self.state.update(entries)
+            self._evaluating = any(map(_is_swapped, entries.values()))
+
         with (
             self.register_load_state_dict_pre_hook(withhold),
-            self.register_load_state_dict_post_hook(
-                lambda _: self.state.update(entries), prepend=True
-            ),
+            self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
@@ -127,6 +182,32 @@ class Base(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {key: getattr(self, key) for key in self._pickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._evaluating = any(map(_is_swapped, self.state.values()))
+
+
+def _is_swapped(entry: Any) -> bool:
+    return isinstance(entry, dict) and _TRAINING in entry
+
+
+def _training_weights(saved: dict[Tensor, Entry], expected: int) -> dict[Tensor, Tensor]:
+    """Return copies of the training weights in a state that was saved in eval mode."""
+    found = {param: entry[_TRAINING] for param, entry in saved.items() if _is_swapped(entry)}
+    if len(found) < expected:
+        raise ValueError(
+            "the loaded state was saved in eval mode, but has lost the training weights. "
+            "torch.distributed.checkpoint reads only the keys that it is given: call "
+            "optimizer.eval() between two calls of get_optimizer_state_dict, and load into the last"
+        )
+    for param, weights in found.items():
+        if weights.shape != param.shape:
+            raise ValueError(
+                f"the loaded training weights have shape {tuple(weights.shape)}, expected "
+                f"{tuple(param.shape)}. Is this the state of another model?"
+            )
+    return {param: copied(weights, param.device) for param, weights in found.items()}
 
 
 def _places(saved: list[Group], groups: list[Group]) -> list[int]:

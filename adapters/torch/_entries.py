@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from xpoptim._backends import backend_of, moved, spec_of
+from xpoptim._fingerprint import is_ours
 from xpoptim._host import slots_of
 from xpoptim._messages import parameter
 from xpoptim._rule import Rule
@@ -61,12 +62,21 @@ def entry_of(record: Record, param: Tensor) -> Entry:
 def _schema(member: Member) -> Schema:
     name, param, rule = member
     assert rule is not None
-    if param.is_complex() and any(isinstance(r, Adafactor | Muon) for r in rule._walk()):
+    wanted = slots_of(rule, name, as_real(param))
+    if param.is_complex() and _needs_axes(rule, wanted):
         raise TypeError(
             f"{parameter(name)} is complex, but {type(rule).__name__} needs the rows and columns "
             "of a real matrix"
         )
-    return slots_of(rule, name, as_real(param))
+    return wanted
+
+
+def _needs_axes(rule: Rule, wanted: Schema) -> bool:
+    """Tell whether a rule of this library would take the pairs of reals for an axis."""
+    if any(isinstance(member, Adafactor | Muon) for member in rule._walk()):
+        return True
+    shapes = {shape for _, shape in wanted.slots.values()} - {(), wanted.param[1]}
+    return bool(shapes) and all(is_ours(type(member)) for member in rule._walk())
 
 
 def _is_optional(slot: str, member: Member) -> bool:

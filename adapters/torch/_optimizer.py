@@ -26,7 +26,7 @@ _GRAD = attrgetter("grad")
 _TELLTALES = {"exp_avg_sq", "exp_inf", "mu_product", "square_avg", "acc_delta", "row_var"}
 
 
-def _at_rest(group: Group) -> Group:
+def at_rest(group: Group) -> Group:
     """Return `group` fit to be checked. OneCycleLR leaves a negative rate after its last step."""
     rate = group.get("lr")
     overshot = "initial_lr" in group and isinstance(rate, float | Tensor) and rate < 0
@@ -117,7 +117,7 @@ class ByGroup(Base):
     def _admitted(
         self, groups: list[Group], saved: Mapping[Tensor, Entry], may_keep: Callable[[str], bool]
     ) -> dict[Tensor, Entry]:
-        members = [m for m in self._members(list(map(_at_rest, groups))) if m.param in saved]
+        members = [m for m in self._members(list(map(at_rest, groups))) if m.param in saved]
         options = (self._storage, self._counted, may_keep)
         entries = {m.param: admitted(m, saved[m.param], *options) for m in members}
         return {param: entry for param, entry in entries.items() if entry}

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends import moved
 from xpoptim._gradients import Clipped
-from xpoptim._host import Storage, bind, warn_of_unmatched
+from xpoptim._host import Storage, bind, eval_weights, record_for, warn_of_unmatched
 from xpoptim._messages import parameter, suggest
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
@@ -17,8 +17,15 @@ from xpoptim._state import GROW, Record, unpack
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Base, Group, names_in
-from xpoptim.adapters.torch._entries import Entry, as_real, copied, entry_of, has_no_values
-from xpoptim.adapters.torch._optimizer import ByGroup
+from xpoptim.adapters.torch._entries import (
+    Entry,
+    as_real,
+    copied,
+    entry_of,
+    has_no_values,
+    record_of,
+)
+from xpoptim.adapters.torch._optimizer import ByGroup, at_rest
 from xpoptim.adapters.torch._view import StateView
 
 
@@ -47,11 +54,11 @@ class Wrapped(ByGroup):
     _pickled = ("_storage", "_source", "_bases", "_scheduled")
     _source: PerArray
 
-    def __init__(self, opt: PerArray, params: ParamsT, storage: Storage) -> None:
+    def __init__(self, opt: PerArray, params: ParamsT, storage: Storage, flags: Group) -> None:
         self._source = opt
         self._bases: dict[Tensor, Rule | None] = {}
         self._scheduled = bool(opt._schedules())
-        defaults: Group = {}
+        defaults = dict(flags)
         for member in opt._walk():
             defaults = (keys.shown(member, 0) if isinstance(member, Rule) else {}) | defaults
         super().__init__(params, defaults, storage)
@@ -156,6 +163,20 @@ class Wrapped(ByGroup):
         if self._scheduled:
             self._show(self.param_groups, int(view.step))
 
+    def _has_eval_weights(self) -> bool:
+        bases = map(self._base, self.param_groups, names_in(self.param_groups))
+        return self._source._has_eval_weights() and any(x and x._has_eval_weights() for x in bases)
+
+    def _eval_weights(self) -> dict[Tensor, Tensor]:
+        weights, calls = {}, self._calls() or 0
+        for member in self._members(list(map(at_rest, self.param_groups))):
+            name, param, rule = member
+            if rule is not None and rule._has_eval_weights() and self.state.get(param):
+                real, old = as_real(param), record_of(member, self.state[param], counted=True)
+                record = record_for(rule, name, real, self._storage, old)
+                weights[param] = eval_weights(rule, name, real, record, calls)
+        return weights
+
     def _is_priming(self) -> bool:
         """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""
         rates = [group.get("lr") for group in self.param_groups]
@@ -232,9 +253,9 @@ class WholeModel(Base):
 
     _pickled = ("_source", "_storage")
 
-    def __init__(self, opt: Optimizer, params: ParamsT, storage: Storage) -> None:
+    def __init__(self, opt: Optimizer, params: ParamsT, storage: Storage, flags: Group) -> None:
         self._source, self._storage = opt, storage
-        super().__init__(params, keys.shown(opt, 0) | {"step": 0})
+        super().__init__(params, keys.shown(opt, 0) | flags | {"step": 0})
 
     def add_param_group(self, param_group: Group) -> None:
         if self.param_groups:
@@ -256,6 +277,18 @@ class WholeModel(Base):
             state = stepper.step_state(params, [x.grad for x in params], state, "inplace")[1]
         self.state[params[0]]["state"] = state
         group.update(keys.scheduled(self._source, group, group["step"] + 1), step=group["step"] + 1)
+
+    def _has_eval_weights(self) -> bool:
+        return self._source._has_eval_weights()
+
+    def _eval_weights(self) -> dict[Tensor, Tensor]:
+        (group,), (names,) = self.param_groups, names_in(self.param_groups)
+        if not (entry := self.state.get(group["params"][0])):
+            return {}
+        params = dict(zip(names, group["params"], strict=True))
+        opt = keys.applied(self._source, at_rest(group), group["step"], self.defaults)
+        weights = opt.eval_params(params, entry["state"])
+        return {x: weights[name] for name, x in params.items() if weights[name] is not x}
 
     def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
         if any(entry.keys() != {"state"} for entry in saved.values()):

@@ -4,8 +4,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from xpoptim._backends import backend_of, moved, require_array, spec_of
 from xpoptim._dtypes import FLOATS
+from xpoptim._evaluation import evaluated
 from xpoptim._groups import Groups
 from xpoptim._ir.formula import traced
 from xpoptim._messages import parameter, some, type_name
@@ -95,6 +98,13 @@ def record_for(
 ) -> Record:
     """Return the record that `rule` needs: what `old` has of that, and the rest new."""
     return completed(rule._template.at(0), name, param, storage, old)
+
+
+def eval_weights(rule: Rule, name: str, param: Array, record: Record, step: int) -> Array:
+    """Return what `eval_params` does for one parameter, after `step` steps."""
+    if not rule._has_eval_weights():
+        return param
+    return evaluated(rule._template, name, param, record, np.array(step))
 
 
 def routes(

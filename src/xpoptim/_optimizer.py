@@ -27,6 +27,7 @@ class Optimizer:
     _fields: ClassVar[dict[str, Field]] = {}
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
     _clips_together: ClassVar[bool] = False
+    _is_shown: ClassVar[bool] = True  # whether a host's parameter groups may have its fields
     _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_made", "_may_clip", "_template")
     __signature__: ClassVar[inspect.Signature]
 
@@ -142,7 +143,7 @@ class Optimizer:
     def _effective(self) -> dict[str, tuple[Field, Any]]:
         """Return each field with its value. In a wrapper, the innermost that is on counts."""
         found: dict[str, tuple[Field, Any]] = {}
-        for member in self._walk():
+        for member in (member for member in self._walk() if member._is_shown):
             for key, field in member._fields.items():
                 if key not in found or member._is_on(key):
                     found[key] = field, member.__dict__[key]

@@ -1,12 +1,13 @@
 """Optimizers around any other. Each puts a rule of its own around the rule of every parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from xpoptim._backends import backend_of
 from xpoptim._messages import type_name
-from xpoptim._optimizer import Optimizer, map_rules
+from xpoptim._optimizer import Optimizer, changed, map_rules
 from xpoptim._rule import PerArray, Rule, is_per_array
 from xpoptim._rules import wrappers as rules
 from xpoptim._rules.shared import Beta, Fraction
@@ -39,6 +40,13 @@ class Wrapper(PerArray):
             raise TypeError(f"{name}: every must be an integer, found {every!r}")
         if every < 1:
             raise ValueError(f"{name}: every must be at least 1, found {every}")
+
+    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
+        """Its own fields stop here: the `every` of a wrapper inside it means something else."""
+        if not (own := super()._own(changes, unclaimed)):
+            return own
+        inward = {key: value for key, value in changes.items() if key not in own}
+        return {"inner": changed(self.inner, inward, unclaimed)} | own
 
     def _wrapped(self, rule: Rule) -> Rule:
         own = {key: value for key, value in self._values().items() if key in self._around._fields}
@@ -196,12 +204,13 @@ class _Slowed:
         return self.schedule(backend.xp.asarray(step // self.every))
 
 
-def _slowed(opt: _Optimizer, every: int) -> _Optimizer:
-    def changes(member: Optimizer) -> Mapping[str, Any]:
-        values, fields = member._values(), member._fields
-        return {key: _Slowed(x, every) for key, x in values.items() if fields[key].is_schedule(x)}
+def _rescheduled(opt: Optimizer, change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {key: change(x) for key, x in opt._values().items() if opt._fields[key].is_schedule(x)}
 
-    return map_rules(opt, changes) if opt._schedules() else opt
+
+def _slowed(opt: _Optimizer, every: int) -> _Optimizer:
+    slow = partial(_Slowed, every=every)
+    return map_rules(opt, partial(_rescheduled, change=slow)) if opt._schedules() else opt
 
 
 def paced(opt: Optimizer) -> Optimizer:
@@ -210,3 +219,14 @@ def paced(opt: Optimizer) -> Optimizer:
         opt,
         lambda x: {"inner": _slowed(paced(x.inner), x.every)} if isinstance(x, Accumulate) else {},
     )
+
+
+def as_written(rule: Rule) -> PerArray:
+    """Return the optimizer that gives every parameter `rule`, in which no norm is shared."""
+    if not isinstance(rule, Around):
+        return rule
+    kind = next(kind for kind in Wrapper.__subclasses__() if kind._around is type(rule))
+    inner = as_written(rule.inner)
+    if kind is Accumulate:
+        inner = map_rules(inner, lambda member: _rescheduled(member, lambda x: x.schedule))
+    return kind(inner, **{key: getattr(rule, key) for key in kind._fields if key != "inner"})

@@ -64,7 +64,7 @@ def test_muon_keeps_its_buffer():
     optimizer = torch.optim.Muon(model.parameters(), momentum=0.5)
     drive(optimizer, model.parameters(), 2)
     opt, _, state = optim.adopt(model, optimizer)
-    assert opt == xo.Muon(momentum=0.5)
+    assert opt == xo.Muon(momentum=0.5, ns_dtype="bfloat16")
     assert_same(state["slots"]["weight"], optimizer.state[model.weight])
 
 

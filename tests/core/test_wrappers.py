@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import xpoptim as xo
 
+pytestmark = pytest.mark.usefixtures("x64")
 START, GRADS = problem(steps=12)
 BACKENDS = ["numpy", "torch", "jax", "strict"]
 WRAPPERS = {
@@ -151,6 +152,11 @@ def test_wrappers_nest_in_any_order(order, monkeypatch):
     assert displacement_error(start, opt.eval_params(params, state), {"b": average()}) < 1e-12
 
 
+def test_replace_stops_at_the_first_wrapper_that_has_the_field():
+    opt = xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop()))).replace(every=8, debias=True, lr=0.5)
+    assert opt == xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop(0.5)), debias=True), 8)
+
+
 def test_a_wrapper_goes_around_itself():
     adam = xo.Adam(xo.schedules.linear(0.1, 0.01, 2))
     found = train(xo.Accumulate(xo.Accumulate(adam, 2), 3), "numpy", START, GRADS)[0]
@@ -275,8 +281,8 @@ class Logged(xo.Optimizer):
 
     inner: xo.Optimizer
 
-    def init(self, params):
-        return self.inner.init(params)
+    def init(self, params, **options):
+        return self.inner.init(params, **options)
 
     def step(self, params, grads, state, *, inplace=False):
         return self.inner.step(params, grads, state, inplace=inplace)

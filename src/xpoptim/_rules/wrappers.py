@@ -108,7 +108,7 @@ class Lookahead(Around):
     _stem: ClassVar[str] = "slow_param"
 
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        slow = slots.pop(self._slot)
+        slow = xp.where(t == 1, param, slots.pop(self._slot))  # weights may be loaded after init
         fast, slots = self.inner.update(xp, param, grad, t, **slots)
         fast = xp.broadcast_to(fast, param.shape) if fast.shape != param.shape else fast
 
@@ -156,6 +156,7 @@ class Clipped(Around):
 
     max_norm: Limit
     _sum_scope: tuple[Hashable, ...] = ()
+    _is_shown: ClassVar[bool] = False
 
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         def squares(scale: Array) -> Array:
