@@ -142,8 +142,11 @@ def admitted(
     """Check a saved entry, and return a copy that shares no memory with it and loses no digit."""
     entry, param = {key: value for key, value in saved.items() if value is not None}, member.param
     slots: dict[str, Any] = {}
+    wide: set[str] = set()
     if member.rule is not None and entry:
-        slots = {key_of(slot): spec for slot, spec in _schema(member).slots.items()}
+        wanted = _schema(member)
+        slots = {key_of(slot): spec for slot, spec in wanted.slots.items()}
+        wide = set(map(key_of, wanted.wide))
         for key, (dtype, shape) in slots.items():
             # Older versions of torch saved NAdam's and ASGD's scalars as Python numbers.
             if not shape and isinstance(entry.get(key), float | int):
@@ -156,7 +159,8 @@ def admitted(
             del entry["step"]
     for key, x in entry.items():
         if key in (*slots, RESIDUAL) and backend_of(x) is not None:
-            dtype = storage.loaded_dtype(as_real(param), spec_of(x)) if key in slots else None
+            stored = storage.loaded_dtype(as_real(param), spec_of(x), key in wide)
+            dtype = stored if key in slots else None
             entry[key] = moved(x, param, f"{key!r} of {parameter(member.name)}", dtype)
         else:
             entry[key] = copied(x, None if key == "step" else param.device)

@@ -35,7 +35,7 @@ class Template:
         self._scalars: list[tuple[Field, Any]] = []
         self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
         self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
-        self._scope = (self._kind, getattr(rule, "_sum_scope", None))
+        self._scope = scope_of(rule)
         self._shared = _slot_names(rule, "shared_slots")
         self._scopes: dict[Hashable, tuple[str, ...]] = {self._scope: self._shared}
         self._wide = frozenset([*_slot_names(rule, "wide_slots"), *self._shared, STAMP])
@@ -139,6 +139,11 @@ class Template:
         if self._wraps and not is_ours(self._kind):
             methods["slots"] = partial(_unmerged_slots, self._kind, values)
         return _made(self._kind, values, **methods)
+
+
+def scope_of(rule: Optimizer) -> Hashable:
+    """Return what is equal for the rules that share their sums over the model."""
+    return type(rule), getattr(rule, "_sum_scope", None)
 
 
 def _slot_names(rule: Optimizer, attribute: str) -> tuple[str, ...]:

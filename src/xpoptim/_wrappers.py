@@ -92,6 +92,9 @@ class EMA(Wrapper):
     _positional: ClassVar[tuple[str, ...]] = ("inner", "decay")
     _around: ClassVar[type[Around]] = rules.EMA
 
+    def _has_eval_weights(self) -> bool:
+        return True
+
 
 class Cautious(Wrapper):
     """Drops the elements of a step that go uphill, and makes the rest longer to match.

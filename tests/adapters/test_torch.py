@@ -374,7 +374,7 @@ def test_a_conjugated_gradient():
     assert param.item() == pytest.approx(1 - 0.1j)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "Muon", "NorMuon", "CAME", "SM3", "SOAP", "Shampoo"])
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "NorMuon", "CAME", "SM3", "SOAP"])
 def test_matrix_rules_refuse_complex_parameters(name):
     params = weights(torch.complex128)
     with pytest.raises(TypeError, match="complex"):

@@ -134,6 +134,16 @@ def test_a_checkpoint_resumes_from_either_mode(kind, mode):
         assert_same(drive(one, one.param_groups[0]["params"], range(5, 8)), expected)
 
 
+def test_weights_in_a_slot_stay_wide_through_loading():
+    optimizer = Averaged(params := weights(torch.bfloat16), state_dtype=torch.bfloat16)
+    drive(optimizer, params, 3)
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(snapshot(optimizer), before)
+    entry = optimizer.state[params[0]]
+    assert (entry["ema"].dtype, entry["exp_avg"].dtype) == (torch.float32, torch.bfloat16)
+
+
 def test_a_distributed_checkpoint_from_eval_mode_cannot_lose_the_training_weights():
     model, other = network(), network()
     optimizer, fresh = Averaged(model.parameters()), Averaged(other.parameters())

@@ -76,7 +76,9 @@ def test_lookahead_is_optaxs(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_accumulate_is_optaxs_multi_steps_with_a_schedule(backend):
-    tx = optax.MultiSteps(optax.adamw(lambda step: 0.1 * 0.5 ** float(step)), 4)
+    tx = optax.MultiSteps(
+        optax.adamw(lambda step: 0.1 * 0.5 ** float(step)), 4, accumulator_dtype=np.float64
+    )
     inner = xo.like.optax.adamw(xo.schedules.exponential(0.1, 1, 0.5))
     found = train(xo.Accumulate(inner), backend, START, GRADS, inplace=True)[0]
     with jax.disable_jit():
@@ -212,6 +214,16 @@ CLIPS = {
 def test_accumulate_clips_the_mean(inner):
     found = train(xo.Accumulate(inner, 3), "numpy", START, GRADS, inplace=True)[0]
     expected = train(inner, "numpy", START, means(GRADS, 3))[0]
+    assert displacement_error(START, found, expected) < 1e-12
+
+
+def test_a_rule_with_sums_over_the_model_goes_in_every_wrapper():
+    prodigy = xo.Prodigy(d0=0.01)
+    found = train(xo.EMA(xo.Accumulate(xo.Lookahead(prodigy, 1, 1.0), 2)), "numpy", START, GRADS)[0]
+    expected = train(prodigy, "numpy", START, means(GRADS, 2))[0]
+    assert displacement_error(START, found, expected) < 1e-12
+    steady = GRADS[:1] * 6  # so that no element ever goes uphill
+    found, expected = (train(x, "numpy", START, steady)[0] for x in (xo.Cautious(prodigy), prodigy))
     assert displacement_error(START, found, expected) < 1e-12
 
 

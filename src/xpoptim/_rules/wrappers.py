@@ -1,12 +1,15 @@
 """What each public wrapper puts around the rule of one parameter, under the same name."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, ClassVar
 
 from xpoptim._ir.norm import two_norm
+from xpoptim._ir.sums import in_scope
 from xpoptim._language import cond, model_sum
 from xpoptim._rule import Rule, bias_correction
 from xpoptim._rules.shared import Beta, Descent, Fraction, Limit, Update, clip_factor
+from xpoptim._template import scope_of
 from xpoptim._typing import Array, Namespace, Slots
 
 
@@ -85,10 +88,9 @@ class Cautious(Around):
             return _downhill(xp, grad, *descents[-1])
 
         masked = object.__new__(type(inner))
-        vars(masked).update(
-            vars(inner), **{"descend": descend} if isinstance(inner, Descent) else {}
-        )
-        update: Update = masked.update(xp, param, grad, t, **slots)
+        vars(masked).update(vars(inner), descend=descend)
+        own = partial(type(inner).update, masked) if isinstance(inner, Descent) else inner.update
+        update: Update = in_scope(scope_of(inner), own, xp, param, grad, t, **slots)
         return update if descents else _downhill(xp, grad, *update)
 
 
