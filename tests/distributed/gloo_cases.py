@@ -42,6 +42,11 @@ TRAINED = {
     "Clipped": xo.Clipped(xo.SGD(0.1, momentum=0.9), 0.05),
     "Adafactor": xo.Adafactor(),
     "Muon": xo.Groups({"*.weight": xo.Muon(0.01)}, default=xo.AdamW()),
+    "Prodigy": xo.Groups(
+        {"*.bias": xo.Prodigy(d0=0.01)}, default=xo.Prodigy(d0=0.01, weight_decay=0.1)
+    ),
+    "SOAP": xo.Groups({"0.weight": xo.SOAP(precondition_frequency=2)}, default=xo.CAME()),
+    "wrappers": xo.EMA(xo.Accumulate(xo.Clipped(xo.ScheduleFreeAdamW(), 0.05), every=2)),
 }
 
 
@@ -236,6 +241,25 @@ def collectives_do_not_grow_with_the_tensors(mode):
         assert paths.count("fused: " if mode == "1" else "foreach: ") == len(params), paths
         for slot in state["slots"]["0"].values():
             assert slot.placements == (Shard(0),)
+
+
+@case(mode=["1", "foreach"])
+def each_matrix_is_orthogonalised_by_one_process(mode):
+    params, heights = [spread(np.eye(5, 7) * n, Shard(0)) for n in (1, 2, 3)], []
+    opt, baddbmm = xo.Muon(ns_steps=1), torch.baddbmm
+    counting = lambda x, *args, **options: heights.append(len(x)) or baddbmm(x, *args, **options)  # noqa: E731
+    with fusing(mode), mock.patch("torch.baddbmm", counting):
+        opt.step(params, params, opt.init(params))
+    assert heights == [[2, 2], [1, 1]][dist.get_rank()]
+
+
+@case(mode=["1", "foreach"])
+def library_calls_under_other_placements(mode):
+    opt = xo.Groups({"w": xo.NorMuon(), "row": xo.Muon()}, default=xo.Prodigy(d0=0.01))
+    with fusing(mode):
+        check(opt, lambda x: spread(x, Shard(1)), inplace=False)
+        check(opt, lambda x: spread(x, Replicate(), Shard(0), on=(2, 1)))
+        check(opt, lambda x: spread(x, Shard(0), Shard(1), on=(1, 2)))
 
 
 @case(mode=["1", "foreach", "0"])
