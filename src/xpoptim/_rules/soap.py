@@ -159,15 +159,10 @@ def _refreshed(
         image = normalised(xp, squares[axis])[0] @ basis
         values = xp.sum(basis * image, axis=-2, keepdims=True)
         null = _is_null(xp, values)  # the images of these are noise, so they stay as they are
-        order = xp.argsort(xp.where(null, 0.0, -values), axis=-1, stable=True)
-        new[axis] = xp.linalg.qr(_sorted(xp, xp.where(null, basis, image), order, 2))[0]
-        v = _sorted(xp, v, order, axis)
+        order = xp.argsort(xp.where(null, 0.0, -values)[0, 0, :], stable=True)
+        new[axis] = xp.linalg.qr(xp.take(xp.where(null, basis, image), order, axis=2))[0]
+        v = xp.take(v, order, axis=axis)
     # Turning m leaves rounding in every element, which a v of 0 would blow up to any size.
     rounding = _rounding(xp, m) * xp.max(xp.abs(m))
     m = _turned(xp, _turned(xp, m, bases, back=True), new)
     return m, xp.maximum(v, rounding * rounding), *new.values()
-
-
-def _sorted(xp: Namespace, x: Array, order: Array, axis: int) -> Array:
-    order = xp.reshape(order, tuple(-1 if other == axis else 1 for other in range(x.ndim)))
-    return xp.take_along_axis(x, xp.broadcast_to(order, x.shape), axis=axis)
