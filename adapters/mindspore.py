@@ -13,6 +13,7 @@ True
 
 import difflib
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import xpoptim as xo
@@ -167,6 +168,10 @@ class Optimizer:
         if len(self._built) == 1:
             opt, overrides = self._built[0][1], None
         self._store.apply(opt, params, [grad for grad in grads if grad is not None], overrides)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Return a context in which the variables hold what `eval_params` gives."""
+        return self._store.evaluating(self._opt, self._overrides())
 
     def state_dict(self, variables: Tree) -> State:
         """Return a copy of the state in the core's format, named by the tree `variables`."""

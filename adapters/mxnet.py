@@ -21,7 +21,7 @@ import xpoptim as xo
 from xpoptim import _sparse
 from xpoptim._backends import require_array
 from xpoptim._backends.dynamo import untraced
-from xpoptim._host import require_optimizer, warn_of_unmatched
+from xpoptim._host import RuleStepper, bind, require_optimizer, warn_of_unmatched
 from xpoptim._messages import type_name
 from xpoptim._optimizer import map_rules
 from xpoptim._rule import PerArray
@@ -90,6 +90,10 @@ class Optimizer:
     ) -> None:
         """The same as `update`: the state says whether rounding errors are carried."""
         self.update(index, weight, grad, state)
+
+    def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
+        """Return the array to evaluate and ship, as `xo.Optimizer.eval_params` does."""
+        return _value_of(index, weight)
 
     def _name(self, index: Hashable) -> str:
         return str(self.idx2name.get(index, index))
@@ -289,10 +293,8 @@ class _Wrapped(Optimizer):
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
     ) -> tuple[Array, int]:
-        if not isinstance(state, _Opaque):
-            raise TypeError(f"state must be what create_state returned, found {type_name(state)}")
         # A state that was restored beside a new optimizer knows better how far the run has come.
-        number = max(number, int(state.core["step"]) + 1)
+        number = max(number, int(_unboxed(state)["step"]) + 1)
         names, step = [self._name(index)], _completed(number)
         if self._opt._clips(names, [weight]):
             raise _needs_all(self._opt)
@@ -300,10 +302,26 @@ class _Wrapped(Optimizer):
             return weight, number
         for key, kind in (("lr", "lr_mult"), ("weight_decay", "wd_mult")):
             multiplier = self._multiplier(kind, index)
-            if multiplier != 1 and getattr(rule, key, None) is not None:
+            if multiplier != 1:
                 rule = _multiplied(rule, key, multiplier, step)
-        weight, state.core = rule.step(weight, grad, state.core | {"step": step}, inplace=True)
+        core = state.core | {"step": step}
+        if isinstance(stepper := bind(rule, [""], [weight]), RuleStepper):
+            stepper.is_part = True
+            (weight,), state.core = stepper.step_state([weight], [grad], core, "inplace")
+        else:
+            weight, state.core = rule.step(weight, grad, core, inplace=True)
         return weight, number
+
+    def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
+        value, core = _value_of(index, weight), _unboxed(state)
+        rule = self._opt._assign([self._name(index)], [value])[0]
+        return value if rule is None else rule.eval_params(value, core)
+
+
+def _unboxed(state: Any) -> State:
+    if not isinstance(state, _Opaque):
+        raise TypeError(f"state must be what create_state returned, found {type_name(state)}")
+    return state.core
 
 
 def _multiplied(rule: xo.Rule, key: str, multiplier: float, step: Array) -> xo.Rule:

@@ -11,6 +11,7 @@ array([0.375])
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import xpoptim as xo
@@ -131,6 +132,10 @@ class Optimizer:
         if grad_clip is not None:
             grad_clip(weights)
         return [weight.grad for weight in weights] if return_grad else None
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Return a context in which the variables hold what `eval_params` gives."""
+        return self._store.evaluating(self._current())
 
     def state_dict(self, variables: Tree) -> State:
         """Return a copy of the state in the core's format, named by the tree `variables`."""

@@ -17,7 +17,7 @@ import numpy as np
 import xpoptim as xo
 from xpoptim._backends import backend_of, require_array, spec_of
 from xpoptim._dtypes import FLOATS
-from xpoptim._host import Storage, bind, require_optimizer
+from xpoptim._host import Stepper, Storage, bind, require_optimizer
 from xpoptim._messages import type_name
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
@@ -105,12 +105,19 @@ class _Function:
                 raise ValueError(f"params[{position}] has shape {weight.shape}, expected {shape}")
         if not self.skips and any(grad is None for grad in grads):
             raise TypeError("a gradient is None, but TVM's state has one count for all parameters")
+        stepper = self.stepper(weights)
+        stepped, arrays = stepper.step(weights, grads, self.layout.for_stepper(old), "pure")
+        return _as_given(params, stepped), self.layout.for_caller(arrays, old)
+
+    def stepper(self, weights: list[Array]) -> Stepper:
         stepper = bind(self.opt, None, weights)
         stepper.borrow({"step": None, **self.layout.skeleton})
-        stepped, arrays = stepper.step(weights, grads, self.layout.for_stepper(old), "pure")
-        kind = list if isinstance(params, list) else tuple
-        new = kind(stepped) if isinstance(params, list | tuple) else stepped[0]
-        return new, self.layout.for_caller(arrays, old)
+        return stepper
+
+
+def _as_given(params: Any, arrays: Sequence[Array]) -> Any:
+    kind = list if isinstance(params, list) else tuple
+    return kind(arrays) if isinstance(params, list | tuple) else arrays[0]
 
 
 def _sized(items: Any, label: str, size: int | None) -> list[Any]:
@@ -184,6 +191,15 @@ class Optimizer:
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         tree = flatten({key: value for key, value in state.items() if key != "step"})
         return _Leaves(tree.rebuild([None] * len(tree.leaves))), tree.leaves
+
+    def eval_params(self, params: Any, optim_states: _Tuple) -> Any:
+        """Return the weights to evaluate and ship, as `xo.Optimizer.eval_params` does."""
+        if (function := self._function) is None:
+            raise RuntimeError("call init(params) before eval_params()")
+        weights = _arrays(params, "params", len(function.shapes))
+        old = tuple(_arrays(optim_states, "optim_states", function.state_size))
+        state = function.stepper(weights).export(function.layout.for_stepper(old))
+        return _as_given(params, self._opt.eval_params(weights, state))
 
     def get_function(self) -> Callable[[Any, Any, Any], tuple[Any, _Tuple]]:
         """Return the pure function `(params, gradients, state) -> (params, state)`."""

@@ -8,6 +8,7 @@ from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
 from xpoptim._backends import backend_of, is_a
 from xpoptim._optimizer import hashable
 from xpoptim._typing import Array
+from xpoptim._wrappers import Wrapper, paced
 from xpoptim.adapters._shared.variables import holder_of
 
 
@@ -47,8 +48,8 @@ def as_rate(value: Any) -> Scalar:
 
 
 def rules_in(opt: Optimizer) -> list[Optimizer]:
-    """Return the outermost optimizers in `opt` that compute steps, and do not choose or clip."""
-    if not isinstance(opt, Groups | Clipped):
+    """Return the outermost optimizers in `opt` that do not just choose, clip or wrap others."""
+    if not isinstance(opt, Groups | Clipped | Wrapper):
         return [opt]
     return [rule for inner in opt._inner() for rule in rules_in(inner)]
 
@@ -65,7 +66,7 @@ def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
 
 def current(opt: Optimizer, key: str, step: Array) -> Any:
     """Return the value of a scalar after `step` steps, or raise if `opt` has no single one."""
-    scalars = shared_scalars(opt)
+    scalars = shared_scalars(paced(opt))
     if key not in scalars:
         raise ValueError(f"{opt!r} has no single {key}")
     field = next(member._fields[key] for member in opt._walk() if key in member._fields)

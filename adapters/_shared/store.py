@@ -5,17 +5,19 @@ import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
 
 from xpoptim import Optimizer, Rule
-from xpoptim._backends import backend_of
+from xpoptim._backends import backend_of, require_array
 from xpoptim._host import (
     Stepper,
     Storage,
     bind,
+    eval_weights,
     is_per_array,
     renamed,
     require_optimizer,
@@ -99,6 +101,7 @@ class Store:
         self._entries: dict[int, _Entry] = {}
         self._pinned: list[_Entry] = []
         self._deaths: list[Any] = []
+        self._evaluating = False
         self._unused: set[str] = set()  # keys whose state was loaded, and has had no step since
         for position, (key, name, variable) in enumerate(saved["variables"]):
             entry = _Entry(key, name, _variables.access_to(variable, key), position)
@@ -133,6 +136,8 @@ class Store:
         Args:
             values: Arrays to update in place of the variables, which are then left alone.
         """
+        if self._evaluating:
+            raise RuntimeError("cannot step while the variables hold the weights to evaluate")
         entries, added = self._look_up(variables, grads)
         params: list[Array] = [None] * (len(self._entries) + len(added))
         given, fitted = list(params), True
@@ -168,6 +173,44 @@ class Store:
 
         new = stepper.step(params, given, arrays, "inplace", keep)[0]
         return [new[entry.position] for entry in entries]
+
+    @contextmanager
+    def evaluating(self, opt: Optimizer, overrides: Overrides = None) -> Iterator[None]:
+        """Let the variables hold the weights to evaluate, and then put back what they held."""
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "_evaluating", self._evaluating)
+            self._forget_the_dead()
+            swaps = [] if self._evaluating or not self._state else self._swaps(opt, overrides)
+            self._evaluating = True
+            while swaps:
+                variable, access, weights = swaps.pop()
+                backend = require_array(weights, "a parameter")
+                with backend.untracked():
+                    training = backend.copy(access.read(variable))
+                undo.callback(_variables.assign, variable, access, training)
+                _variables.assign(variable, access, weights)
+            yield
+
+    def _swaps(self, opt: Any, overrides: Overrides) -> list[tuple[Variable, Access, Array]]:
+        """List the variables that have other weights to evaluate, with those."""
+        entries = list(self._entries.values())
+        variables = [entry.reference() for entry in entries]
+        params = {e.key: e.access.read(v) for e, v in zip(entries, variables, strict=True)}
+        if self._whole:
+            weights = opt.eval_params(params, self._state)
+        else:
+            arrays, (step, records) = list(params.values()), unpack(self._state)
+            rules = self._overruled(overrides, entries, variables, arrays)
+            rules = rules or opt._assign([entry.name for entry in entries], arrays)
+            weights = params | {
+                key: eval_weights(rule, key, params[key], records[key], step)
+                for key, rule in zip(params, rules, strict=True)
+                if rule is not None and key in records
+            }
+        pairs = zip(entries, variables, strict=True)
+        return [
+            (v, e.access, weights[e.key]) for e, v in pairs if weights[e.key] is not params[e.key]
+        ]
 
     def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
         """Return a copy of the state of the variables in `tree`, under their names there."""

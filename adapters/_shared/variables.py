@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpoptim._backends import NUMPY, backend_of, is_a
+from xpoptim._backends import NUMPY, backend_of, is_a, require_array
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
 from xpoptim._tree import flatten, may_hold_weights
@@ -158,6 +158,16 @@ def access_to(variable: Variable, label: str) -> Access:
             "array in jax.new_ref(array), or use the pure opt.step(params, grads, state)."
         )
     return ARRAY
+
+
+def assign(variable: Variable, access: Access, value: Array) -> None:
+    """Overwrite a variable with an array like the one that `access` reads."""
+    backend = require_array(held := access.read(variable), "a variable")
+    if backend.is_mutable(held):
+        with backend.untracked():
+            backend.write(held, value)
+        value = held
+    access.write(variable, value)
 
 
 def base_of(variable: Variable) -> Array:

@@ -8,7 +8,7 @@ import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from xpoptim._backends import backend_of
-from xpoptim._host import Mode, Stepper, bind, is_per_array
+from xpoptim._host import Mode, RuleStepper, Stepper, bind, is_per_array
 from xpoptim._lists import pick
 from xpoptim._optimizer import Optimizer, changed, map_rules
 from xpoptim._rule import Rule
@@ -65,6 +65,8 @@ class _Memo:
         self.stepped: list[int] = []  # the positions of the variables that the optimizer steps
         self.undecayed: frozenset[str] = frozenset()
         self.saved_undecayed: list[list[Any]] = []
+        self.training: list[tuple[Variable, Array]] = []  # what `eval` took out of the variables
+        self.swapped_at = -1  # the step at which it did so
 
 
 class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
@@ -121,10 +123,16 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().apply(grads, trainable_variables)
 
     def update_step(self, gradient: Array, variable: Variable, learning_rate: Any) -> None:
-        self._backend_update_step([gradient], [variable], learning_rate)
+        self._backend_update_step(
+            [gradient], [variable], learning_rate, len(self._memo.stepped) > 1
+        )
 
     def _backend_update_step(
-        self, grads: Sequence[Array], variables: Sequence[Variable], learning_rate: Any
+        self,
+        grads: Sequence[Array],
+        variables: Sequence[Variable],
+        learning_rate: Any,
+        is_part: bool = False,
     ) -> None:
         memo = self._memo
         given = dict(zip(map(self._get_variable_index, variables), grads, strict=True))
@@ -134,6 +142,8 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         is_variable = isinstance(learning_rate, keras.Variable)
         opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
         stepper = bind(opt, names, params, rules=_decaying(opt, names, params, memo.undecayed))
+        if isinstance(stepper, RuleStepper):
+            stepper.is_part = is_part
         # On JAX, Keras may go back to the old values, and so they must not be donated.
         inplace = keras.config.backend() == "torch" and not in_stateless_scope()
         new = self._step(stepper, params, grads, "inplace" if inplace else "pure")

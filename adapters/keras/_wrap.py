@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from xpoptim._backends import backend_of
+from xpoptim._backends import backend_of, require_array
 from xpoptim._checkpoint.values import Recipe, decode, encode
 from xpoptim._groups import Groups
 from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, warn_of_unmatched
@@ -19,6 +19,7 @@ from xpoptim._optimizer import Optimizer
 from xpoptim._state import count_positions
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
+from xpoptim._wrappers import paced
 from xpoptim.adapters.keras._base import Stepped, Variable, names_of, rescaled, store
 
 
@@ -166,6 +167,41 @@ class Wrapped(Stepped):
             arrays[0] = keras.ops.cast(self.iterations, "int32") + 0
         return arrays
 
+    def eval(self) -> None:
+        """Put the weights to evaluate and ship into the variables, as `fit` does at its end.
+
+        Steps that follow go on from those, unless `train` is called first.
+        """
+        memo = self._memo
+        if (
+            not self.built
+            or not self.opt._has_eval_weights()
+            or memo.swapped_at == int(self.iterations)
+        ):
+            return
+        variables = {memo.names[i]: self._trainable_variables[i] for i in memo.stepped}
+        params = {name: keras.ops.stop_gradient(x.value) for name, x in variables.items()}
+        opt = self._optimizer(keras.ops.convert_to_tensor(self.learning_rate))
+        weights = opt.eval_params(params, flatten(self._held.skeleton).rebuild(self._arrays()))
+        memo.training, memo.swapped_at = [], int(self.iterations)
+        for name, variable in variables.items():
+            if weights[name] is not params[name]:
+                memo.training.append(
+                    (variable, require_array(params[name], name).copy(params[name]))
+                )
+                variable.assign(weights[name])
+
+    def train(self) -> None:
+        """Undo `eval` exactly, unless there has been a step since."""
+        memo = self._memo
+        for variable, weights in memo.training if memo.swapped_at == int(self.iterations) else ():
+            variable.assign(weights)
+        memo.training, memo.swapped_at = [], -1
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        self.eval()
+        super().finalize_variable_values(var_list)
+
     @property
     def weight_decay(self) -> None:
         return None
@@ -191,7 +227,7 @@ class Wrapped(Stepped):
     def _get_current_learning_rate(self) -> Any:
         if self._reference is not None:
             return super()._get_current_learning_rate()
-        main, rate = _main(self.opt), math.nan
+        main, rate = _main(paced(self.opt)), math.nan
         if "lr" in main._fields:
             step = keras.ops.convert_to_tensor(self.iterations)
             rate = main._fields["lr"].at(main.__dict__["lr"], step)
