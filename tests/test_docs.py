@@ -9,7 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-RUNNABLE = ["README.md", "docs/guide.md", "docs/optimizers.md", "docs/writing-a-rule.md"]
+RUNNABLE = [
+    "README.md",
+    "docs/guide.md",
+    "docs/wrappers.md",
+    "docs/optimizers.md",
+    "docs/writing-a-rule.md",
+]
 RUNNABLE += ["docs/minimize.md"]
 
 

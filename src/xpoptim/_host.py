@@ -217,7 +217,7 @@ class _OwnStepper(Stepper):
             if mode == "delta":
                 new[i] = new[i] - old
             elif mode == "inplace" and new[i] is not old:
-                backend = require_array(old, parameter(self.names[i]))
+                backend = require_array(new[i], parameter(self.names[i]))  # `old` may be donated
                 if backend.is_mutable(old):
                     backend.write(old, new[i])
                     new[i] = old

@@ -56,5 +56,5 @@ def test_update_step_refuses_a_rule_that_needs_the_whole_model():
     optimizer.build(model.trainable_variables)
     bias = model.trainable_variables[1]
     with pytest.raises(ValueError, match="one array at a time"):
-        optimizer.update_step(keras.ops.ones_like(bias), bias, 1.0)
+        optimizer.update_step(keras.ops.ones_like(bias.value), bias, 1.0)
     assert not bias.numpy().any()
