@@ -131,8 +131,9 @@ class Stacks:
 
     def _moved(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
         strides = torch.empty(shape, device="meta").stride()
-        options = {"shape": torch.Size(shape), "stride": strides, "run_check": False}
-        whole = DTensor.from_local(stack.contiguous(), self._mesh, old, **options)
+        whole = DTensor.from_local(
+            stack.contiguous(), self._mesh, old, shape=torch.Size(shape), stride=strides
+        )
         return local(whole.redistribute(placements=new)).to(stack.device)
 
     def dealt(self, stack: Array, like: int | None) -> Array:

@@ -76,7 +76,8 @@ class Formula(NamedTuple):
         names, keys, inner = tuple(shared), tuple(sums), self.fill  # a plan may keep `fill`
 
         def fill(scalars: Iterator[Any]) -> Any:
-            slots, known = (dict(zip(x, scalars, strict=False)) for x in (names, keys))
+            slots = {name: next(scalars) for name in names}
+            known = {key: next(scalars) for key in keys}
             rule = inner(scalars)
 
             def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
