@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
     Attributes:
         table: For each: its tensor, its start and stop along each axis of the pass, and its layer
             for each reduction along axes.
-        firsts: Each tensor's first chunk. An empty tensor has one too, for its reductions.
+        firsts: Each tensor's first chunk.
         size: The elements in them all.
     """
 
@@ -38,8 +38,10 @@ class Tiles(NamedTuple):
 
 def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
     """Return the chunks of each pass, the kernel's `GRIDS`, and the length of its `ROOM`."""
+    if not graph.broadcasts:  # which a mixture of experts sets up on every step
+        return [_flat(lengths[:, 0])] * len(split(graph)), lengths, 0
     nodes, tiles = graph.nodes, list[Tiles]()
-    kept, partial, layers = np.zeros((3, len(lengths), len(nodes) * graph.broadcasts), np.int64)
+    kept, partial, layers = np.zeros((3, len(lengths), len(nodes)), np.int64)
     room = 0
 
     def reserve(words: Ints) -> Ints:
@@ -52,21 +54,15 @@ def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
         return np.asarray(lengths[:, spanned(graph, nodes[index].axes)].prod(axis=1))
 
     for work in split(graph):
-        if tiles and not graph.broadcasts:
-            tiles.append(tiles[0])
-            continue
-        axes = spanned(graph, work.axes) if graph.broadcasts else [0]
+        axes = spanned(graph, work.axes)
         crossed = {
             index: tuple(k for k, axis in enumerate(axes) if not nodes[index].axes >> axis & 1)
             for index in work.reductions
             if nodes[index].axes
         }
         own = lengths[:, axes]
-        if len(axes) == 1:
-            box = np.full_like(own, _CHUNK)
-        else:
-            box = np.array([_box(tuple(x), frozenset(crossed.values())) for x in own.tolist()])
-        counts = np.maximum(1, -(-own // box))
+        box = np.array([_box(tuple(x), frozenset(crossed.values())) for x in own.tolist()])
+        counts = -(-own // box)
         pieces = counts.prod(axis=1)
         firsts = pieces.cumsum() - pieces
         tensors = np.repeat(np.arange(len(own)), pieces)
@@ -82,6 +78,15 @@ def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
         table = np.ascontiguousarray(np.column_stack(columns), np.int64)
         tiles.append(Tiles(table, firsts, int(own.prod(axis=1).sum())))
     return tiles, np.hstack([kept, partial, layers, lengths]), room
+
+
+def _flat(sizes: Ints) -> Tiles:
+    pieces = np.maximum(1, -(-sizes // _CHUNK))  # an empty tensor still has its reductions
+    firsts = pieces.cumsum() - pieces
+    tensors = np.repeat(np.arange(len(sizes), dtype=np.int64), pieces)
+    starts = (np.arange(len(tensors)) - firsts[tensors]) * _CHUNK
+    stops = np.minimum(starts + _CHUNK, sizes[tensors])
+    return Tiles(np.stack([tensors, starts, stops], axis=1), firsts, int(sizes.sum()))
 
 
 def _strides(counts: Ints) -> Ints:
