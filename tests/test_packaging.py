@@ -29,6 +29,10 @@ def test_the_public_names():
     rules = "SGD Adam AdamW NAdam Adamax RAdam Adagrad Adadelta RMSprop Rprop ASGD Adafactor Muon"
     others = "FTRL LAMB LARS Lion Optimizer Rule Scalar Groups Clipped RowSparse schedules like"
     functions = "all_finite bias_correction clip_by_global_norm explain save load"
+    rules += " ScheduleFreeAdamW ScheduleFreeSGD Prodigy SOAP Shampoo NorMuon AdEMAMix ADOPT CAME"
+    rules += " AdaBelief Adan NovoGrad Yogi SM3 Fromage Signum"
+    others += " Descent EMA Cautious Lookahead Accumulate LBFGS"
+    functions += " cond model_sum minimize"
     assert sorted(xo.__all__) == sorted(f"{rules} {others} {functions}".split())
     assert all(hasattr(xo, name) for name in xo.__all__)
 

@@ -16,47 +16,80 @@ from xpoptim._fields import Scalar
 from xpoptim._gradients import Clipped, all_finite, clip_by_global_norm
 from xpoptim._groups import Groups
 from xpoptim._language import cond, model_sum
+from xpoptim._lbfgs import LBFGS
+from xpoptim._minimize import minimize
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule, bias_correction
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.adagrad import Adadelta, Adagrad
 from xpoptim._rules.adam import Adam, Adamax, AdamW, NAdam, RAdam
+from xpoptim._rules.adaptive import ADOPT, AdaBelief, Adan, AdEMAMix, Yogi
+from xpoptim._rules.came import CAME
 from xpoptim._rules.ftrl import FTRL
 from xpoptim._rules.layerwise import LAMB, LARS
-from xpoptim._rules.muon import Muon
+from xpoptim._rules.muon import Muon, NorMuon
+from xpoptim._rules.normalized import Fromage, NovoGrad
+from xpoptim._rules.prodigy import Prodigy
 from xpoptim._rules.rmsprop import RMSprop
+from xpoptim._rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from xpoptim._rules.sgd import ASGD, SGD
+from xpoptim._rules.shampoo import Shampoo
 from xpoptim._rules.shared import Descent
 from xpoptim._rules.sign import Lion, Rprop
+from xpoptim._rules.signum import Signum
+from xpoptim._rules.sm3 import SM3
+from xpoptim._rules.soap import SOAP
 from xpoptim._sparse import RowSparse
+from xpoptim._wrappers import EMA, Accumulate, Cautious, Lookahead
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ADOPT",
     "ASGD",
+    "CAME",
+    "EMA",
     "FTRL",
     "LAMB",
     "LARS",
+    "LBFGS",
     "SGD",
+    "SM3",
+    "SOAP",
+    "Accumulate",
+    "AdEMAMix",
+    "AdaBelief",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Adan",
+    "Cautious",
     "Clipped",
     "Descent",
+    "Fromage",
     "Groups",
     "Lion",
+    "Lookahead",
     "Muon",
     "NAdam",
+    "NorMuon",
+    "NovoGrad",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "RowSparse",
     "Rprop",
     "Rule",
     "Scalar",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeSGD",
+    "Shampoo",
+    "Signum",
+    "Yogi",
     "all_finite",
     "bias_correction",
     "clip_by_global_norm",
@@ -64,15 +97,11 @@ __all__ = [
     "explain",
     "like",
     "load",
+    "minimize",
     "model_sum",
     "save",
     "schedules",
 ]
-
-for _part in ("rules", "matrix", "wrappers", "lbfgs"):
-    _new = __import__(f"xpoptim._new_{_part}", fromlist=["__all__"])
-    globals().update({_name: getattr(_new, _name) for _name in _new.__all__})
-    __all__ += _new.__all__
 
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):

@@ -115,7 +115,7 @@ class Template:
         def slots(xp: Namespace, param: Array) -> Slots:
             made: Slots = rule.slots(xp, param)
             for name in chain.from_iterable(self._scopes.values()):
-                if name not in made or getattr(made[name], "shape", ()):
+                if name not in made or tuple(getattr(made[name], "shape", ())):
                     raise ValueError(
                         f"{self._kind.__name__}.slots must return a 0-d slot {name!r}, "
                         "since that is among the shared_slots"
@@ -141,7 +141,7 @@ class Template:
         return _made(self._kind, values, **methods)
 
 
-def scope_of(rule: Optimizer) -> Hashable:
+def scope_of(rule: Optimizer) -> Any:
     """Return what is equal for the rules that share their sums over the model."""
     return type(rule), getattr(rule, "_sum_scope", None)
 

@@ -9,12 +9,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from xpoptim._backends import backend_of, require_array
+from xpoptim._backends import Backend, backend_of, require_array
 from xpoptim._cache import Cache
 from xpoptim._engine.plan import Plan
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
-from xpoptim._lists import pick
 from xpoptim._state import STAMP
 from xpoptim._targets.job import IDLE, Job
 from xpoptim._typing import Array, Namespace
@@ -33,7 +32,7 @@ class Coupling:
         self._plan, self._job, self._choices = plan, job, choices
         self._formulas = list(job.formulas)
         # An eager run cannot tell which sums could share a round, and a trace can.
-        key = (job.fuse, type(job.counters[1]), *(formula.key for formula in job.formulas))
+        key: Any = (job.fuse, type(job.counters[1]), *(formula.key for formula in job.formulas))
         self._rounds: list[tuple[Key, ...]] = _ROUNDS.get(key, list)
         self._tried: set[Hashable] = set()
 
@@ -80,24 +79,16 @@ class Coupling:
 
     def _shared(self) -> dict[Hashable, dict[str, Any]]:
         """Return the newest copy of each scope's shared slots. An idle parameter may hold it."""
-        found, arrays, records = (
-            {},
-            self._job.arrays,
-            list(map(self._plan.places.get, self._plan.names)),
-        )
-        for scope, names in dict(chain.from_iterable(x.scopes for x in self._formulas)).items():
-            if not names:
+        found, arrays, places = {}, self._job.arrays, self._plan.places
+        for scope, own in dict(chain.from_iterable(x.scopes for x in self._formulas)).items():
+            if not own:
                 continue
-            names = (STAMP, *names)
-            belongs = [*(scope in dict(x.scopes) for x in self._formulas), True]
-            rows = [
-                row
-                for record, choice in zip(records, self._choices, strict=True)
-                if belongs[choice]
-                and record
-                and None not in (row := [*map(record.slots.get, names)])
-            ]
-            rows = [held for row in rows if backend_of((held := pick(arrays, row))[0])]
+            names, rows = (STAMP, *own), []
+            belongs = [*(scope in dict(x.scopes) for x in self._formulas), True]  # or is frozen
+            for name, choice in zip(self._plan.names, self._choices, strict=True):
+                held = places[name].slots if belongs[choice] and name in places else {}
+                if all(map(held.__contains__, names)) and backend_of(arrays[held[STAMP]]):
+                    rows.append([arrays[held[slot]] for slot in names])
             found[scope] = dict(zip(names, _newest(rows), strict=True)) if rows else {}
         return found
 
@@ -108,7 +99,7 @@ class Coupling:
         picked = [index for index, choice in enumerate(choices) if choice != IDLE]
         if not picked:
             return dict.fromkeys(wanted, 0.0)
-        blanks, spare = dict[Hashable, Array](), [None] * len(choices) * len(wanted)
+        blanks, spare = dict[tuple[Backend, Hashable], Array](), [None] * len(choices) * len(wanted)
         for index in picked:
             backend = require_array(param := job.arrays[index], "a parameter")
             if (place := (backend, backend.place([param]))) not in blanks:
@@ -126,7 +117,7 @@ class Coupling:
             results={},
         )
         with ExitStack() as stack:
-            for backend, _ in blanks if job.inplace else ():  # type: ignore[misc]
+            for backend, _ in blanks if job.inplace else ():
                 stack.enter_context(backend.untracked())
             for commit in self._plan.for_measuring(len(wanted)).prepare(measurement):
                 commit()

@@ -1,6 +1,0 @@
-"""Exports."""
-
-from xpoptim._lbfgs import LBFGS
-from xpoptim._minimize import minimize
-
-__all__ = ["LBFGS", "minimize"]
