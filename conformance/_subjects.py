@@ -34,14 +34,14 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "SOAP": {"eps": 0.1, "precondition_frequency": 8},
 }
 
-# The dialect of each module in which a framework keeps optimizers. optax.contrib has only the one.
+# The dialect of each module in which a framework keeps optimizers.
 _MODULES = {
     "keras.optimizers": "keras",
     "mindspore.experimental.optim": "mindspore",
     "mindspore.nn": "mindspore_nn",
     "mindspore.nn.optim": "mindspore_nn",
     "mxnet.optimizer": "mxnet",
-    "optax.contrib.muon": "optax",
+    "optax.contrib": "optax",
     "tensorlayer.optimizers": "tensorlayer",
     "torch.optim": "torch",
     "tvm.relax.training.optimizer": "tvm",

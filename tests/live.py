@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import problem
 
+import xpoptim.adapters.optax as adapter
+
 
 @pytest.fixture
 def keras_float64(x64):
@@ -50,7 +52,11 @@ def _scan(step, carry, grads):
 
 
 def native_optax(name):
-    return getattr(optax.contrib if name == "muon" else optax, name)
+    return getattr(optax if hasattr(optax, name) else optax.contrib, name)
+
+
+def named_optax(name):
+    return getattr(adapter if hasattr(optax, name) else adapter.contrib, name)
 
 
 def run_optax(tx, params, grads, state=None):
@@ -144,6 +150,33 @@ OPTAX_OPTIONS = {
         "weight_decay_rate": 0.01,
         "weight_decay_mask": MASK,
     },
+    "adabelief": _ROOT | {"weight_decay": 0.1, "weight_decay_mask": MASK, "nesterov": True},
+    "adan": _ROOT | _DECAY | {"b3": 0.9},
+    "yogi": _ADAM,
+    "novograd": _ROOT | {"weight_decay": 0.1},
+    "fromage": {"min_norm": 1e-3},
+    "sm3": {"learning_rate": 0.02, "momentum": 0.8, "eps": 1e-11},
+    "signum": {"beta": 0.7},
+    "sign_sgd": {},
+    "ademamix": _ROOT | _DECAY | {"b3": lambda step: 1 - falling(step), "alpha": falling},
+    "adopt": _ADAM | {"nesterov": True, "clip_value_fn": lambda step: 50 * falling(step)},
+    "prodigy": {
+        "betas": (0.8, 0.95),
+        "beta3": 0.9,
+        "eps": 1e-6,
+        "estim_lr0": 1e-3,
+        "estim_lr_coef": 8.0,
+        "weight_decay": 0.1,
+        "weight_decay_mask": MASK,
+    },
+    # optax warms up in float32, in which eighths are exact.
+    "schedule_free_sgd": {"learning_rate": 0.25, "warmup_steps": 8, "b1": 0.8, "weight_decay": 0.1},
+    "schedule_free_adamw": _ADAM
+    | {
+        "learning_rate": lambda step: 0.03 - falling(step),
+        "weight_decay": 0.1,
+        "weight_lr_power": 1.5,
+    },
     "muon": {
         "ns_coeffs": (3.0, -4.0, 1.9),
         "ns_steps": 3,
@@ -189,6 +222,7 @@ KERAS_OPTIONS = {
         "clip_threshold": 0.5,
         "relative_step": False,
     },
+    "ScheduleFreeAdamW": _BETAS | {"warmup_steps": 7},
     "Muon": {
         "adam_beta_1": 0.7,
         "adam_beta_2": 0.9,

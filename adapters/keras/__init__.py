@@ -180,3 +180,6 @@ class Nadam(Named, keras.optimizers.Nadam): ...  # type: ignore[misc]
 
 
 class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
+
+
+class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]

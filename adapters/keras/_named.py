@@ -34,6 +34,7 @@ _LISTS = {
     "Lion": {"exp_avg": "_momentums"},
     "Adafactor": {"variance": "_v"},
     "Muon": {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"},
+    "ScheduleFreeAdamW": {"z": "_momentums", "exp_avg_sq": "_velocities"},
 }
 """For each optimizer of Keras, the attribute that lists the variables of each slot."""
 
@@ -112,6 +113,11 @@ def state_of(optimizer: Any, linked: Mapping[str, Mapping[str, Link]]) -> State:
     """Return the core's state. Keras has one count, and so every parameter gets that."""
     count = keras.ops.cast(optimizer.iterations, "int32")
     slots = {n: {slot: link.read() for slot, link in x.items()} for n, x in linked.items()}
+    if kind_of(optimizer) == "ScheduleFreeAdamW":  # each step has weight 1, whatever its rate
+        for held in slots.values():
+            is_double = keras.backend.standardize_dtype(held["z"].dtype) == "float64"
+            total = keras.ops.cast(count, "float64" if is_double else "float32")
+            held |= {"weight_sum": total, "lr_max": 0 * total}
     return pack(count, {name: Record(count, held) for name, held in slots.items()})
 
 

@@ -9,10 +9,9 @@
 [0.75, 1.25]
 """
 
-import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, ParamSpec
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,21 +23,22 @@ from xpoptim._host import carried, is_per_array, require_optimizer, rules_of
 from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
+from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
-from xpoptim.adapters._shared.binder import Binder
-from xpoptim.adapters.optax import _state
+from xpoptim.adapters.optax import _state, contrib
+from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
 from xpoptim.like import optax as _dialect
 
-__all__ = ["adopt", "wrap"]
-__all__ += _dialect.__all__
+__all__ = ["contrib", "wrap"]
+__all__ += _dialect.__all__  # `adopt` here is this module's own: the optimizer is `contrib.adopt`
 
-_P = ParamSpec("_P")
 _INJECTED = {
     "learning_rate": "lr",
     "b1": "beta1",
     "b2": "beta2",
+    "b3": "beta3",
     "momentum": "momentum",
     "weight_decay": "weight_decay",
 }
@@ -134,85 +134,55 @@ def _check_holder(opt: Optimizer, part: _state.Part) -> None:
     """Raise if a wrapper around the optimizer's state knows something that `opt` does not."""
     if isinstance(part.node, optax.MultiStepsState) and part.node.mini_step != 0:
         raise ValueError("MultiSteps holds gradients that it has not applied: adopt after it has")
+    if part.kind == "ScheduleFreeState":
+        betas = [rule._beta for rule in opt._walk() if isinstance(rule, ScheduleFree)]
+        if betas and not _is_among(part.node.b1, betas):
+            raise ValueError(f"the optax state's b1, {part.node.b1}, is not that of {opt!r}")
     injected = getattr(part.node, "hyperparams", {})
     for key, field in _INJECTED.items():
         values = [getattr(member, field) for member in opt._walk() if field in member._fields]
         if key not in injected or not values:
             continue
         found = jnp.asarray(injected[key])
-        if key in part.node.hyperparams_states:
-            fits = any(map(callable, values))
-        else:
-            numbers = (v(np.int32(0)) if isinstance(v, schedules.constant) else v for v in values)
-            known = (0 if v is None else v for v in numbers if not callable(v))
-            fits = any(jnp.asarray(v, found.dtype) == found for v in known)
-        if not fits:
+        is_scheduled = key in part.node.hyperparams_states
+        if not (any(map(callable, values)) if is_scheduled else _is_among(found, values)):
             label = key.replace("_", " ")
             raise ValueError(f"the injected {label}, now {found}, is not that of {opt!r}")
 
 
-class _Factory(Generic[_P]):
-    """A function of the dialect, returning a transformation in place of an optimizer."""
-
-    def __init__(self, dialect: Callable[_P, Optimizer]) -> None:
-        self._binder = Binder(dialect)
-        self.__name__ = self.__qualname__ = dialect.__name__
-        self.__doc__ = dialect.__doc__
-
-    def __call__(
-        self, *args: _P.args, **kwargs: _P.kwargs
-    ) -> optax.GradientTransformationExtraArgs:
-        arguments = self._binder.arguments(self.__name__, args, kwargs, defaults=False)
-        for key, value in arguments.items():
-            if key.endswith(("b1", "b2")) and _is_rounded_to_one(value):
-                raise ValueError(
-                    f"{self.__name__}: {key} has been rounded to 1 in {value.dtype}. "
-                    "Give inject_hyperparams hyperparam_dtype=jnp.float32."
-                )
-        named = Named(self._binder.function, arguments)
-        return optax.GradientTransformationExtraArgs(named.init, named.update)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Where `inject_hyperparams` finds the defaults. Importing must not yet make an array."""
-        return self._binder.signature.replace(
-            parameters=list(map(_injectable, self._binder.signature.parameters.values())),
-            return_annotation=optax.GradientTransformationExtraArgs,
-        )
-
-    def __repr__(self) -> str:
-        return f"{__name__}.{self.__name__}"
+def _is_among(found: Array, values: Iterable[Any]) -> bool:
+    numbers = (v(np.int32(0)) if isinstance(v, schedules.constant) else v for v in values)
+    known = (0 if v is None else v for v in numbers if not callable(v))
+    return any(jnp.asarray(v, found.dtype) == found for v in known)
 
 
-def _injectable(argument: inspect.Parameter) -> inspect.Parameter:
-    """Give a default the type that `inject_hyperparams` leaves alone."""
-    if type(argument.default) is float:  # beside bfloat16 parameters, 0.999 would become 1
-        return argument.replace(default=jnp.array(argument.default, jnp.result_type(float)))
-    if argument.annotation is int:  # a Python int would be traced, and this one shapes the state
-        return argument.replace(default=np.int64(argument.default))
-    return argument
-
-
-def _is_rounded_to_one(value: Any) -> bool:
-    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return concrete and value.dtype.itemsize == 2 and bool(value == 1)
-
-
-adadelta = _Factory(_dialect.adadelta)
-adafactor = _Factory(_dialect.adafactor)
-adagrad = _Factory(_dialect.adagrad)
-adam = _Factory(_dialect.adam)
-adamax = _Factory(_dialect.adamax)
-adamaxw = _Factory(_dialect.adamaxw)
-adamw = _Factory(_dialect.adamw)
-amsgrad = _Factory(_dialect.amsgrad)
-lamb = _Factory(_dialect.lamb)
-lars = _Factory(_dialect.lars)
-lion = _Factory(_dialect.lion)
-muon = _Factory(_dialect.muon)
-nadam = _Factory(_dialect.nadam)
-nadamw = _Factory(_dialect.nadamw)
-radam = _Factory(_dialect.radam)
-rmsprop = _Factory(_dialect.rmsprop)
-rprop = _Factory(_dialect.rprop)
-sgd = _Factory(_dialect.sgd)
+adabelief = Factory(_dialect.adabelief)
+adadelta = Factory(_dialect.adadelta)
+adafactor = Factory(_dialect.adafactor)
+adagrad = Factory(_dialect.adagrad)
+adam = Factory(_dialect.adam)
+adamax = Factory(_dialect.adamax)
+adamaxw = Factory(_dialect.adamaxw)
+adamw = Factory(_dialect.adamw)
+adan = Factory(_dialect.adan)
+ademamix = contrib.ademamix
+amsgrad = Factory(_dialect.amsgrad)
+fromage = Factory(_dialect.fromage)
+lamb = Factory(_dialect.lamb)
+lars = Factory(_dialect.lars)
+lion = Factory(_dialect.lion)
+muon = contrib.muon
+nadam = Factory(_dialect.nadam)
+nadamw = Factory(_dialect.nadamw)
+novograd = Factory(_dialect.novograd)
+prodigy = contrib.prodigy
+radam = Factory(_dialect.radam)
+rmsprop = Factory(_dialect.rmsprop)
+rprop = Factory(_dialect.rprop)
+schedule_free_adamw = contrib.schedule_free_adamw
+schedule_free_sgd = contrib.schedule_free_sgd
+sgd = Factory(_dialect.sgd)
+sign_sgd = Factory(_dialect.sign_sgd)
+signum = Factory(_dialect.signum)
+sm3 = Factory(_dialect.sm3)
+yogi = Factory(_dialect.yogi)

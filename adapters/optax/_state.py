@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import xpoptim as xo
 from xpoptim._messages import parameter, type_name
 from xpoptim._rules.adam import Moments
+from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._state import LARGEST, Record, pack
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Slots, State, Tree
@@ -19,41 +20,83 @@ _SQUARES = {"mu": "grad_avg", "nu": "square_avg"}
 
 
 def _is_adam(rule: Any) -> bool:
-    return isinstance(rule, Moments) or (isinstance(rule, xo.Adamax) and not rule.eps_outside_max)
+    return isinstance(rule, Moments | xo.ADOPT) or _is(xo.Adamax, eps_outside_max=False)(rule)
 
 
-def _is(kind: type, **switches: Any) -> Callable[[Any], bool]:
+def _is(kind: Any, **switches: Any) -> Callable[[Any], bool]:
     return lambda rule: (
         isinstance(rule, kind) and all(getattr(rule, key) == v for key, v in switches.items())
     )
 
 
-_PARTS: dict[str, tuple[dict[str, str], Callable[[Any], bool]]] = {
-    "ScaleByAdamState": (_MOMENTS, _is_adam),
-    "ScaleByAmsgradState": (
-        _MOMENTS | {"nu_max": "max_exp_avg_sq"},
-        _is(xo.Adam, debiased_max=True),
+class _Layout(NamedTuple):
+    """One state of optax.
+
+    Attributes:
+        trees: The slot of each field that is a tree like the parameters. A slot that ends in an
+            underscore stands for one for each axis, which optax keeps in a list.
+        fits: Whether they mean the same in a rule.
+        scalars: The slot of each field that optax keeps once, and a rule for each parameter.
+        counts: The fields that count steps.
+    """
+
+    trees: Mapping[str, str] = {}
+    fits: Callable[[Any], bool] = lambda rule: False
+    scalars: Mapping[str, str] = {}
+    counts: tuple[str, ...] = ("count",)
+
+
+_PARTS = {
+    "ScaleByAdamState": _Layout(_MOMENTS, _is_adam),
+    "ScaleByAmsgradState": _Layout(
+        _MOMENTS | {"nu_max": "max_exp_avg_sq"}, _is(xo.Adam, debiased_max=True)
     ),
-    "ScaleByLionState": ({"mu": "exp_avg"}, _is(xo.Lion)),
-    "ScaleByRssState": ({"sum_of_squares": "sum"}, _is(xo.Adagrad)),
-    "ScaleByAdaDeltaState": ({"e_g": "square_avg", "e_x": "acc_delta"}, _is(xo.Adadelta)),
-    "ScaleByRmsState": ({"nu": "square_avg"}, _is(xo.RMSprop, debias=False)),
-    "ScaleByRmsWithCountState": ({"nu": "square_avg"}, _is(xo.RMSprop)),
-    "ScaleByRStdDevState": (_SQUARES, _is(xo.RMSprop, debias=False)),
-    "ScaleByRStdDevWithCountState": (_SQUARES, _is(xo.RMSprop)),
-    "ScaleByRpropState": ({"step_sizes": "step_size", "prev_updates": "prev"}, _is(xo.Rprop)),
-    "FactoredState": (
+    "ScaleByLionState": _Layout({"mu": "exp_avg"}, _is(xo.Lion)),
+    "ScaleByRssState": _Layout({"sum_of_squares": "sum"}, _is(xo.Adagrad)),
+    "ScaleByAdaDeltaState": _Layout({"e_g": "square_avg", "e_x": "acc_delta"}, _is(xo.Adadelta)),
+    "ScaleByRmsState": _Layout({"nu": "square_avg"}, _is(xo.RMSprop, debias=False)),
+    "ScaleByRmsWithCountState": _Layout(
+        {"nu": "square_avg"}, _is(xo.RMSprop | xo.ScheduleFreeAdamW)
+    ),
+    "ScaleByRStdDevState": _Layout(_SQUARES, _is(xo.RMSprop, debias=False)),
+    "ScaleByRStdDevWithCountState": _Layout(_SQUARES, _is(xo.RMSprop)),
+    "ScaleByRpropState": _Layout(
+        {"step_sizes": "step_size", "prev_updates": "prev"}, _is(xo.Rprop)
+    ),
+    "FactoredState": _Layout(
         {"v_row": "row_var", "v_col": "col_var", "v": "variance"},
         _is(xo.Adafactor, eps_mode="add"),
     ),
-    "EmaState": ({"ema": "exp_avg"}, _is(xo.Adafactor)),
-    "MuonState": ({"mu": "momentum_buffer"}, _is(xo.Muon)),
-    "TraceState": (
-        {"trace": "momentum_buffer"},
-        lambda rule: isinstance(rule, xo.SGD | xo.RMSprop | xo.LARS),
+    "EmaState": _Layout({"ema": "exp_avg"}, _is(xo.Adafactor | xo.Signum)),
+    "MuonState": _Layout({"mu": "momentum_buffer"}, _is(xo.Muon)),
+    "TraceState": _Layout({"trace": "momentum_buffer"}, _is(xo.SGD | xo.RMSprop | xo.LARS)),
+    "ScaleByBeliefState": _Layout({"mu": "exp_avg", "nu": "exp_avg_var"}, _is(xo.AdaBelief)),
+    "ScaleByNovogradState": _Layout(_MOMENTS, _is(xo.NovoGrad)),
+    "ScaleBySM3State": _Layout({"mu": "sum_", "nu": "exp_avg"}, _is(xo.SM3)),
+    "ScaleByAdanState": _Layout(
+        {"m": "exp_avg", "v": "exp_avg_diff", "n": "exp_avg_sq", "g": "prev"},
+        _is(xo.Adan, weight_diff_by_beta2=False),
+        counts=("t",),
+    ),
+    "ScaleByAdemamixState": _Layout(
+        {"m1": "exp_avg", "m2": "exp_avg_slow", "nu": "exp_avg_sq"},
+        _is(xo.AdEMAMix),
+        counts=("count", "count_m2"),
+    ),
+    "ScheduleFreeState": _Layout(
+        {"z": "z"},
+        _is(ScheduleFree),
+        {"weight_sum": "weight_sum", "max_lr": "lr_max"},
+        ("step_count",),
+    ),
+    "ProdigyState": _Layout(
+        {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "grad_sum": "s", "params0": "p0"},
+        _is(xo.Prodigy),
+        {"estim_lr": "d", "numerator_weighted": "d_numerator"},
     ),
 }
-"""For each state of optax: its fields' slots, and the rules in which those mean the same."""
+_ALIASES = {"exp_avg_sq": "exp_inf", "square_avg": "exp_avg_sq"}
+"""What Adamax and Schedule-Free call a slot of a state that they share with other rules."""
 
 _CLOCKS = ("ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState")
 _HOLDERS = {
@@ -61,6 +104,7 @@ _HOLDERS = {
     "MaskedState": ("inner_state",),
     "PartitionState": ("inner_states",),
     "ApplyIfFiniteState": ("inner_state",),
+    "ScheduleFreeState": ("base_optimizer_state",),
     "MultiStepsState": ("inner_opt_state",),
     "InjectStatefulHyperparamsState": ("hyperparams_states", "inner_state"),
 }
@@ -82,13 +126,29 @@ class Part:
         return self.kind in _PARTS
 
     @property
+    def layout(self) -> _Layout:
+        return _PARTS.get(self.kind, _Layout())
+
+    def entries(self, field: str) -> Iterator[tuple[str, str, str, Array]]:
+        """Yield each leaf of a tree: its name there, its parameter, its slot and its value."""
+        slot = self.layout.trees[field]
+        for leaf, x in flatten(getattr(self.node, field)).by_name().items():
+            name, _, axis = leaf.rpartition(".") if slot.endswith("_") else (leaf, "", "")
+            yield leaf, name, slot + axis, x
+
+    @property
     def slot_trees(self) -> list[Tree]:
-        return [getattr(self.node, field) for field in _PARTS.get(self.kind, ({},))[0]]
+        return [{name: x for _, name, _, x in self.entries(field)} for field in self.layout.trees]
+
+    @property
+    def counts(self) -> dict[str, Array]:
+        return {f: getattr(self.node, f) for f in self.layout.counts if f in self.node._fields}
 
     @property
     def count(self) -> Array:
         """The number of steps that it has seen, or None."""
-        return self.node.count if "count" in self.node._fields else None
+        count = next(iter(self.counts.values()), None)
+        return self.node.step_count - 1 if self.kind == "ScheduleFreeState" else count
 
 
 def _is_part(node: Any) -> bool:
@@ -97,11 +157,9 @@ def _is_part(node: Any) -> bool:
 
 def parts(node: Any, is_last: bool = False) -> Iterator[Part]:
     """Yield each state in a nest, those that hold others included."""
-    if _is_part(node):
+    if _is_part(node) or type(node).__name__ in _HOLDERS:
         yield Part(node, is_last)
-    elif (fields := _HOLDERS.get(type(node).__name__)) is not None:
-        yield Part(node, is_last)
-        for field in fields:
+        for field in _HOLDERS.get(type(node).__name__, ()):
             yield from parts(getattr(node, field), is_last)
     elif type(node) in (tuple, list):
         for position, child in enumerate(node, 1):
@@ -123,21 +181,29 @@ def read(opt_state: Any, params: Mapping[str, Array], rules: Mapping[str, xo.Rul
     slots: dict[str, Slots] = {name: {} for name in rules}
     counts = {}
     for part in parts(opt_state):
-        for field, slot in _PARTS.get(part.kind, ({},))[0].items():
-            for name, x in flatten(getattr(part.node, field)).by_name().items():
+        count, scalars = part.count, _scalars(part)
+        for field in part.layout.trees:
+            for _, name, slot, x in part.entries(field):
                 if name not in rules:
                     continue
                 held = _slot(part, slot, x, name, params[name], rules[name])
                 if held.keys() & slots[name].keys():
                     raise ValueError(f"the optax state has two {slot!r} for {parameter(name)}")
-                slots[name] |= held
-                if part.count is not None:
-                    counts[name] = part.count
+                slots[name] |= held | scalars
+                if count is not None:
+                    counts[name] = count
     others = (part.count for part in parts(opt_state) if part.count is not None)
     known = [*clocks(opt_state), *others]
     # A rule that optax does not count for needs to know only that it has started.
     step, started = (known[0], known[0]) if known else (jnp.int32(0), 1)
     return pack(step, {name: Record(counts.get(name, started), x) for name, x in slots.items()})
+
+
+def _scalars(part: Part) -> Slots:
+    found = {slot: getattr(part.node, field) for field, slot in part.layout.scalars.items()}
+    if part.kind == "ProdigyState":  # optax lets d grow freely, and counts every step
+        found |= {"d_max": found["d"], "k": part.count.astype(jnp.result_type(float))}
+    return found
 
 
 def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -> Slots:
@@ -146,7 +212,7 @@ def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -
             f"the optax state has dropped {parameter(name)}, which once had no gradient. It keeps "
             "one count for all parameters: xpoptim.adapters.optax.wrap keeps one for each."
         )
-    exact = _PARTS[part.kind][1](rule)
+    exact = part.layout.fits(rule)
     if part.kind == "TraceState":  # at the end of a chain it sums updates, elsewhere gradients
         exact = exact and part.is_last == _sums_steps(rule)
         x = -x if part.is_last else x
@@ -155,8 +221,13 @@ def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -
             f"optax's {part.kind} of {parameter(name)} has no exact equivalent in {rule!r}. "
             "Describe the run with xpoptim.like.optax."
         )
+    if isinstance(rule, xo.Adamax | ScheduleFree):
+        return {_ALIASES.get(slot, slot): x}
+    if slot.startswith("sum_"):
+        own = int(slot.removeprefix("sum_"))
+        return {slot: x.reshape([x.size if axis == own else 1 for axis in range(param.ndim)])}
     if part.kind != "FactoredState":
-        return {"exp_inf" if isinstance(rule, xo.Adamax) and slot == "exp_avg_sq" else slot: x}
+        return {slot: x}
     # The fields that do not apply to a parameter hold fillers.
     axes = rule._factored_axes(param.shape)
     if axes is None or slot == "variance":
@@ -175,24 +246,29 @@ def write(opt_state: Any, state: State) -> Any:
 
     def advanced(node: Any) -> Any:
         part = Part(node, is_last[id(node)])
-        count = part.count
-        fields = {} if count is None else {"count": count + (count < LARGEST)}
-        for field, slot in _PARTS.get(part.kind, ({},))[0].items():
+        fields = {field: count + (count < LARGEST) for field, count in part.counts.items()}
+        for field in _HOLDERS.get(part.kind, ()):
+            fields[field] = write(getattr(node, field), state)
+        stepped: Slots = {}
+        for field in part.layout.trees:
             new = {}
-            for name, old in flatten(getattr(node, field)).by_name().items():
+            for leaf, name, slot, old in part.entries(field):
                 if name in state["slots"]:
-                    new[name] = _field(part, slot, state["slots"][name], old)
-                elif count is not None:
-                    new[name] = None  # as in optax: the count no longer describes this parameter
+                    stepped = state["slots"][name]
+                    new[leaf] = _field(part, slot, stepped, old)
+                elif part.counts:
+                    new[leaf] = None  # as in optax: the count no longer describes this parameter
             fields[field] = flatten(getattr(node, field)).updated(new)
+        for field, slot in part.layout.scalars.items():
+            fields[field] = stepped.get(slot, getattr(node, field))
         return node._replace(**fields)
 
     return jax.tree.map(advanced, opt_state, is_leaf=_is_part)
 
 
 def _field(part: Part, slot: str, slots: Slots, old: Array) -> Array:
-    x: Array = slots.get("exp_inf" if "exp_inf" in slots and slot == "exp_avg_sq" else slot, old)
-    if slot == "prev":  # optax keeps the step that this gradient led to
+    x: Array = slots.get(slot, slots.get(_ALIASES.get(slot, slot), old))
+    if part.kind == "ScaleByRpropState" and slot == "prev":  # optax keeps the step that it led to
         return slots["step_size"] * jnp.sign(x)
     if part.kind == "TraceState" and part.is_last:
         return -x

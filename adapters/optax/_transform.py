@@ -26,7 +26,7 @@ from xpoptim.like._masks import is_function
 
 _Arrays = dict[str, Array]
 _READS = Cache()
-_DTYPE_ARGUMENTS = ("mu_dtype", "accumulator_dtype", "dtype_momentum")
+_DTYPE_ARGUMENTS = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
 
 
 def as_jax(tree: Tree) -> Tree:
@@ -88,9 +88,10 @@ class Named:
     def __init__(self, dialect: Callable[..., Optimizer], arguments: Mapping[str, Any]) -> None:
         self._dialect = dialect
         self._arguments = {k: v for k, v in arguments.items() if k not in _DTYPE_ARGUMENTS}
-        self._masks = {k: v for k, v in arguments.items() if k.endswith("mask") and is_function(v)}
+        trees = {k: v for k, v in arguments.items() if k.endswith(("mask", "dimension_numbers"))}
+        self._masks = {key: tree for key, tree in trees.items() if is_function(tree)}
         self._opt = dialect(**self._arguments)
-        home = optax.contrib if dialect.__name__ == "muon" else optax
+        home = optax if hasattr(optax, dialect.__name__) else optax.contrib
         self._native_init = getattr(home, dialect.__name__)(**arguments).init
 
     def opt_for(self, tree: Tree) -> Optimizer:

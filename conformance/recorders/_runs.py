@@ -199,6 +199,7 @@ class Run:
 
 # The others keep g² in their state, which float32 cannot hold above 1.8e19.
 _KEEP_NO_SQUARES = {"adamax", "adamaxw", "asgd", "lars", "lion", "momentumsgd", "rprop", "sgd"}
+_KEEP_NO_SQUARES |= {"fromage", "schedule_free_sgd", "sign_sgd", "signum"}
 
 
 def in_training(runs: Iterable[Run], *problems: Training, **layers: set[str]) -> Iterator[Run]:

@@ -66,6 +66,7 @@ RUNS = [
         {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "rms_rate": 0.3, "adam_lr_ratio": 0.5},
     ),
     Run("tall-and-wide", Call("Muon", learning_rate=0.01), MATRICES),
+    *runs("ScheduleFreeAdamW", {**ADAM, "warmup_steps": 7}),
 ]
 RUNS += [*in_training(RUNS, TRAINING, SPREAD, HUGE)]
 

@@ -11,12 +11,14 @@ import numpy as np
 from ._runs import (
     HUGE,
     MATRICES,
+    SMALL_WEIGHTS,
     SPREAD,
     TINY,
     TRAINING,
     ZERO_NORMS,
     Call,
     Changing,
+    Problem,
     Run,
     Spelling,
     in_training,
@@ -32,6 +34,13 @@ decaying = partial(Spelling("learning_rate").runs, required=RATE)
 ADAMAX = {"b1": 0.8, "b2": 0.9, "eps": 1e-3}
 ADAM = {**ADAMAX, "eps_root": 1e-4}
 NO_BIAS = {"dense.weight": True, "dense.bias": False}
+AVERAGE = {"b1": 0.8, "weight_lr_power": 1.5}
+TENSORS = Problem("tensors", {"kernel": (2, 3, 4), "stack": (2, 3, 2), "plain": (2, 2)})
+AXES = {
+    "kernel": {"reduction_axis": (0, 1), "output_axis": 2},
+    "stack": {"reduction_axis": -1, "output_axis": 1},
+    "plain": None,
+}
 
 FLOAT32_DECAY = "optax finds Adafactor's decay rate in float32, whatever the dtype"
 ADAFACTOR = Spelling("learning_rate", {"weight_decay_rate": 0.01}).runs(
@@ -86,6 +95,37 @@ RUNS = [
     ),
     Run("tall-and-wide", Call("muon", **RATE), MATRICES),
     Run("match-rms", Call("muon", learning_rate=Changing(0.01), consistent_rms=0.3), MATRICES),
+    *(
+        Run(name, Call("muon", **RATE, preconditioning=name, ns_coeffs="dion"), MATRICES)
+        for name in ("spectral", "aol", "schatten")
+    ),
+    Run("adaptive", Call("muon", **RATE, adaptive=True), MATRICES),
+    Run("axes", Call("muon", **RATE, muon_weight_dimension_numbers=AXES), TENSORS),
+    *decaying("adabelief", {**ADAM, "nesterov": True}),
+    *decaying("adan", {**ADAM, "b3": 0.7}),
+    *plain("yogi", ADAMAX),
+    *decaying("novograd", ADAM),
+    *plain("fromage", {"min_norm": 0.15}, tiny=TINY),
+    Run("zero-norms", Call("fromage", **RATE), ZERO_NORMS),
+    *Spelling("learning_rate", {}, schedules=False).runs(
+        "sm3", {"momentum": 0.7, "eps": 1e-2}, required=RATE
+    ),
+    Run("tensors", Call("sm3", **RATE), TENSORS),
+    *plain("signum", {"beta": 0.5}),
+    *plain("sign_sgd", {}),
+    *decaying("ademamix", {**ADAM, "b3": 0.95, "alpha": Changing(2.0)}),
+    *plain("adopt", {**ADAMAX, "nesterov": True}, unclipped={"use_clipping": False}),
+    *Spelling("learning_rate").runs(
+        "prodigy",
+        {"betas": (0.8, 0.9), "beta3": 0.7, "eps": 1e-3, "estim_lr0": 1e-3, "estim_lr_coef": 0.5},
+        lr=0.5,
+        unit=SMALL_WEIGHTS,
+        safeguard={"safeguard_warmup": True, "weight_decay": 0.5, "weight_decay_mask": NO_BIAS},
+    ),
+    *Spelling("learning_rate").runs("schedule_free_sgd", AVERAGE),
+    *Spelling("learning_rate").runs("schedule_free_adamw", {**ADAMAX, **AVERAGE}),
+    # optax warms up in float32, in which eighths are exact.
+    Run("warm-up", Call("schedule_free_adamw", learning_rate=2**-6, warmup_steps=8)),
 ]
 # By default, Adafactor factors only matrices far larger than these.
 FACTORED = Run("defaults", Call("adafactor", **RATE, min_dim_size_to_factor=2))
@@ -105,9 +145,14 @@ def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
     import jax.numpy as jnp
     import optax
 
-    module = optax.contrib if run.call.function == "muon" else optax
+    module = optax if hasattr(optax, run.call.function) else optax.contrib
     with jax.enable_x64(True):
         arguments = run.call.with_schedules(lambda rate: jnp.array(rate.table()).__getitem__)
+        if "muon_weight_dimension_numbers" in arguments:
+            arguments["muon_weight_dimension_numbers"] = {
+                name: axes and optax.contrib.MuonDimensionNumbers(**axes)
+                for name, axes in arguments["muon_weight_dimension_numbers"].items()
+            }
         optimizer = getattr(module, run.call.function)(**arguments)
         params = jax.tree.map(jnp.array, run.problem.start(dtype))
         state = optimizer.init(params)

@@ -15,7 +15,7 @@ import pytest
 import torch
 from flax import nnx
 from flax.training.train_state import TrainState
-from live import mixed_problem, run_optax
+from live import mixed_problem, named_optax, run_optax
 from support import SignMomentum, displacement_error
 
 import xpoptim as xo
@@ -217,7 +217,7 @@ def test_but_not_where_the_rule_reads_them(tx):
 
 @pytest.mark.parametrize("name", xo.like.optax.__all__)
 def test_every_factory_can_be_injected(name):
-    factory, params = getattr(ours, name), {"w": jnp.ones((2, 2))}
+    factory, params = named_optax(name), {"w": jnp.ones((2, 2))}
     dialect = inspect.signature(getattr(xo.like.optax, name))
     assert inspect.signature(factory).parameters == dialect.parameters
     tx = optax.inject_hyperparams(factory)(learning_rate=0.1)

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from live import falling, mixed_problem, native_optax, optax_options, run_optax
+from live import falling, mixed_problem, named_optax, native_optax, optax_options, run_optax
 from support import displacement_error, on, train
 
 import xpoptim as xo
@@ -20,7 +20,7 @@ FIRST, SECOND = GRADS[:10], GRADS[10:]
 @pytest.mark.parametrize("name", like.__all__)
 def test_a_named_optimizer_keeps_optaxs_state_and_adopt_goes_on_from_it(name, x64):
     arguments, tolerance = optax_options(name), 1e-7 if name == "adafactor" else 1e-9
-    native, named = native_optax(name)(**arguments), getattr(ours, name)(**arguments)
+    native, named = native_optax(name)(**arguments), named_optax(name)(**arguments)
     halfway, native_state = run_optax(native, START, FIRST)
     found, named_state = run_optax(named, START, FIRST)
     assert displacement_error(START, found, halfway) < tolerance

@@ -64,7 +64,8 @@ def test_adagrad_without_eps_stands_still_on_a_zero_gradient():
 def test_signature_is_optaxs(name):
     def listed(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, p.name == "dtype_momentum" or p.default) for p in parameters]
+        unlike = ("dtype_momentum", "clip_value_fn")  # a dtype of JAX, and a lambda
+        return [(p.name, p.kind, p.name in unlike or p.default) for p in parameters]
 
     assert name in OPTAX_OPTIONS
     assert listed(getattr(like, name)) == listed(native_optax(name))
@@ -120,10 +121,10 @@ def test_a_mask_must_cover_the_parameters(mask):
         ("adafactor", "dtype_momentum", "bfloat16"),
         ("amsgrad", "bias_correction_mu", False),
         ("amsgrad", "bias_correction_nu", False),
-        ("muon", "adaptive", True),
-        ("muon", "preconditioning", "aol"),
-        ("muon", "ns_coeffs", "dion"),
-        ("muon", "muon_weight_dimension_numbers", {}),
+        *((name, "mu_dtype", "bfloat16") for name in ("ademamix", "adopt")),
+        ("signum", "accumulator_dtype", "bfloat16"),
+        ("schedule_free_sgd", "state_dtype", "bfloat16"),
+        ("schedule_free_adamw", "state_dtype", "bfloat16"),
     ],
 )
 def test_an_option_left_out_raises(name, option, value):

@@ -36,6 +36,7 @@ __all__ = [
     "Muon",
     "Nadam",
     "RMSprop",
+    "ScheduleFreeAdamW",
 ]
 
 
@@ -226,6 +227,20 @@ def Adafactor(
     )
 
 
+@_with_common
+def ScheduleFreeAdamW(
+    learning_rate: Scalar = 0.0025,
+    beta_1: Scalar = 0.9,
+    beta_2: Scalar = 0.999,
+    epsilon: Scalar = 1e-8,
+    warmup_steps: int = 0,
+) -> xo.Rule:
+    """`keras.optimizers.ScheduleFreeAdamW`, which averages evenly and decays y but not z."""
+    return xo.ScheduleFreeAdamW(
+        beta1=beta_1, beta2=beta_2, eps=epsilon, warmup_steps=warmup_steps, weight_lr_power=0.0
+    )
+
+
 def Muon(
     learning_rate: Scalar = 0.001,
     adam_beta_1: Scalar = 0.9,
@@ -292,7 +307,7 @@ _ANY_EMBEDDING = "*" + "".join(f"[{letter}{letter.upper()}]" for letter in "embe
 def _rule(rule: xo.Rule, given: dict[str, Any]) -> xo.Rule:
     scale = given["loss_scale_factor"]
     # Keras shrinks the weight first, which only a rule that reads the weight can tell.
-    reads_weight = isinstance(rule, xo.FTRL | xo.LAMB | xo.Adafactor)
+    reads_weight = isinstance(rule, xo.FTRL | xo.LAMB | xo.Adafactor | xo.ScheduleFreeAdamW)
     return rule.replace(
         lr=_rate(given["learning_rate"]),
         weight_decay=given["weight_decay"],

@@ -1,6 +1,7 @@
 """The optimizers of optax 0.2.9, with its names, defaults and numbers.
 
 A mask is a tree of booleans that is named like the parameters, or a function that returns one.
+Those of `optax.contrib` are here beside the others, and also under `contrib`.
 
 >>> import xpoptim as xo
 >>> xo.like.optax.rmsprop(0.1)
@@ -8,18 +9,22 @@ RMSprop(lr=0.1, alpha=0.9, eps=0.0, eps_root=1e-08, lr_in_momentum=True)
 """
 
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import xpoptim as xo
-from xpoptim import Groups, Optimizer, Rule, Scalar
+from xpoptim import Groups, Optimizer, Rule, Scalar, schedules
 from xpoptim._rule import PerArray
-from xpoptim._typing import DType
-from xpoptim.like._masks import masked
-from xpoptim.like._options import kept_on, refuse
+from xpoptim._typing import Array, DType
+from xpoptim.like._masks import by_axes, masked
+from xpoptim.like._options import Pair, halves, kept_on, refuse
 
 __all__ = [
+    "adabelief",
     "adadelta",
     "adafactor",
     "adagrad",
@@ -27,17 +32,29 @@ __all__ = [
     "adamax",
     "adamaxw",
     "adamw",
+    "adan",
+    "ademamix",
+    "adopt",
     "amsgrad",
+    "fromage",
     "lamb",
     "lars",
     "lion",
     "muon",
     "nadam",
     "nadamw",
+    "novograd",
+    "prodigy",
     "radam",
     "rmsprop",
     "rprop",
+    "schedule_free_adamw",
+    "schedule_free_sgd",
     "sgd",
+    "sign_sgd",
+    "signum",
+    "sm3",
+    "yogi",
 ]
 
 
@@ -337,9 +354,209 @@ def adafactor(
     return _decayed(rule, weight_decay_rate, weight_decay_mask)
 
 
+def adabelief(
+    learning_rate: Scalar,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-16,
+    eps_root: Scalar = 1e-16,
+    weight_decay: Scalar | None = None,
+    weight_decay_mask: Any = None,
+    *,
+    nesterov: bool = False,
+) -> Optimizer:
+    """`optax.adabelief`."""
+    rule = xo.AdaBelief(
+        learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root, nesterov=nesterov
+    )
+    return _decayed(rule, weight_decay, weight_decay_mask)
+
+
+def adan(
+    learning_rate: Scalar,
+    b1: Scalar = 0.98,
+    b2: Scalar = 0.92,
+    b3: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    mask: Any = None,
+) -> Optimizer:
+    """`optax.adan`, which weights the change in the gradient by 1 − b2."""
+    rule = xo.Adan(learning_rate, beta1=b1, beta2=b2, beta3=b3, eps=eps, eps_root=eps_root)
+    return _decayed(rule, weight_decay, mask)
+
+
+def yogi(
+    learning_rate: Scalar, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-3
+) -> Optimizer:
+    """`optax.yogi`."""
+    return xo.Yogi(learning_rate, beta1=b1, beta2=b2, eps=eps)
+
+
+def novograd(
+    learning_rate: Scalar,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.25,
+    eps: Scalar = 1e-6,
+    eps_root: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+) -> Optimizer:
+    """`optax.novograd`."""
+    return xo.NovoGrad(
+        learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root, weight_decay=weight_decay
+    )
+
+
+def fromage(learning_rate: Scalar, min_norm: Scalar = 1e-6) -> Optimizer:
+    """`optax.fromage`."""
+    return xo.Fromage(learning_rate, min_norm=min_norm)
+
+
+def sm3(learning_rate: Scalar, momentum: Scalar = 0.9, eps: Scalar = 1e-8) -> Optimizer:
+    """`optax.sm3`."""
+    return xo.SM3(learning_rate, momentum=kept_on(momentum), eps=eps)
+
+
+def signum(learning_rate: Scalar, beta: Scalar = 0.9, accumulator_dtype: DType = None) -> Optimizer:
+    """`optax.signum`."""
+    refuse("optax.signum", accumulator_dtype=accumulator_dtype is not None)
+    return xo.Signum(learning_rate, beta=kept_on(beta))
+
+
+def sign_sgd(learning_rate: Scalar) -> Optimizer:
+    """`optax.sign_sgd`."""
+    return xo.Signum(learning_rate, beta=None)
+
+
+def ademamix(
+    learning_rate: Scalar,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    b3: Scalar = 0.9999,
+    alpha: Scalar = 5.0,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: DType = None,
+    weight_decay: Scalar = 0.0,
+    mask: Any = None,
+) -> Optimizer:
+    """`optax.contrib.ademamix`."""
+    refuse("optax.ademamix", mu_dtype=mu_dtype is not None)
+    rule = xo.AdEMAMix(
+        learning_rate, beta1=b1, beta2=b2, beta3=b3, alpha=alpha, eps=eps, eps_root=eps_root
+    )
+    return _decayed(rule, weight_decay, mask)
+
+
+def _fourth_root(count: Array) -> Array:
+    return count**0.25
+
+
+def adopt(
+    learning_rate: Scalar,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.9999,
+    eps: Scalar = 1e-6,
+    mu_dtype: DType = None,
+    *,
+    nesterov: bool = False,
+    use_clipping: bool = True,
+    clip_value_fn: Scalar = _fourth_root,
+) -> Optimizer:
+    """`optax.contrib.adopt`."""
+    refuse("optax.adopt", mu_dtype=mu_dtype is not None)
+    rule = xo.ADOPT(learning_rate, beta1=b1, beta2=b2, eps=eps, nesterov=nesterov)
+    if not use_clipping:
+        return rule.replace(clip_coef=None)
+    if clip_value_fn is _fourth_root:
+        return rule
+    return rule.replace(clip_coef=kept_on(clip_value_fn), clip_exp=0.0)
+
+
+def prodigy(
+    learning_rate: Scalar = 1.0,
+    betas: Pair = (0.9, 0.999),
+    beta3: Scalar | None = None,
+    eps: Scalar = 1e-8,
+    estim_lr0: Scalar = 1e-6,
+    estim_lr_coef: Scalar = 1.0,
+    weight_decay: Scalar = 0.0,
+    safeguard_warmup: bool = False,
+    weight_decay_mask: Any = None,
+) -> Optimizer:
+    """`optax.contrib.prodigy`, which corrects the bias, and goes on averaging at a rate of 0."""
+    beta1, beta2 = halves("optax.prodigy", "betas", betas).values()
+    rule = xo.Prodigy(
+        learning_rate,
+        beta1=kept_on(beta1),
+        beta2=beta2,
+        beta3=kept_on(beta3),
+        eps=eps,
+        d0=estim_lr0,
+        d_coef=estim_lr_coef,
+        safeguard_warmup=safeguard_warmup,
+        use_bias_correction=True,
+        rest_at_zero_lr=False,
+    )
+    return _decayed(rule, weight_decay, weight_decay_mask)
+
+
+def schedule_free_sgd(
+    learning_rate: Scalar = 1.0,
+    warmup_steps: int | None = None,
+    b1: Scalar = 0.9,
+    weight_decay: Scalar | None = None,
+    weight_lr_power: Scalar = 2.0,
+    state_dtype: DType = None,
+) -> Optimizer:
+    """`optax.contrib.schedule_free_sgd`, which weights its average by the next step's rate."""
+    refuse("optax.schedule_free_sgd", state_dtype=state_dtype is not None)
+    return xo.ScheduleFreeSGD(
+        momentum=b1,
+        weight_decay=weight_decay,
+        weight_lr_power=weight_lr_power,
+        **_rates_now_and_next(learning_rate, warmup_steps),
+    )
+
+
+def schedule_free_adamw(
+    learning_rate: Scalar = 0.0025,
+    warmup_steps: int | None = None,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    weight_lr_power: Scalar = 2.0,
+    state_dtype: DType = None,
+) -> Optimizer:
+    """`optax.contrib.schedule_free_adamw`, which weights its average by the next step's rate."""
+    refuse("optax.schedule_free_adamw", state_dtype=state_dtype is not None)
+    return xo.ScheduleFreeAdamW(
+        beta1=b1,
+        beta2=b2,
+        eps=eps,
+        weight_decay=weight_decay,
+        weight_lr_power=weight_lr_power,
+        **_rates_now_and_next(learning_rate, warmup_steps),
+    )
+
+
+_NS_PRESETS = {
+    "standard": (3.4445, -4.775, 2.0315),
+    "dion": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
 def muon(
     learning_rate: Scalar,
-    ns_coeffs: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    ns_coeffs: Any = _NS_PRESETS["standard"],
     ns_steps: int = 5,
     beta: Scalar = 0.95,
     eps: Scalar = 1e-8,
@@ -359,22 +576,24 @@ def muon(
     consistent_rms: Scalar | None = None,
 ) -> Optimizer:
     """`optax.contrib.muon`: Muon for matrices, stored as (in, out), and AdamW for the rest."""
-    asked = {
-        "mu_dtype": mu_dtype is not None,
-        "adaptive": adaptive,
-        f"preconditioning={preconditioning!r}": preconditioning != "frobenius",
-        "muon_weight_dimension_numbers": muon_weight_dimension_numbers is not None,
-        "ns_coeffs other than three numbers": np.shape(ns_coeffs) != (3,),
-    }
-    refuse("optax.muon", **asked)
-    a, b, c = map(float, ns_coeffs)
+    refuse("optax.muon", mu_dtype=mu_dtype is not None)
+    if isinstance(ns_coeffs, str):
+        if ns_coeffs not in _NS_PRESETS:
+            raise ValueError(
+                f"optax.muon: ns_coeffs must be numbers or one of {list(_NS_PRESETS)}, "
+                f"found {ns_coeffs!r}"
+            )
+        ns_coeffs = _NS_PRESETS[ns_coeffs]
+    coefficients, steps = np.asarray(ns_coeffs, float), _count("ns_steps", ns_steps)
     rule = xo.Muon(
         learning_rate,
-        ns_coefficients=(a, b, c),
-        ns_steps=_count("ns_steps", ns_steps),
+        ns_coefficients=coefficients.tolist(),
+        ns_steps=min(steps, len(coefficients)) if coefficients.ndim == 2 else steps,
+        ns_norm=preconditioning,  # type: ignore[arg-type]
+        scale_by_dual_norm=adaptive,
         momentum=beta,
         nesterov=nesterov,
-        eps=eps,
+        eps=1e-8 if preconditioning in ("aol", "schatten") else eps,  # optax passes those no eps
         eps_mode="add",
         debias=True,
         adjust_lr_fn="transposed",
@@ -385,7 +604,44 @@ def muon(
     rest = adamw(
         rate, adam_b1, adam_b2, eps, adam_eps_root, None, adam_weight_decay, nesterov=nesterov
     )
-    return Groups(by_ndim={2: _decayed(rule, weight_decay, weight_decay_mask)}, default=rest)
+    matrices = _decayed(rule, weight_decay, weight_decay_mask)
+    if muon_weight_dimension_numbers is None:
+        return Groups(by_ndim={2: matrices}, default=rest)
+    assert isinstance(rest, PerArray)
+    return by_axes(muon_weight_dimension_numbers, matrices, rest)
+
+
+contrib = SimpleNamespace(
+    ademamix=ademamix,
+    adopt=adopt,
+    muon=muon,
+    prodigy=prodigy,
+    schedule_free_adamw=schedule_free_adamw,
+    schedule_free_sgd=schedule_free_sgd,
+)
+
+
+def _rates_now_and_next(rate: Scalar, warmup_steps: int | None) -> dict[str, Any]:
+    if warmup_steps is None:
+        return {"lr": rate, "weight_lr": _Next(rate) if callable(rate) else None}
+    steps = _count("warmup_steps", warmup_steps)
+    if steps < 1 or callable(rate):
+        raise ValueError(
+            "warmup_steps must be None, or positive beside a learning_rate that is a number, "
+            f"found {steps} and {rate!r}"
+        )
+    ahead = schedules.warmup(rate, steps - 1, start=rate / steps)
+    return {"lr": schedules.warmup(rate, steps), "weight_lr": ahead}
+
+
+@dataclass(frozen=True)
+class _Next:
+    """A schedule, read one step ahead."""
+
+    schedule: Callable[[Array], Array]
+
+    def __call__(self, step: Array) -> Array:
+        return self.schedule(step + 1)
 
 
 def _decayed(rule: Rule, weight_decay: Scalar | None, mask: Any) -> PerArray:

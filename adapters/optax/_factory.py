@@ -1,0 +1,64 @@
+"""A function of the dialect as a function that returns a transformation."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from xpoptim._optimizer import Optimizer
+from xpoptim.adapters._shared.binder import Binder
+from xpoptim.adapters.optax._transform import Named
+
+_P = ParamSpec("_P")
+
+
+class Factory(Generic[_P]):
+    """A function of the dialect, returning a transformation in place of an optimizer."""
+
+    def __init__(self, dialect: Callable[_P, Optimizer], module: str = __package__) -> None:
+        self.__module__ = module
+        self._binder = Binder(dialect)
+        self.__name__ = self.__qualname__ = dialect.__name__
+        self.__doc__ = dialect.__doc__
+
+    def __call__(
+        self, *args: _P.args, **kwargs: _P.kwargs
+    ) -> optax.GradientTransformationExtraArgs:
+        arguments = self._binder.arguments(self.__name__, args, kwargs, defaults=False)
+        for key, value in arguments.items():
+            if key.endswith(("b1", "b2", "b3")) and _is_rounded_to_one(value):
+                raise ValueError(
+                    f"{self.__name__}: {key} has been rounded to 1 in {value.dtype}. "
+                    "Give inject_hyperparams hyperparam_dtype=jnp.float32."
+                )
+        named = Named(self._binder.function, arguments)
+        return optax.GradientTransformationExtraArgs(named.init, named.update)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Where `inject_hyperparams` finds the defaults. Importing must not yet make an array."""
+        return self._binder.signature.replace(
+            parameters=list(map(_injectable, self._binder.signature.parameters.values())),
+            return_annotation=optax.GradientTransformationExtraArgs,
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.__module__}.{self.__name__}"
+
+
+def _injectable(argument: inspect.Parameter) -> inspect.Parameter:
+    """Give a default the type that `inject_hyperparams` leaves alone."""
+    if type(argument.default) is float:  # beside bfloat16 parameters, 0.999 would become 1
+        return argument.replace(default=jnp.array(argument.default, jnp.result_type(float)))
+    if argument.annotation is int:  # a Python int would be traced, and this one shapes the state
+        return argument.replace(default=np.int64(argument.default))
+    return argument
+
+
+def _is_rounded_to_one(value: Any) -> bool:
+    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return concrete and value.dtype.itemsize == 2 and bool(value == 1)
