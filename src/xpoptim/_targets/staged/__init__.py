@@ -8,7 +8,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from xpoptim._typing import Array, Shape
 
 STACK_ELEMENTS = {True: 1 << 18, False: 1 << 25}
 """The size of a stack, by whether it is on a CPU. There, only small matrices gain from one."""
+
+_Column: TypeAlias = list[Array]
+"""The same array, such as the gradient, of each leaf in a stack."""
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
@@ -111,45 +114,33 @@ class Staged(Runner):
 
     def _stack(self, xp: EagerNamespace, leaves: Sequence[Leaf], job: Job, t: int) -> Commit:
         backend, parts, count = self._backend, self._cut, len(leaves)
-        graph, scalars = parts.graph, job.formula(leaves[0]).scalars
+        scalars = job.formula(leaves[0]).scalars
         positions = list(zip(*(leaf.arrays for leaf in leaves), strict=True))
         old = [[job.arrays[position] for position in column] for column in positions]
         dense = {
-            index: list(map(backend.row_major, old[graph.nodes[index].value]))
-            for index in graph.arrays
+            index: list(map(backend.row_major, old[parts.graph.nodes[index].value]))
+            for index in parts.graph.arrays
             if any(index in piece.holds for piece in (parts.head, parts.tail) if piece)
         }
-        results = self._middle(xp, self._head(xp, old, dense, scalars, t), scalars, t, count)
-
+        results = self._middle(xp, self._head(old, dense, scalars, t), scalars, t, count)
         new = {
-            a: old[a] if job.inplace else [*map(backend.empty_like, old[a])]
-            for a, _ in graph.outputs
+            a: old[a] if job.inplace else list(map(backend.empty_like, old[a]))
+            for a, _ in parts.graph.outputs
         }
-
-        def shaped(stack: Array, a: int) -> Array:
-            return backend.xp.reshape(stack, (stack.shape[0], *self._shapes[a]))
-
-        copies = [
-            pair
-            for a, node in parts.copied
-            for pair in zip(
-                new[a], _rows(self._returned(shaped(results[node], a), a, count)), strict=True
-            )
-        ]
+        copies: list[tuple[Array, Array]] = []
+        for a, node in parts.copied:
+            stack = backend.xp.reshape(results[node], (results[node].shape[0], *self._shapes[a]))
+            copies += zip(new[a], _rows(self._returned(stack, a, count)), strict=True)
         finish = None
-        if (tail := parts.tail) is not None:
-            for index in tail.holds:
-                if index not in dense:
-                    stack = self._returned(
-                        results[index], 0 if graph.nodes[index].axes else None, count
-                    )
-                    dense[index] = _rows(backend.row_major(stack))
+        if parts.tail is not None:
+            sources = self._sources(parts.tail, dense, results, count)
             targets = []
-            for position, _ in tail.graph.outputs:
-                wanted = new[graph.nodes[index := tail.holds[position]].value]
-                targets.append(dense[index] if job.inplace else [*map(backend.row_major, wanted)])
-                copies += [(x, y) for x, y in zip(wanted, targets[-1], strict=True) if x is not y]
-            finish = self._start(tail, [dense[index] for index in tail.holds], targets, scalars, t)
+            for position, _ in parts.tail.graph.outputs:
+                wanted = new[parts.graph.nodes[parts.tail.holds[position]].value]
+                written = sources[position] if job.inplace else list(map(backend.row_major, wanted))
+                targets.append(written)
+                copies += [(x, y) for x, y in zip(wanted, written, strict=True) if x is not y]
+            finish = self._start(parts.tail, sources, targets, scalars, t)
 
         def commit() -> None:
             if finish is not None:
@@ -164,11 +155,21 @@ class Staged(Runner):
 
         return commit
 
+    def _sources(
+        self, tail: Piece, dense: dict[int, _Column], results: dict[int, Array], count: int
+    ) -> list[_Column]:
+        """Return what the last kernel reads: the leaves' arrays, and the library's results."""
+
+        def unstacked(index: int) -> _Column:
+            like = 0 if self._cut.graph.nodes[index].axes else None
+            return _rows(self._backend.row_major(self._returned(results[index], like, count)))
+
+        return [dense.get(index) or unstacked(index) for index in tail.holds]
+
     def _head(
         self,
-        xp: EagerNamespace,
-        old: list[list[Array]],
-        dense: dict[int, list[Array]],
+        old: list[_Column],
+        dense: dict[int, _Column],
         scalars: Sequence[Any],
         t: int,
     ) -> dict[int, Array]:
@@ -213,17 +214,14 @@ class Staged(Runner):
     def _start(
         self,
         piece: Piece,
-        sources: list[list[Array]],
-        targets: list[list[Array]],
+        sources: list[_Column],
+        targets: list[_Column],
         scalars: Sequence[Any],
         t: int,
     ) -> Commit:
         """Run the passes of a kernel that only read, and return the function that writes."""
-        arrays, param, count = (
-            [x for c in (*sources, *targets) for x in c],
-            sources[0][0],
-            len(sources[0]),
-        )
+        arrays = [x for column in (*sources, *targets) for x in column]
+        param, count = arrays[0], len(sources[0])
         if (piece, count) not in self._batches:
             assert self._make is not None
             places = np.arange(len(arrays)).reshape(-1, count).T
@@ -240,5 +238,5 @@ class Staged(Runner):
         return self._batches[piece, count].start(scalars, t, located, (param, arrays))
 
 
-def _rows(stack: Array) -> list[Array]:
+def _rows(stack: Array) -> _Column:
     return [stack[i, ...] for i in range(stack.shape[0])]
