@@ -56,7 +56,7 @@ def prodigy(shapes=LARGE):
 def muon(shapes=LARGE):
     """Muon on the hidden matrices against torch's, both iterating in bfloat16, then in float32."""
     hidden = [shape for shape in shapes[2:] if len(shape) == 2]  # the embeddings come first
-    for dtype, rounds in (("bfloat16", 3), ("float32", 7)):  # many CPUs emulate bfloat16
+    for dtype in ("bfloat16", "float32"):
         opt = xo.like.torch.Muon().replace(ns_dtype=None if dtype == "float32" else dtype)
         contenders = {
             "adapters.torch": in_torch(partial(optim.wrap, opt), hidden),
@@ -65,7 +65,7 @@ def muon(shapes=LARGE):
         if dtype == "float32":  # torch has no option for this, so its one cast is taken out
             uncast = mock.patch.object(torch.Tensor, "bfloat16", lambda x: x)
             contenders["torch"] = contenders["torch"]._replace(run=uncast(contenders["torch"].run))
-        timings = summary(sample(contenders, rounds, warmup=1))
+        timings = summary(sample(contenders, 15, warmup=1))
         yield Result(f"large's hidden matrices, Muon in {dtype}", ADAPTER, "torch", 1.0, timings)
 
 

@@ -1,13 +1,14 @@
-"""Cutting a graph with library calls in three: a kernel before them, the calls, a kernel after."""
+"""Cutting a graph with library calls into those, and kernels before, among and after them."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from xpoptim._dtypes import FLOATS
-from xpoptim._ir.graph import Graph, Node
+from xpoptim._ir.graph import ELEMENTWISE, Graph, Node
 from xpoptim._ir.rewrite import with_products_added, without_arrays
-from xpoptim._ir.shapes import OTHER
+from xpoptim._ir.shapes import ALL_AXES, OTHER
 
 Reach = Literal["nothing", "whole", "axes"]
 """What kernels can do: nothing; values of the parameter's shape and scalars; or any set of axes."""
@@ -21,6 +22,10 @@ class Piece(NamedTuple):
     graph: Graph
     holds: tuple[int, ...]
 
+    @property
+    def writes(self) -> list[int]:
+        return [self.holds[position] for position, _ in self.graph.outputs]
+
 
 class Cut(NamedTuple):
     """Nodes are those of `graph`.
@@ -28,7 +33,7 @@ class Cut(NamedTuple):
     Attributes:
         head: Stores those of `given` that are not inputs.
         given: What the library reads, other than scalars.
-        middle: What it computes, in order.
+        middle: What it computes, in order, with a kernel for each run of elementwise nodes.
         results: Those of `given` and `middle` that are needed afterwards.
         views: Those that may share memory with an input.
         tail: Writes the outputs, but for `copied`. It computes again what it needs of the head.
@@ -38,11 +43,15 @@ class Cut(NamedTuple):
     graph: Graph
     head: Piece | None
     given: list[int]
-    middle: list[int]
+    middle: list[int | Piece]
     results: list[int]
     views: set[int]
     tail: Piece | None
     copied: list[tuple[int, int]]
+
+    @property
+    def kernels(self) -> list[Piece]:
+        return [x for x in (self.head, *self.middle, self.tail) if isinstance(x, Piece)]
 
 
 @lru_cache(maxsize=256)
@@ -71,7 +80,8 @@ def cut(graph: Graph, reach: Reach) -> Cut:
         foreign |= stuck
 
     middle = sorted(index for index in inner if nodes[index].op != "array")
-    read = {arg for index in middle for arg in nodes[index].args} | inner
+    steps: list[int | Piece] = _with_kernels(graph, middle, fits) if reach == "axes" else [*middle]
+    read = {arg for index in steps if isinstance(index, int) for arg in nodes[index].args} | inner
     given = sorted(index for index in read.difference(middle) if not is_scalar[index])
     stored = [index for index in given if nodes[index].op != "array"]
     head = _piece(graph, (), [(index, None) for index in stored])
@@ -86,7 +96,30 @@ def cut(graph: Graph, reach: Reach) -> Cut:
         is_view = node.value.name in _VIEWS if node.op == "call" else node.op == "astype"
         if is_view and node.args[0] in views:
             views.add(index)
-    return Cut(graph, head, given, middle, sorted(results), views, tail, copied)
+    return Cut(graph, head, given, steps, sorted(results), views, tail, copied)
+
+
+def _with_kernels(
+    graph: Graph, middle: list[int], fits: Callable[[int], bool]
+) -> list[int | Piece]:
+    """Make a kernel of each run of elementwise nodes that no call interrupts."""
+    nodes, levels, groups = graph.nodes, dict[int, int](), defaultdict(list)
+    for index in middle:  # odd levels are elementwise
+        node = nodes[index]
+        is_odd = node.axes == ALL_AXES and (node.op in ELEMENTWISE or node.op == "astype")
+        level = max((levels.get(arg, 0) for arg in node.args), default=0)
+        levels[index] = level = level + (level + is_odd) % 2
+        groups[level].append(index)
+    steps: list[int | Piece] = []
+    for level, group in sorted(groups.items()):
+        own, users = set(group), enumerate(nodes)
+        wanted = {arg for i, node in users if i not in own for arg in node.args}
+        written = sorted(own & wanted.union(node for _, node in graph.outputs))
+        piece = None
+        if level % 2 and len(group) > 1:
+            piece = _piece(graph, levels.keys() - own, [(index, None) for index in written])
+        steps += [piece] if piece and all(map(fits, piece.holds)) else group
+    return steps
 
 
 def _between(graph: Graph, some: set[int]) -> set[int]:

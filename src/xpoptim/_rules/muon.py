@@ -158,7 +158,10 @@ class Muon(Descent):
 
     def _orthogonalised(self, xp: Namespace, start: Array, matrices: Matrices) -> Array:
         rows, columns = matrices.size(start.shape)
-        if rows > columns:  # A is the smaller square for a wide matrix
+        # A is the smaller square for a wide matrix. A tall one goes through the same iteration
+        # transposed, which is not worth a copy unless the norm needs it.
+        is_tall = rows > columns and self.ns_norm == "frobenius"
+        if rows > columns and not is_tall:
             matrices = matrices._replace(rows=matrices.columns, columns=matrices.rows)
         dtype = start.dtype if self.ns_dtype is None else getattr(xp, self.ns_dtype)
         if self.ns_norm == "frobenius":
@@ -168,8 +171,10 @@ class Muon(Descent):
             x, gram = (xp.astype(y, dtype) for y in self._normalised_by_gram(xp, start, matrices))
         given: Any = self.ns_coefficients
         for a, b, c in given if isinstance(given[0], tuple) else [given] * self.ns_steps:
-            gram = x @ x.mT if gram is None else gram
-            x, gram = a * x + (b * gram + c * (gram @ gram)) @ x, None
+            if gram is None:
+                gram = x.mT @ x if is_tall else x @ x.mT
+            factor = b * gram + c * (gram @ gram)
+            x, gram = a * x + (x @ factor if is_tall else factor @ x), None
         return xp.astype(matrices.back(xp, x, start.shape), start.dtype)
 
     def _guarded(self, xp: Namespace, size: Array) -> Array:

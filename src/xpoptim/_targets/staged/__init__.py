@@ -1,13 +1,15 @@
 """A rule that calls the array library: parameters of one shape go through those calls as a stack.
 
 What comes before the calls is one kernel, which writes the stacks. What comes after is another,
-which writes the parameters. Where there are no kernels, all of it is done on stacks.
+which writes the parameters. Elementwise work between two calls is a kernel too.
+Where there are no kernels, all of it is done on stacks.
 """
 
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,8 +25,8 @@ from xpoptim._targets.kernel import Batch, Shards
 from xpoptim._targets.staged.library import Library
 from xpoptim._typing import Array, Shape
 
-STACK_ELEMENTS = {True: 1 << 18, False: 1 << 25}
-"""The size of a stack, by whether it is on a CPU. There, only small matrices gain from one."""
+STACK_ELEMENTS = {True: 1 << 21, False: 1 << 25}
+"""The size of a stack, by whether it is on a CPU. There, a larger one leaves the cache."""
 
 _Column: TypeAlias = list[Array]
 """The same array, such as the gradient, of each leaf in a stack."""
@@ -50,7 +52,7 @@ def refusal(leaf: Leaf, job: Job) -> str | None:
 
 
 def summary(make: object) -> str:
-    return "library calls on stacks of equal shapes" + ", between two kernels" * (make is not None)
+    return "library calls on stacks of equal shapes" + ", between kernels" * (make is not None)
 
 
 def planned(
@@ -58,7 +60,7 @@ def planned(
 ) -> tuple[Cut, Callable[..., Batch] | None]:
     """Cut a leaf's graph, and find what compiles its pieces."""
     parts = cut(leaf.traced, reach)
-    make = batch_maker(leaf, job, like, [x.graph for x in (parts.head, parts.tail) if x])
+    make = batch_maker(leaf, job, like, [x.graph for x in parts.kernels])
     return (cut(leaf.traced, "nothing") if make is None else parts), make
 
 
@@ -78,7 +80,8 @@ class Staged(Runner):
         self._cut, self._make = planned(leaves[0], job, param, self.reach)
         self._library, self._size = Library(self._cut, shapes[0]), math.prod(shapes[0])
         room = STACK_ELEMENTS["cpu" in self._backend.targets([param])]
-        self._height = max(1, room // max(1, *map(math.prod, shapes)))
+        # A power of two, since a library gives each of its threads whole matrices.
+        self._height = 1 << max(0, (room // max(1, *map(math.prod, shapes))).bit_length() - 1)
         self._batches: dict[tuple[Piece, int], Batch] = {}
 
     # What differs for parameters that are sharded
@@ -120,9 +123,14 @@ class Staged(Runner):
         dense = {
             index: list(map(backend.row_major, old[parts.graph.nodes[index].value]))
             for index in parts.graph.arrays
-            if any(index in piece.holds for piece in (parts.head, parts.tail) if piece)
+            if any(index in piece.holds for piece in parts.kernels)
         }
-        results = self._middle(xp, self._head(old, dense, scalars, t), scalars, t, count)
+        kernel = partial(self._stored, old[0], dense, scalars, t)
+        given = {} if parts.head is None else kernel(parts.head, {})
+        for index in (index for index in parts.given if index not in given):
+            column = old[parts.graph.nodes[index].value]
+            given[index] = column[0][None] if count == 1 else backend.xp.stack(column)
+        results = self._middle(xp, given, scalars, t, count, kernel)
         new = {
             a: old[a] if job.inplace else list(map(backend.empty_like, old[a]))
             for a, _ in parts.graph.outputs
@@ -166,31 +174,27 @@ class Staged(Runner):
 
         return [dense.get(index) or unstacked(index) for index in tail.holds]
 
-    def _head(
+    def _stored(
         self,
-        old: list[_Column],
+        params: _Column,
         dense: dict[int, _Column],
         scalars: Sequence[Any],
         t: int,
+        piece: Piece,
+        stacks: dict[int, Array],
     ) -> dict[int, Array]:
-        """Return the stacks that the library reads."""
-        backend, head, given, param = self._backend, self._cut.head, {}, old[0][0]
-        for index in self._cut.given:
+        """Run a kernel on the leaves' arrays and on `stacks`. Return the stacks it writes."""
+        backend, param, new = self._backend, params[0], {}
+        for index in piece.writes:
             node = self._cut.graph.nodes[index]
-            if node.op == "array":
-                column = old[node.value]
-                given[index] = column[0][None] if len(column) == 1 else backend.xp.stack(column)
-            else:
-                shape = shape_of(node.axes, tuple(param.shape)) or (1,) * param.ndim
-                dtype = backend.dtype(node.dtype if node.axes else "float64")
-                given[index] = backend.xp.empty(
-                    (len(old[0]), *shape), dtype=dtype, **backend.at(param)
-                )
-        if head is not None:
-            columns = [dense.get(index) or _rows(given[index]) for index in head.holds]
-            targets = [columns[position] for position, _ in head.graph.outputs]
-            self._start(head, columns, targets, scalars, t)()
-        return given
+            shape = shape_of(node.axes, tuple(param.shape)) or (1,) * param.ndim
+            dtype = backend.dtype(node.dtype if node.axes else "float64")
+            new[index] = backend.xp.empty((len(params), *shape), dtype=dtype, **backend.at(param))
+        rows = dense | {i: _rows(backend.row_major(x)) for i, x in (stacks | new).items()}
+        self._start(
+            piece, [rows[i] for i in piece.holds], [rows[i] for i in piece.writes], scalars, t
+        )()
+        return new
 
     def _middle(
         self,
@@ -199,6 +203,7 @@ class Staged(Runner):
         scalars: Sequence[Any],
         t: int,
         count: int,
+        kernel: Callable[[Piece, dict[int, Array]], dict[int, Array]],
     ) -> dict[int, Array]:
         graph, wanted = self._cut.graph, self._library.scalars
         for index in given:
@@ -207,7 +212,7 @@ class Staged(Runner):
             given[index] = self._collected(given[index], like)
         known = graph.given(map(xp.number, scalars), t=xp.number(t), size=xp.number(self._size))
         numbers = dict(zip(wanted, graph.evaluate(xp, known, wanted), strict=True))
-        results = self._library.run(xp, numbers, given, self._share(count))
+        results = self._library.run(xp, numbers, given, self._share(count), kernel)
         # An input may be overwritten before what shares its memory is read.
         return {i: self._backend.copy(x) if i in self._cut.views else x for i, x in results.items()}
 

@@ -5,12 +5,12 @@ the parameter's rank after that. So has a uniform one, which is in the widest dt
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._dtypes import FLOATS
-from xpoptim._ir.cut import Cut
+from xpoptim._ir.cut import Cut, Piece
 from xpoptim._ir.graph import ELEMENTWISE, REDUCTIONS, Node
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.rewrite import without_arrays
@@ -24,31 +24,50 @@ class Library:
     def __init__(self, cut: Cut, shape: Shape) -> None:
         self._cut, self._shape, self._nodes = cut, shape, cut.graph.nodes
         self._is_scalar = without_arrays(cut.graph)
-        self._uses = Counter(arg for index in cut.middle for arg in self._nodes[index].args)
+        self._uses = Counter(arg for step in cut.middle for arg in self._reads(step))
         self._uses.update(cut.results)
         self.scalars = [index for index in self._uses if self._is_scalar[index]]
+
+    def _reads(self, step: int | Piece) -> Sequence[int]:
+        """List the values that a step reads. A kernel takes the leaves' own arrays as they are."""
+        if isinstance(step, int):
+            return self._nodes[step].args
+        return [i for i in step.holds if i not in step.writes and self._nodes[i].op != "array"]
 
     def shape(self, index: int) -> Shape:
         """Return the shape in which a node that has a set of axes is held."""
         return padded(shape_of(self._nodes[index].axes, self._shape), len(self._shape))
 
     def run(
-        self, xp: EagerNamespace, scalars: dict[int, Any], given: dict[int, Array], count: int
+        self,
+        xp: EagerNamespace,
+        scalars: dict[int, Any],
+        given: dict[int, Array],
+        count: int,
+        kernel: Callable[[Piece, dict[int, Array]], dict[int, Array]],
     ) -> dict[int, Array]:
-        """Return the results for `count` parameters. It empties `given`, to free memory early."""
+        """Return the results for `count` parameters. It empties `given`, to free memory early.
+
+        Args:
+            kernel: Runs a piece on the stacks that it reads, and returns those that it writes.
+        """
         backend, uses = xp.backend, self._uses.copy()
         wide = EagerNamespace(backend, xp.like, backend.name_of(backend.widest_float(xp.like)))
         values = {i: self._held(wide, i, xp.wrap(given.pop(i)), count) for i in list(given)}
         values |= scalars
-        for index in self._cut.middle:
-            node = self._nodes[index]
-            args = [values[arg] for arg in node.args]
-            if node.op == "call":
-                result = self._call(xp, node, args, count)
+        for step in self._cut.middle:
+            reads = self._reads(step)
+            if isinstance(step, Piece):
+                made = kernel(step, {arg: xp.array(values[arg]) for arg in reads})
+                values |= {index: xp.wrap(made.pop(index)) for index in step.writes}
             else:
-                result = self._plain(xp if node.axes and not node.value else wide, node, args)
-            values[index] = self._held(wide, index, result, count)
-            for arg in node.args:
+                node, args = self._nodes[step], [values[arg] for arg in reads]
+                if node.op == "call":
+                    result = self._call(xp, node, args, count)
+                else:
+                    result = self._plain(xp if node.axes and not node.value else wide, node, args)
+                values[step] = self._held(wide, step, result, count)
+            for arg in reads:
                 uses[arg] -= 1
                 if not uses[arg]:
                     del values[arg]
