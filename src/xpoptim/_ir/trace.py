@@ -213,7 +213,9 @@ class Tracer:
         cast.is_aliased = x.is_aliased
         return cast
 
-    def asarray(self, x: Any, *, dtype: DType = None, device: Any = None) -> Symbol:
+    def asarray(
+        self, x: Any, *, dtype: DType = None, device: Any = None, copy: Any = None
+    ) -> Symbol:
         return self.number(x) if dtype is None else self.astype(x, dtype)
 
     def positive(self, x: Any) -> Symbol:

@@ -186,14 +186,16 @@ class ADOPT(Descent):
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
         grad, first = squarable(xp, grad), t == 1
-        beta1, beta2 = xp.where(first, 1.0, self.beta1), xp.where(first, 0.0, self.beta2)
+        beta1 = xp.where(first, 1.0, self.beta1)
+        # 1 − β₂ is taken first: what depends on t may be computed in float32.
+        v = self.beta2 * exp_avg_sq + xp.where(first, 1.0, 1 - self.beta2) * (grad * grad)
         u = grad / xp.maximum(xp.sqrt(exp_avg_sq), xp.where(first, 1.0, self.eps))
         if self.clip_coef is not None:
             limit = self.clip_coef * xp.maximum(t - 1, 1.0) ** self.clip_exp
             u = xp.clip(u, -limit, limit)
         m = average(beta1, exp_avg, u)
         change = -self.lr * (average(beta1, m, u) if self.nesterov else m)
-        return change, {"exp_avg": m, "exp_avg_sq": average(beta2, exp_avg_sq, grad * grad)}
+        return change, {"exp_avg": m, "exp_avg_sq": v}
 
 
 class Adan(Descent):

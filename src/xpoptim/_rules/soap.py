@@ -91,6 +91,9 @@ class SOAP(Descent):
         grad = squarable(xp, grad, math.prod(param.shape) if axes else 1)
 
         turned, counts = _turned(xp, grad, bases), xp.where(t > 1, 1.0, 0.0)
+        if axes:  # turning leaves rounding in a dead unit, which Adam would make a whole step of
+            noise = _rounding(xp, grad) * xp.max(xp.abs(grad))
+            turned = xp.where(xp.abs(turned) > noise, turned, 0.0 * turned)
         m = self.beta1 * slots["exp_avg"] + counts * (1 - self.beta1) * turned
         v = self.beta2 * slots["exp_avg_sq"] + counts * (1 - self.beta2) * (turned * turned)
         rate, age = self.lr, xp.maximum(t - 1, 1.0)
