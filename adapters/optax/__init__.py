@@ -27,11 +27,12 @@ from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters.optax import _state, contrib
+from xpoptim.adapters.optax._evaluation import eval_params
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
 from xpoptim.like import optax as _dialect
 
-__all__ = ["contrib", "wrap"]
+__all__ = ["contrib", "eval_params", "wrap"]
 __all__ += _dialect.__all__  # `adopt` here is this module's own: the optimizer is `contrib.adopt`
 
 _INJECTED = {

@@ -11,7 +11,7 @@ import xpoptim as xo
 from xpoptim._messages import parameter, type_name
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.schedule_free import ScheduleFree
-from xpoptim._state import LARGEST, Record, pack
+from xpoptim._state import LARGEST, STAMP, Record, pack
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Slots, State, Tree
 
@@ -202,7 +202,8 @@ def read(opt_state: Any, params: Mapping[str, Array], rules: Mapping[str, xo.Rul
 def _scalars(part: Part) -> Slots:
     found = {slot: getattr(part.node, field) for field, slot in part.layout.scalars.items()}
     if part.kind == "ProdigyState":  # optax lets d grow freely, and counts every step
-        found |= {"d_max": found["d"], "k": part.count.astype(jnp.result_type(float))}
+        steps = part.count.astype(found["d"].dtype)
+        found |= {"d_max": found["d"], "k": steps, STAMP: steps}
     return found
 
 

@@ -164,5 +164,8 @@ def _newest(rows: list[list[Array]]) -> Sequence[Any]:
 
 def _row_of_largest(xp: Namespace, rows: list[list[Array]]) -> list[Array]:
     table = xp.reshape(xp.stack([x for row in rows for x in row]), (len(rows), -1))
-    row = xp.take(table, xp.reshape(xp.argmax(table[:, 0]), (1,)), axis=0)
-    return [row[0, column] for column in range(table.shape[1])]
+    stamps, backend = table[:, :1], require_array(table, "a shared slot")
+    order = xp.reshape(xp.arange(len(rows), dtype=table.dtype, **backend.at(table)), (-1, 1))
+    first = xp.min(xp.where(stamps == xp.max(stamps), order, order + len(rows)))
+    row = xp.sum(xp.where(order == first, table, xp.zeros_like(table)), axis=0)
+    return [row[column] for column in range(table.shape[1])]
