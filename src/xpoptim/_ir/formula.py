@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._cache import Cache
 from xpoptim._dtypes import FLOATS, working
-from xpoptim._ir.graph import Graph
+from xpoptim._ir.graph import REDUCTIONS, Graph
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
 from xpoptim._ir.trace import Dtypes, Tracer
@@ -224,6 +224,10 @@ def traced(
             written = pick(arrays, formula.outputs(len(slot_names), len(arrays)))
             return xp.graph(zip(written, results, strict=True))
         except ImpureRuleError as error:
+            # A rule that is more than elementwise may write to its arguments: it gets copies.
+            seen = xp.so_far()
+            if not seen.is_plain or seen.broadcasts or not seen.ops.isdisjoint(REDUCTIONS):
+                return f"{formula.name} modifies an argument"
             raise ImpureRuleError(f"{formula.name}.{error}") from None
         except UntraceableError as error:
             return f"{formula.name} {error}"
