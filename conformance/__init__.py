@@ -39,6 +39,7 @@ def check(opt: Optimizer, *, backends: Iterable[str] | None = None) -> None:
     if backends is not None and not (asked and all(isinstance(name, str) for name in asked)):
         raise ValueError(f"backends must be one name or more, found {backends!r}")
     subject = _subjects.describe(opt)
-    report = _runner.run(_runner.Selection([subject], asked, () if asked else _backends.KNOWN))
+    installed = () if asked else (*_backends.USUAL, "dask")
+    report = _runner.run(_runner.Selection([subject], asked, installed))
     if not report.passed:
         raise AssertionError(f"{subject.name} does not conform: {_text.plain(report)}")

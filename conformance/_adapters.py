@@ -11,6 +11,7 @@ import numpy as np
 
 from xpoptim import Clipped, Optimizer
 from xpoptim._rule import is_per_array
+from xpoptim._stepper import PartOfModelError
 from xpoptim._typing import Array
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._compare import compare
@@ -126,7 +127,7 @@ def _keras_backend() -> str | None:
 
 def choose_keras_backend(backends: Iterable[str]) -> None:
     """Unless the user has chosen, give Keras one of `backends`. Only the command line may."""
-    for name in ("jax", "torch"):
+    for name in ("jax", "torch", "tensorflow"):
         if name in backends and importlib.util.find_spec(name):
             os.environ.setdefault("KERAS_BACKEND", name)
 
@@ -146,7 +147,7 @@ class Host(NamedTuple):
 
     def applies(self, cell: Cell) -> bool:
         library = self.library
-        if self.name == "keras" and _keras_backend() in ("jax", "torch"):
+        if self.name == "keras" and _keras_backend() in ("jax", "tensorflow", "torch"):
             library = str(_keras_backend())
         here = cell.library.name.partition(":")[0]
         return (here, cell.path, cell.dtype) == (library, "eager", "float32")
@@ -169,7 +170,12 @@ class Host(NamedTuple):
         found = {}
         for number, grads in enumerate(problem.grads, 1):
             with blaming(number):
-                found[number] = cell.get(dict(zip(grads, step(cell.put(grads)), strict=True)))
+                try:
+                    found[number] = cell.get(dict(zip(grads, step(cell.put(grads)), strict=True)))
+                except PartOfModelError:
+                    raise not_run(
+                        "it updates one array at a time, and the rule sums over all"
+                    ) from None
         return compare(problem.start, found, expected, against="the core", dtype=cell.dtype)
 
     def _wrap(self) -> Any:

@@ -10,12 +10,12 @@ from functools import cache
 from typing import Any, TypeAlias
 from unittest import mock
 
-import array_api_compat
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._backends import NUMPY
+from xpoptim._backends import NUMPY, require_array
 from xpoptim._messages import suggest
+from xpoptim._tree import flatten
 from xpoptim._typing import Array, Tree
 from xpoptim.conformance._opaque import OpaqueArray
 
@@ -23,8 +23,10 @@ Values: TypeAlias = npt.NDArray[Any]
 
 DTYPES: tuple[str, ...] = ("float64", "float32", "bfloat16", "float16")
 PATHS = ("eager", "fused", "jit")
-KNOWN = ("numpy", "torch", "torch:cuda", "jax", "cupy", "array_api_strict", "dask")
-_ALIASES = {"jax.numpy": "jax", "dask.array": "dask", "torch:cpu": "torch"}
+USUAL = ("numpy", "torch", "torch:cuda", "jax", "cupy", "array_api_strict")
+"""Those that are run if they are installed. The others take long to import or to run."""
+KNOWN = (*USUAL, "dask", "tensorflow", "mlx", "paddle", "ndonnx")
+_ALIASES = {"jax.numpy": "jax", "dask.array": "dask", "torch:cpu": "torch", "mlx.core": "mlx"}
 _BFLOAT16 = NUMPY.dtype("bfloat16")
 
 
@@ -38,19 +40,24 @@ class Library:
     paths: tuple[str, ...] = ("eager",)
     dtypes: tuple[str, ...] = DTYPES[:2]
     device: Any = None
+    _maker = "asarray"
     has_views = True
     slow_when_eager = False
     hides_values = False
     """Whether `blindly` works."""
+    compiles = False
+    """Whether its "jit" path is `compiled`, and not something that the engine does."""
 
     def __init__(self, name: str, module: str | None = None) -> None:
         self.name = self.label = name
         self.module: Any = importlib.import_module(module or name)
         package = sys.modules[self.module.__name__.partition(".")[0]]
         self.version = str(getattr(package, "__version__", ""))
-        if not hasattr(self.module, "asarray"):
+        if not hasattr(self.module, self._maker):
             raise UnavailableError("it is not an Array API module: it has no asarray")
-        self.xp = array_api_compat.array_namespace(self.module.asarray([0.0]))
+        self.sample = getattr(self.module, self._maker)([0.0])
+        self.backend = require_array(self.sample, f"an array of {name}")
+        self.xp = self.backend.xp
 
     def put(self, values: Values) -> Array:
         """Copy a NumPy array to this library."""
@@ -74,6 +81,10 @@ class Library:
         """Finish whatever work a lazy library has put off."""
         return tree
 
+    def compiled(self, function: Callable[..., Tree], inputs: Tree) -> Callable[..., Tree]:
+        """Compile a function of trees that are like `inputs`."""
+        raise NotImplementedError
+
     def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:
         """Call `function` on arrays like `inputs`, whose values cannot be read."""
         raise NotImplementedError
@@ -83,7 +94,7 @@ class _Standard(Library):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         if hasattr(self.xp, "__array_namespace_info__"):
-            offered = self.xp.__array_namespace_info__().dtypes()
+            offered = self.xp.__array_namespace_info__().dtypes(device=None, kind=None)
             self.dtypes = tuple(dtype for dtype in self.dtypes if dtype in offered)
 
 
@@ -200,12 +211,87 @@ class _Dask(Library):
         return self._dask.persist(tree, optimize_graph=False)[0]
 
 
+class _Moved(Library):
+    """A library whose backend knows the way to NumPy and back."""
+
+    dtypes = DTYPES
+    has_views = False
+
+    def put(self, values: Values) -> Array:
+        return self.backend.from_host(np.array(values), self.sample)
+
+    def get(self, x: Array) -> Values:
+        return np.array(self.backend.fetch(x))
+
+
+class _TensorFlow(_Moved):
+    paths = ("eager", "jit")
+    hides_values = compiles = slow_when_eager = True
+    _maker = "constant"
+
+    def compiled(self, function: Callable[..., Tree], inputs: Tree) -> Callable[..., Tree]:
+        return self.module.function(function, jit_compile=True)  # type: ignore[no-any-return]
+
+    def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:
+        tf = self.module
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
+        tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+class _Mlx(_Moved):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "mlx.core")
+        self.version = self.module.__version__
+        self.dtypes = DTYPES if self.backend.has_float64(self.sample) else DTYPES[1:]
+
+
+class _Paddle(_Moved):
+    slow_when_eager = True
+
+
+class _Ndonnx(_Moved):
+    """It starts onnxruntime for each eager operation, so steps are exported and run as models."""
+
+    paths = ("jit",)
+    dtypes = ("float64", "float32", "float16")
+    hides_values = compiles = True
+
+    def _inputs(self, tree: Tree) -> dict[str, Array]:
+        leaves = enumerate(flatten(tree).leaves)
+        return {
+            f"in{i}": self.module.argument(shape=x.shape, dtype=getattr(self.xp, str(x.dtype)))
+            for i, x in leaves
+        }
+
+    def compiled(self, function: Callable[..., Tree], inputs: Tree) -> Callable[..., Tree]:
+        given = self._inputs(inputs)
+        made = flatten(function(*flatten(inputs).rebuild(list(given.values()))))
+        model = self.module.build(given, {f"out{i}": x for i, x in enumerate(made.leaves)})
+        runtime = importlib.import_module("onnxruntime")
+        options = runtime.SessionOptions()  # its rewrites round float64 constants to float32
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = runtime.InferenceSession(model.SerializeToString(), options)
+
+        def run(*trees: Tree) -> Tree:
+            values = dict(zip(given, map(self.get, flatten(trees).leaves), strict=True))
+            return made.rebuild(list(map(self.put, session.run(None, values))))
+
+        return run
+
+    def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:
+        function(*flatten(inputs).rebuild(list(self._inputs(inputs).values())))
+
+
 _KINDS: dict[str, type[Library]] = {
     "numpy": _NumPy,
     "jax": _Jax,
     "cupy": _CuPy,
     "array_api_strict": _Strict,
     "dask": _Dask,
+    "tensorflow": _TensorFlow,
+    "mlx": _Mlx,
+    "paddle": _Paddle,
+    "ndonnx": _Ndonnx,
 }
 
 

@@ -342,7 +342,7 @@ CHECKS = (
     Check("agreement", agreement),
     Check("training", training, takes_real_gradients, TrainingTrial),
     Check("finite", finite, takes_real_gradients, TrainingTrial),
-    Check("fusion", fusion, lambda cell: cell.path != "eager"),
+    Check("fusion", fusion, lambda cell: cell.path != "eager" and "eager" in cell.library.paths),
     Check("purity", purity, _pure_is_cheap),
     Check("dtypes", dtypes),
     Check("resume", resume),

@@ -16,7 +16,7 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
         Verdict: A failure if one of them should have taken it, and "not run" if none can.
     """
     opt, cell = trial.opt, trial.cell
-    if cell.path == "eager":
+    if cell.path == "eager" or cell.library.compiles:
         return {}
     params, grads = cell.put(trial.problem.start), cell.put(trial.problem.grads[0])
     if not is_made_of_rules(opt):

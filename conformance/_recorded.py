@@ -13,6 +13,7 @@ from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._cases import Case, load_cases
 from xpoptim.conformance._replay import replay
 from xpoptim.conformance._results import Finding
+from xpoptim.conformance._stepping import step
 from xpoptim.conformance._subjects import RULES, Subject
 from xpoptim.conformance._trials import (
     Problem,
@@ -61,7 +62,7 @@ class Recording(NamedTuple):
             cell.dtype,
             inplace=True,
             optimizer=trial.opt,
-            transform=lambda step: _watched(step, cell),
+            transform=lambda _: _watched(trial.opt, cell),
         )
         curve = tuple(enumerate(outcome.curve.tolist(), 1))
         limit, reason = outcome.tolerance
@@ -125,11 +126,11 @@ def _swapped(opt: Optimizer, stand_ins: Mapping[type, Optimizer]) -> Optimizer:
     return map_rules(opt, lambda member: {}, rebuild)
 
 
-def _watched(step: Callable[..., Any], cell: Cell) -> Callable[..., Any]:
+def _watched(opt: Optimizer, cell: Cell) -> Callable[..., Any]:
     numbers = count(1)
 
-    def watched(*arguments: Any) -> Any:
+    def watched(params: Any, grads: Any, state: Any) -> Any:
         with blaming(next(numbers)):
-            return cell.library.settle(step(*arguments))
+            return step(opt, cell, params, grads, state, inplace=True)
 
     return watched

@@ -13,12 +13,14 @@ import numpy as np
 
 from xpoptim import Groups, Optimizer
 from xpoptim._backends import NUMPY, backend_of
+from xpoptim._backends.facade import LackingError
 from xpoptim._rule import PerArray
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Shape, State, Tree
 from xpoptim.conformance._backends import REFERENCE, Cell, Values
 from xpoptim.conformance._compare import Trajectory, compare
 from xpoptim.conformance._results import Finding
+from xpoptim.conformance._stepping import step
 from xpoptim.conformance.recorders import _training
 
 STEPS = 10
@@ -50,6 +52,8 @@ def blaming(step: int | None, what: str = "") -> Iterator[None]:
         yield
     except Verdict:
         raise
+    except LackingError as error:
+        raise not_run(str(error)) from error
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         notes = " ".join(getattr(error, "__notes__", ()))
@@ -104,8 +108,9 @@ class Run:
     def step(self, grads: Mapping[str, Array], inplace: bool = True) -> None:
         self.steps += 1
         with blaming(self.steps):
-            stepped = self.opt.step(self.params, grads, self.state, inplace=inplace)
-            self.params, self.state = self.cell.library.settle(stepped)
+            self.params, self.state = step(
+                self.opt, self.cell, self.params, grads, self.state, inplace
+            )
             self.trajectory[self.steps] = self.cell.get(self.params)
 
     def through(self, grads: Sequence[Mapping[str, Any]], inplace: bool = True) -> Trajectory:

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 import xpoptim as xo
 from xpoptim import __version__, _checkpoint
 from xpoptim.conformance import _adapters, _diff, _html, _runner, _subjects, _text
-from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS
+from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS, USUAL
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     conformance = command("conformance", _conformance)
     for option, meaning in {
         "--backend": f"{', '.join(KNOWN)}, or any Array API module "
-        "(default: those that are installed, but not dask)",
+        "(default: those of the first six that are installed)",
         "--optimizer": 'Adam, keras.RMSprop, module:Class or "module:Class(lr=0.1)" '
         "(default: all that are built in)",
         "--path": ", ".join(PATHS),
@@ -125,7 +125,7 @@ def _selection(arguments: argparse.Namespace) -> _runner.Selection:
         subjects=_subjects.select_all(arguments.optimizer or _subjects.built_in()),
         backends=arguments.backend,
         # Dask schedules every operation, which would take longer than all the rest.
-        if_installed=[] if arguments.backend else [name for name in KNOWN if name != "dask"],
+        if_installed=[] if arguments.backend else USUAL,
         paths=chosen(arguments.path, PATHS, "path"),
         dtypes=chosen(arguments.dtype, DTYPES, "dtype"),
         checks=checks or list(_runner.DESCRIPTIONS),

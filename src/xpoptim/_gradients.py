@@ -9,6 +9,7 @@ import numpy as np
 
 from xpoptim import _sparse
 from xpoptim._backends import NUMPY, Backend, backend_of, require_array
+from xpoptim._backends.dynamo import unconverted
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._dtypes import FLOATS
 from xpoptim._engine.norms import Norms, norms_for
@@ -24,6 +25,7 @@ from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 
 
+@unconverted
 def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     """Scale all gradients by one factor, so that together their 2-norm is at most `max_norm`.
 
@@ -47,6 +49,7 @@ def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     return tree.rebuild([leaf if leaf is None else next(scaled) for leaf in tree.leaves]), norm
 
 
+@unconverted
 def all_finite(grads: Tree) -> Array:
     """Return a 0-d boolean array: whether no gradient holds a NaN or an infinity.
 

@@ -38,7 +38,7 @@ def cond(xp: Namespace, predicate: Array, if_true: Callable[[], T], if_false: Ca
 
     try:
         taken = bool(predicate)
-    except (UntraceableError, TypeError):  # it is being traced
+    except (UntraceableError, RuntimeError, TypeError, ValueError):  # it has no value yet
         pass
     else:
         return branch(taken)

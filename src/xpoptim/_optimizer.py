@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from xpoptim._backends import backend_of
+from xpoptim._backends.dynamo import unconverted
 from xpoptim._fields import Field, read_fields
-from xpoptim._fingerprint import Same
+from xpoptim._fingerprint import Same, is_ours
 from xpoptim._messages import suggest
 from xpoptim._typing import DType, State, Tree
 
@@ -38,6 +39,8 @@ class Optimizer:
         cls.__doc__ = doc
         cls._fields = read_fields(cls)
         cls.__signature__ = _signature(cls._fields, cls._positional)
+        for method in (cls.init, cls.step, cls.eval_params, cls.replace) if is_ours(cls) else ():
+            unconverted(method)
 
     def __init__(self, *args: Any, **arguments: Any) -> None:
         name, fields = type(self).__name__, self._fields

@@ -129,5 +129,5 @@ def listed_rows(backend: Backend, grad: RowSparse, param: Array) -> Array:
     xp, rest = backend.xp, (1,) * (len(param.shape) - 1)
     options = {"dtype": backend.dtype("float32"), **backend.at(param)}
     hits = xp.zeros((param.shape[0], *rest), **options)
-    ones = xp.ones((grad.indices.shape[0], *rest), **options)
+    ones = xp.reshape(xp.ones_like(grad.indices, **options), (-1, *rest))
     return backend.add_rows(hits, grad.indices, ones) > 0

@@ -311,15 +311,19 @@ def completed(
             # Traced, the rule used only functions that return a new array or else their argument.
             made: Slots = {}
             for slot, x in _new_slots(formula, param).items():
+                if slot in old.slots:
+                    made[slot] = old.slots[slot]
+                    continue
                 owner = require_array(x, f"slot {slot!r} of {parameter(name)}")
                 others = [param, *made.values()]
                 x = owner.copy(x) if isinstance(slots, str) else owner.result(x, others)
                 dtype = storage.dtype(param, owner.spec(x), slot in formula.wide)
-                made[slot] = owner.astype(x, owner.dtype(dtype))
+                made[slot] = owner.as_state(owner.astype(x, owner.dtype(dtype)), param)
             slots = made
         residual = old.residual if FLOATS[spec[0]] == 2 else None
         if residual is None and storage.compensate and FLOATS[spec[0]] == 2:
-            residual = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
+            zeros = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
+            residual = backend.as_state(zeros, param)
     return Record(old.updates, {key: old.slots.get(key, x) for key, x in slots.items()}, residual)
 
 

@@ -28,6 +28,10 @@ StateKey: TypeAlias = tuple[str, ...]
 """The path to an array of a state, as in ("slots", "fc.weight", "exp_avg")."""
 
 
+class PartOfModelError(ValueError):
+    """A host steps parameters one by one, and their rule ties them together."""
+
+
 class Clip(NamedTuple):
     """A norm that some parameters' gradients share.
 
@@ -269,7 +273,7 @@ class RuleStepper(Stepper):
             if selection is None and plan.is_coupled:
                 coupling = coupling or _engine.Coupling(plan, job, self._choices)
                 if coupling.settle(lacking) and self.is_part:
-                    raise ValueError(
+                    raise PartOfModelError(
                         "a rule with model_sum or shared slots, such as Prodigy, needs the "
                         "whole model at once, but this host steps one array at a time"
                     )

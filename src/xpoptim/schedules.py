@@ -21,6 +21,7 @@ from typing import Any, dataclass_transform
 import numpy as np
 
 from xpoptim._backends import NUMPY, backend_of
+from xpoptim._backends.dynamo import unconverted
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._typing import Array, Namespace
 
@@ -102,6 +103,7 @@ class _Schedule:
         """Return the value, given the step as a floating 0-d value of `xp`."""
         raise NotImplementedError
 
+    @unconverted
     def __call__(self, step: Array) -> Array:
         if not isinstance(step, numbers.Real) and getattr(step, "shape", None) != ():
             raise TypeError(f"{type(self).__name__}: step must be one number, found {step!r}")

@@ -13,6 +13,8 @@ HALVES = ["float16", "bfloat16"]
 
 
 def scheduled(rule):
+    if rule is xo.Prodigy:  # from its default, it would not move a 16-bit weight in so few steps
+        return rule(LR, d0=0.1)
     return rule(LR, momentum=0.9) if rule in (xo.SGD, xo.RMSprop) else rule(LR)
 
 

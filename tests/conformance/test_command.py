@@ -42,7 +42,11 @@ class Rude(xo.Rule):
 
 class Turned(Good):
     def update(self, xp, param, grad, t):
-        return -self.lr * (grad.T.T if param.ndim == 2 else grad), {}
+        return -self.lr * (xp.roll(grad, 0) if param.ndim == 2 else grad), {}
+
+class Rolled(Good):
+    def update(self, xp, param, grad, t):
+        return -self.lr * xp.roll(grad, 0), {}
 
 class Needy(Good):
     width: int
@@ -66,15 +70,18 @@ def load(path="report.json"):
 
 
 def test_the_matrix_shows_the_worst_error_of_each_cell(capsys):
-    assert main([*QUICK, "--optimizer", "adam", "MUON", "-j1", "--json", "out/report.json"]) == 0
+    assert (
+        main([*QUICK, "--optimizer", "ADAM", "mine:Rolled", "-j1", "--json", "out/report.json"])
+        == 0
+    )
     text, progress = capsys.readouterr()
     worst = max(r["error"] or 0 for r in load("out/report.json")["results"] if r["path"] == "fused")
     eager, fused = re.search(r"(?m)^Adam +(\S+) +(\S+)$", text).groups()
     assert (float(eager), float(fused)) == (0, float(f"{worst:.0e}"))
-    assert re.search(r"(?m)^Muon +0 +not run$", text)  # it has no kernel, so that is no pass
-    assert re.search(r"not run: torch, .*jax, .*\(not asked for\)", text)
+    assert re.search(r"(?m)^Rolled +0 +not run$", text)  # it has no kernel, so that is no pass
+    assert re.search(r"not run: torch, .*jax, .*\(not asked for\)", " ".join(text.split()))
     assert "3 passed, 0 failed, 1 not run" in text
-    assert "Muon" in progress
+    assert "Rolled" in progress
 
 
 def test_a_failure_gives_its_step_its_parameter_and_a_command_that_repeats_it(capsys):
@@ -242,7 +249,7 @@ def test_inspect_describes_a_checkpoint(capsys):
         ("diff kers.RMSprop torch.RMSprop", "Did you mean 'keras'?"),
         ("diff torch.banana.Adam torch.Adam", "no dialect has 'torch.banana.Adam'"),
         ("diff keras.optimizers.legacy.Adam keras.Adam", "no dialect has"),
-        ("conformance --optimizer optax.contrib.adam", "no dialect has"),
+        ("conformance --optimizer optax.tree.adam", "no dialect has"),
         ("diff keras.RMSprob torch.RMSprop", "Did you mean 'RMSprop'?"),
         ("diff 'torch.SGD(rho=1)' keras.SGD", "rho"),
         ("diff 'torch.SGD(lr=\"fast\")' keras.SGD", "torch.SGD"),

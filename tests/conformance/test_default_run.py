@@ -38,7 +38,6 @@ def test_the_default_run_passes_and_covers_everything(tmp_path):
             source.partition(" ")[0] for source in found("source", backend=backend)
         } >= FRAMEWORKS
     # A rule that stopped tracing would only be "not run" there, or "part", which fails nothing.
-    assert {(r["optimizer"], r["path"]) for r in passed if r["eager"]} == {("Adafactor", "fused")}
+    assert [(r["optimizer"], r["path"]) for r in passed if r["eager"]] == []
     for backend, path in COLUMNS:
-        absent = found("optimizer") - found("optimizer", backend=backend, path=path)
-        assert absent == ({"Muon"} if path == "fused" else set())
+        assert found("optimizer", backend=backend, path=path) == found("optimizer")

@@ -21,6 +21,10 @@ every_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name
 def test_any_conforming_library(rule, backend):
     opt, (start, grads) = rule(SCHEDULE, weight_decay=0.1), problem({"w": (3, 2)}, steps=2)
     dtype, rounding = ("float32", 2e-3) if "no_x64" in backend else ("float64", 1e-11)
+    if (backend, rule) == ("dask", xo.SOAP):
+        with pytest.raises(AttributeError, match=r"dask\S* has no eigh"):
+            train(opt, backend, start, grads, dtype)
+        return
     found, state = train(opt, backend, start, grads, dtype, inplace=True)
     assert displacement_error(start, found, train(opt, "numpy", start, grads, dtype)[0]) < rounding
     like = on(backend, start["w"], dtype)

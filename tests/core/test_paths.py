@@ -12,7 +12,7 @@ import xpoptim as xo
 from xpoptim._targets.cpu import machine
 
 SHAPES = {"w": (5, 7), "v": (1, 3)}
-BY_AXIS = (xo.Adafactor, xo.Muon)
+CALL_THE_LIBRARY = (xo.Muon, xo.NorMuon, xo.SOAP)  # Shampoo's first step is its graft's
 
 
 @pytest.mark.parametrize("rule", [*RULES, SignMomentum], ids=lambda rule: rule.__name__)
@@ -20,8 +20,9 @@ BY_AXIS = (xo.Adafactor, xo.Muon)
 @pytest.mark.parametrize(("dtype", "rounding"), [("float32", 2e-5), ("float64", 1e-13)])
 def test_fused_equals_eager_and_pure_equals_in_place(rule, backend, dtype, rounding, monkeypatch):
     opt, (start, grads) = rule(1.0 if rule is xo.LARS else 0.1), problem(SHAPES, steps=12)
-    fused = "fused" in xo.explain(opt, on(backend, start, dtype))
-    assert fused is (rule not in BY_AXIS)
+    paths = xo.explain(opt, on(backend, start, dtype))
+    assert ("staged" if rule in CALL_THE_LIBRARY else "fused") in paths
+    assert "eager" not in paths
     runs = {}
     for mode in "10":
         monkeypatch.setenv("XPOPTIM_FUSE", mode)
@@ -78,9 +79,9 @@ def test_new_scalars_compile_nothing():
         assert (len(traces), machine.compile_graph.cache_info().misses) == (seen, compiled)
 
 
-class ByRows(xo.Rule):
+class Rolled(xo.Rule):
     def update(self, xp, param, grad, t):
-        return -xp.sum(grad, axis=0) * xp.ones_like(param), {}
+        return -2 * xp.roll(grad, 1), {}
 
 
 class ReadsValues(xo.Rule):
@@ -89,10 +90,10 @@ class ReadsValues(xo.Rule):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
-@pytest.mark.parametrize(("opt", "reason"), [(ByRows(), "axis"), (ReadsValues(), "value")])
+@pytest.mark.parametrize(("opt", "reason"), [(Rolled(), "roll"), (ReadsValues(), "value")])
 def test_a_rule_that_cannot_be_traced_still_runs(opt, reason, backend, inplace):
     w, grad = (on(backend, np.ones((2, 2)), "float32") for _ in range(2))
-    if (backend, reason) != ("jax", "axis"):
+    if (backend, reason) != ("jax", "roll"):
         assert "eager" in xo.explain(opt, w)
         assert reason in xo.explain(opt, w)
     assert host(opt.step(w, grad, opt.init(w), inplace=inplace)[0]) == pytest.approx(-1)

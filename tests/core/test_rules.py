@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 SCHEDULE = xo.schedules.cosine(0.05, 120, end=0.001)
 DECAY = 0.02
-SHARED_WITH_TORCH = sorted({*xo.__all__} & {*torch.optim.__all__} - {"Muon", "Optimizer"})
+SHARED_WITH_TORCH = sorted({*xo.__all__} & {*torch.optim.__all__} - {"LBFGS", "Muon", "Optimizer"})
 BETAS = {"betas": (0.8, 0.99)}
 
 

@@ -133,7 +133,7 @@ def test_muon_follows_torch_to_the_rounding_of_its_bfloat16_iteration(case):
 
 
 def test_has_every_rule_that_torch_has():
-    assert set(LIKE.__all__) == set(torch.optim.__all__) & set(xo.__all__) - {"Optimizer"}
+    assert set(LIKE.__all__) == set(torch.optim.__all__) & set(xo.__all__) - {"LBFGS", "Optimizer"}
     assert set(LIKE.__all__) == set(OPTIONS)
 
 

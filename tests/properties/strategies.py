@@ -99,8 +99,8 @@ def _with_switches(rule):
     return st.fixed_dictionaries({"lr": SCHEDULES}, optional=optional).map(lambda f: rule(**f))
 
 
-# Muon takes only matrices, and has no kernel.
-_PLAIN = st.sampled_from([rule for rule in RULES if rule is not xo.Muon]).flatmap(_with_switches)
+_ANY_SHAPE = [rule for rule in RULES if rule not in (xo.Muon, xo.NorMuon)]
+_PLAIN = st.sampled_from(_ANY_SHAPE).flatmap(_with_switches)
 _RULES = _PLAIN | st.builds(xo.LARS, inner=_PLAIN, trust_coefficient=RATES)
 OPTIMIZERS = st.recursive(
     _RULES,

@@ -24,6 +24,12 @@ _REGISTRY = {
     "torch": ["torch.Tensor"],
     "jax": ["jax.Array", "jax.core.Tracer"],
     "cupy": ["cupy.ndarray"],
+    "tensorflow": ["tensorflow.Tensor", "tensorflow.Variable", "tensorflow.IndexedSlices"],
+    "mlx": ["mlx.core.array"],
+    "paddle": ["paddle.Tensor"],
+    "ndonnx": ["ndonnx.Array"],
+    "mindspore": ["mindspore.Tensor"],
+    "relax": ["xpoptim._backends.relax.Value"],
     "autograd": ["autograd.numpy.numpy_boxes.ArrayBox"],
 }
 """Each module of this package that has a `BACKEND`, and the types of its arrays."""

@@ -83,6 +83,9 @@ class Backend:
     queues = False
     """Whether reading an array waits for a queue of work, even on the host."""
 
+    widens_scalars = False
+    """Whether scalars that the host cannot read are computed in float64 by the library itself."""
+
     def __init__(self, name: str, xp: Namespace) -> None:
         self.name = name
         self.xp = xp
@@ -114,7 +117,7 @@ class Backend:
     def widest_float(self, x: Array) -> DType:
         """Return float64 if the device of `x` has it, else float32."""
         info = getattr(self.xp, "__array_namespace_info__", None)
-        has = info is None or "float64" in info().dtypes(device=self.device(x))
+        has = info is None or "float64" in info().dtypes(device=self.device(x), kind=None)
         return self.dtype("float64" if has else "float32")
 
     def has_float64(self, x: Array) -> bool:
@@ -180,7 +183,10 @@ class Backend:
 
     def host_view(self, x: Array) -> Host | None:
         """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
-        if not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] != _DLPACK_CPU:
+        try:
+            if x.__dlpack_device__()[0] != _DLPACK_CPU:
+                return None
+        except (AttributeError, BufferError, ValueError):  # the standard lets a lazy library raise
             return None
         if self.device(x) != self.device(self.xp.zeros(())):
             return None
@@ -196,6 +202,10 @@ class Backend:
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
         """Make the array that counts steps for parameters such as `like`."""
         return self.from_host(values, like)
+
+    def as_state(self, x: Array, like: Array) -> Array:
+        """Return a new array as the kind that goes with the parameter `like`."""
+        return x
 
     def beside(self, x: Array, like: Array) -> Array:
         """Return the 0-d array `x` where it can be combined with `like`."""
@@ -312,8 +322,13 @@ class Backend:
     def cond(
         self, predicate: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]
     ) -> Any:
-        """Run one branch, given a 0-d array that is being traced."""
-        raise TypeError(f"cond cannot read its predicate, and {self.name} has no conditional")
+        """Return what one branch does, given a 0-d array that is being traced."""
+        holds, where = self.astype(predicate, self.dtype("bool")), self.function("where")
+
+        def chosen(yes: Any, no: Any) -> Any:
+            return tuple(map(chosen, yes, no)) if isinstance(yes, tuple) else where(holds, yes, no)
+
+        return chosen(if_true(), if_false())
 
     def pin(self, x: Array) -> Array:
         """Keep a compiler from skipping the rounding that produced `x`."""
@@ -362,7 +377,7 @@ class Backend:
     def fetch(self, x: Array) -> Host:
         """Return the values of `x`, without a copy if they are on the host."""
         if not hasattr(x, "__dlpack__"):
-            return np.asarray(x)
+            return np.asarray(x.todense() if hasattr(x, "todense") else x)
         return np.from_dlpack(array_api_compat.to_device(x, self.device(self.xp.zeros(()))))
 
     def holds(self, dtype: str, like: Array) -> bool:

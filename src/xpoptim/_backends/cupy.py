@@ -11,15 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends.base import Host, Layout
+from xpoptim._backends.facade import clip_by
 from xpoptim._backends.numpy import WithNumPyDtypes
 from xpoptim._typing import Array
 
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "device.id")
-
-
-def _clip(x: Array, min: Array = None, max: Array = None) -> Array:
-    x = x if min is None else cupy.maximum(x, min)
-    return x if max is None else cupy.minimum(x, max)
 
 
 def _where(condition: Array, x: Array, y: Array) -> Array:
@@ -30,8 +26,11 @@ class CuPy(WithNumPyDtypes):
     def __init__(self) -> None:
         super().__init__("CuPy", array_api_compat.cupy)
         # array-api-compat's `clip` and `sign` write through a mask, which waits for the device.
-        self.overrides = {"clip": _clip, "sign": lambda x: _where(cupy.isnan(x), x, cupy.sign(x))}
-        self.overrides["where"] = _where
+        self.overrides = {
+            "clip": clip_by(cupy.maximum, cupy.minimum),
+            "sign": lambda x: _where(cupy.isnan(x), x, cupy.sign(x)),
+            "where": _where,
+        }
 
     def describe(self, x: Array) -> Hashable:
         return _FACTS(x)

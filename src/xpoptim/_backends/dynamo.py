@@ -1,4 +1,4 @@
-"""Keeping a step out of torch.compile, which can follow neither the planner nor a raw kernel."""
+"""Keeping a step from torch.compile and AutoGraph, which cannot follow the planner or a kernel."""
 
 import sys
 from collections.abc import Callable
@@ -25,3 +25,9 @@ def untraced(function: Callable[..., T], *args: Any) -> T:
         _disabled.append(torch.compiler.disable(_call))
     result: T = _disabled[0](function, *args)
     return result
+
+
+def unconverted(function: T) -> T:
+    """Mark a function as `tf.autograph.experimental.do_not_convert` does, without TensorFlow."""
+    vars(function)["autograph_info__"] = None
+    return function

@@ -5,6 +5,7 @@ arithmetic among them is done in float64 on the host, so `1 - beta` loses nothin
 the dtype and device of whatever array they meet.
 """
 
+import math
 import numbers
 from collections.abc import Callable
 from functools import partial
@@ -14,15 +15,17 @@ import array_api_compat.numpy
 import numpy as np
 
 from xpoptim._backends import Backend, backend_of
+from xpoptim._backends.facade import LackingError
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
 from xpoptim._ir.norm import is_safe, two_norm
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand
 from xpoptim._ir.symbol import UntraceableError
-from xpoptim._typing import Array, DType
+from xpoptim._typing import Array, DType, Shape
 
 _POINTWISE = ELEMENTWISE | SPELLED_AS_OPERATOR.keys() - {"matmul"}
 _POINTWISE |= {"clip", "square", "reciprocal", "isnan", "isinf", "isfinite"}
+_MISSING = object()
 _CREATORS = {"zeros", "ones", "empty", "eye", "linspace"}
 
 
@@ -48,6 +51,21 @@ class Immediate:
 
     def operand(self, value: Any, dtype: DType) -> Any:
         return value.item()
+
+
+class Widened:
+    """Computes with the library's own float64 scalars, where the host cannot read them."""
+
+    def __init__(self, backend: Backend, like: Array) -> None:
+        self.xp = EagerNamespace(backend, like, "float64")
+
+    def number(self, value: Any) -> Any:
+        return self.xp.number(value)
+
+    def operand(self, value: Any, dtype: DType) -> Any:
+        x = self.xp.operand(value)
+        is_final = isinstance(value, Number) or self.xp.dtype_name(value) == "bool"
+        return x if is_final else self.xp.backend.astype(x, dtype)
 
 
 class _StandIn(Operand):
@@ -102,10 +120,30 @@ class Number(_StandIn):
 
 
 class Boxed(_StandIn):
-    """An array whose own operators might refuse a `Number` rather than defer to it."""
+    """An array with the standard's attributes, and operators that take a `Number`."""
 
     __slots__ = ()
     __array_ufunc__ = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.value.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return self.xp.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Any:
+        return self.xp.permute_dims(self, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self.value, name)
@@ -129,7 +167,8 @@ class EagerNamespace:
         self.backend = backend
         self.like = like
         self.working = backend.dtype(working)
-        self._host = host or Immediate()
+        self._widens = backend.widens_scalars and working != "float64"
+        self._host = host or (Widened(backend, like) if self._widens else Immediate())
 
     def __getattr__(self, name: str) -> Any:
         return self.lookup(self.backend.xp, name)
@@ -139,7 +178,9 @@ class EagerNamespace:
             return _Extension(self, name)
         if name == "bfloat16":
             return self.dtype(name)
-        found = self.backend.overrides.get(name) or getattr(module, name)
+        found = self.backend.overrides.get(name) or getattr(module, name, _MISSING)
+        if found is _MISSING:
+            raise LackingError(self.backend.name, name)
         is_function = callable(found) and not isinstance(found, type)
         return partial(self.call, name, found) if is_function else found
 
@@ -147,7 +188,7 @@ class EagerNamespace:
 
     def number(self, value: Any) -> Any:
         """Return a scalar, given as a number or as a 0-d array of this library, for a rule."""
-        if isinstance(value, numbers.Real | np.bool_):
+        if self._widens or isinstance(value, numbers.Real | np.bool_):
             return Number(self, self._host.number(value))
         return self.wrap(self.backend.astype(self.backend.beside(value, self.like), self.working))
 
@@ -173,7 +214,7 @@ class EagerNamespace:
         if type(x) not in (bool, int, float):
             return x
         dtype = self.dtype("bool") if type(x) is bool else dtype or self.working
-        return self.backend.xp.full((), x, dtype=dtype, **self.backend.at(self.like))
+        return self.backend.function("full")((), x, dtype=dtype, **self.backend.at(self.like))
 
     def _argument(self, x: Any) -> Any:
         if type(x) in (tuple, list):
@@ -201,6 +242,8 @@ class EagerNamespace:
     def operate(self, name: str, *operands: Any) -> Any:
         if (number := self._on_host(name, operands, {})) is not None:
             return number
+        if not self.backend.defers and name in self.backend.overrides:
+            return self.call(name, self.backend.overrides[name], *operands)
         return self.wrap(SPELLED_AS_OPERATOR[name](*map(self.operand, operands)))
 
     def call(self, name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -291,7 +334,7 @@ class EagerNamespace:
         self, x: Any, *, ord: float = 2, axis: Any = None, keepdims: bool = False
     ) -> Any:
         if ord != 2 or (dtype := self.dtype_name(x)) not in ("float32", "float64"):
-            native = self.lookup(self.backend.xp.linalg, "vector_norm")
+            native = self.lookup(getattr(self.backend.xp, "linalg", None), "vector_norm")
             return native(x, ord=ord, axis=axis, keepdims=keepdims)
 
         def squares(scale: Any) -> Any:  # torch's own norm is 3% off at 50M float32 elements
@@ -309,4 +352,4 @@ class _Extension:
         self._xp, self._name, self.vector_norm = xp, name, xp.vector_norm
 
     def __getattr__(self, name: str) -> Any:
-        return self._xp.lookup(getattr(self._xp.backend.xp, self._name), name)
+        return self._xp.lookup(getattr(self._xp.backend.xp, self._name, None), name)

@@ -41,7 +41,7 @@ class Eager(Runner):
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
         self._leaves = leaves
         self._overwritten = [
-            (leaf.backend, leaf.written)
+            (leaf.backend, [i for i in leaf.written if leaf.backend.is_mutable(job.arrays[i])])
             for leaf in leaves
             if job.inplace and leaf.backend.is_mutable(job.arrays[leaf.index])
         ]

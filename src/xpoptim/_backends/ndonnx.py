@@ -1,0 +1,39 @@
+"""ndonnx, whose arrays either have values or stand for the inputs of an ONNX model."""
+
+from collections.abc import Hashable
+
+import ndonnx
+
+from xpoptim._backends.base import Backend, Host
+from xpoptim._typing import Array
+
+
+class Ndonnx(Backend):
+    def __init__(self) -> None:
+        super().__init__("ndonnx", ndonnx)
+        # onnxruntime has a sine in float64, but no cosine.
+        self.overrides["cos"] = lambda x: ndonnx.sin(ndonnx.pi / 2 - x)
+
+    def describe(self, x: Array) -> Hashable:
+        return super().describe(x), self.host_view(x) is None
+
+    def host_view(self, x: Array) -> Host | None:
+        try:
+            return x.unwrap_numpy()  # type: ignore[no-any-return]
+        except ValueError:
+            return None
+
+    def from_host(self, values: Host, like: Array) -> Array:
+        return ndonnx.asarray(values.copy())
+
+    def is_mutable(self, x: Array) -> bool:
+        return False
+
+    def fetch_refusal(self, x: Array) -> str | None:
+        return "a model's input, which has no values" if self.host_view(x) is None else None
+
+    def fetch(self, x: Array) -> Host:
+        return x.unwrap_numpy()  # type: ignore[no-any-return]
+
+
+BACKEND = Ndonnx()

@@ -1,0 +1,28 @@
+"""In a TensorFlow graph, the eager path's operations marked for XLA, which fuses them."""
+
+import tensorflow as tf
+
+from xpoptim._backends.tensorflow import under_xla
+from xpoptim._dtypes import FLOATS
+from xpoptim._targets.eager import Eager
+from xpoptim._targets.job import Commit, Job, Leaf, Route, kernel_refusal
+
+_SMALLEST = 1 << 16  # elements, below which calling a compiled piece costs more than it saves
+
+
+def route(leaf: Leaf, job: Job) -> Route | str:
+    if tf.executing_eagerly():
+        return "TensorFlow fuses only inside tf.function"
+    if leaf.size < _SMALLEST:
+        return "it is too small to gain from XLA"
+    if any(FLOATS.get(leaf.backend.dtype_name(x)) == 2 for x in leaf.take(job)):
+        return "XLA might skip a rounding to 16 bits"
+    return kernel_refusal(leaf, job, True) or Route(Marked, "jit", "fused by XLA", None, True)
+
+
+class Marked(Eager):
+    def prepare(self, job: Job) -> Commit:
+        if under_xla():
+            return super().prepare(job)
+        with tf.xla.experimental.jit_scope():
+            return super().prepare(job)
