@@ -1,5 +1,7 @@
 """TVM's optimizers: a pure function, and a tuple of state that the caller carries.
 
+Given Relax variables, the function is a Relax function. Given arrays, it is a Python one.
+
 >>> import numpy as np
 >>> from xpoptim.adapters.tvm import MomentumSGD
 >>> params = (np.ones(1),)
@@ -10,12 +12,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 import xpoptim as xo
-from xpoptim._backends import backend_of, require_array, spec_of
+from xpoptim._backends import backend_of, is_a, require_array, spec_of
 from xpoptim._dtypes import FLOATS
 from xpoptim._host import Stepper, Storage, bind, require_optimizer
 from xpoptim._messages import type_name
@@ -23,11 +26,13 @@ from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
+from xpoptim.adapters._shared.settings import shared_scalars
 from xpoptim.like import tvm as like
 
 __all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
 
 _Tuple: TypeAlias = tuple[Array, ...]
+_RELAX = "xpoptim.adapters._shared.relax"
 
 
 @dataclass(frozen=True)
@@ -149,7 +154,12 @@ class Optimizer:
 
     Attributes:
         state: The initial state, whose first item is `num_steps`. None before `init`.
+        param_list: The Relax variables that `init` was given, or None.
+        dtype: That of the first of them, or None.
     """
+
+    param_list: list[Any] | None = None
+    dtype: Any = None
 
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
@@ -164,9 +174,37 @@ class Optimizer:
         refuse_idle(self, name, vars(self).get("_opt"), (), cure)
         super().__setattr__(name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        """Read a hyperparameter."""
+        values = {} if name.startswith("_") else shared_scalars(self._opt) | self._switches()
+        if name not in values:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return values[name]
+
+    def _switches(self) -> dict[str, Any]:
+        """Return the fields that `shared_scalars` leaves out, of a single rule."""
+        held = self._opt._values() if isinstance(self._opt, xo.Rule) else {}
+        return {key: x for key, x in held.items() if x is None or isinstance(x, bool)}
+
+    @property
+    def name(self) -> str:
+        """The name of the Relax function."""
+        return type(self if isinstance(self, _Named) else self._opt).__name__
+
     def init(self, params: Array | Sequence[Array]) -> Self:
-        """Set `state` for one array or a list of them, and return this optimizer."""
-        arrays = _arrays(params, "params")
+        """Set `state` for an array or a Relax variable, or a list of them. Return `self`."""
+        listed = _sized(params, "params", None)
+        if not any(is_a(x, "tvm.relax.Var") for x in listed):
+            self._init(_arrays(listed, "params"))
+            self.param_list = self.dtype = None
+            return self
+        relax = import_module(_RELAX)
+        ones, zeros = (self._init(relax.filled(listed, value)) for value in (1, 0))
+        self._from_weights = [i for i, x in enumerate(zeros) if not np.array_equal(x, ones[i])]
+        self.state, self.param_list, self.dtype = relax.tensors(zeros), listed, listed[0].ty.dtype
+        return self
+
+    def _init(self, arrays: list[Array]) -> _Tuple:
         if not arrays:
             raise ValueError("params is empty")
         if len(set(map(id, arrays))) < len(arrays):
@@ -181,7 +219,7 @@ class Optimizer:
         shapes = tuple(shape for _, shape in specs)
         skips = isinstance(layout, _Leaves)
         self._function = _Function(self._opt, layout, shapes, len(self.state), skips)
-        return self
+        return self.state
 
     def _options(self, param: Array) -> dict[str, Any]:
         backend, storage = require_array(param, "a parameter"), self._precision
@@ -196,6 +234,12 @@ class Optimizer:
         """Return the weights to evaluate and ship, as `xo.Optimizer.eval_params` does."""
         if (function := self._function) is None:
             raise RuntimeError("call init(params) before eval_params()")
+        if self.param_list is not None:  # so these are TVM's tensors
+            arrays = ([x.numpy() for x in items] for items in (params, optim_states))
+            return import_module(_RELAX).tensors(self._evaluated(function, *arrays))
+        return self._evaluated(function, params, optim_states)
+
+    def _evaluated(self, function: _Function, params: Any, optim_states: Any) -> Any:
         weights = _arrays(params, "params", len(function.shapes))
         old = tuple(_arrays(optim_states, "optim_states", function.state_size))
         state = function.stepper(weights).export(function.layout.for_stepper(old))
@@ -205,7 +249,19 @@ class Optimizer:
         """Return the pure function `(params, gradients, state) -> (params, state)`."""
         if self._function is None:
             raise RuntimeError("call init(params) before get_function()")
-        return self._function
+        if self.param_list is None:
+            return self._function
+        return import_module(_RELAX).function(self.name, self._traced, self.param_list, self.state)  # type: ignore[no-any-return]
+
+    def _traced(self, params: list[Array], grads: list[Array], state: list[Array]) -> Any:
+        """Take a step. The first fills the slots that start from weights that `init` never saw."""
+        assert self._function is not None
+        if self._from_weights:
+            fresh = self._lay_out(params, self._opt.init(params, **self._options(params[0])))[1]
+            where = require_array(state[0], "num_steps").xp.where
+            for i in self._from_weights:
+                state[i] = where(state[0] == 0, fresh[i - 1], state[i])
+        return self._function(params, grads, tuple(state))
 
 
 def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True) -> Optimizer:
