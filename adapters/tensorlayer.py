@@ -9,24 +9,26 @@
 array([0.375])
 """
 
+import importlib
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import xpoptim as xo
 from xpoptim._backends import is_a
-from xpoptim._backends.dynamo import untraced
+from xpoptim._backends.dynamo import unconverted, untraced
 from xpoptim._host import Storage
 from xpoptim._messages import type_name
-from xpoptim._optimizer import refuse_unknown
+from xpoptim._optimizer import hashable, refuse_unknown
 from xpoptim._typing import Array, DType, State, Tree
-from xpoptim.adapters._shared import tf_function
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import as_rate, current
 from xpoptim.adapters._shared.store import Store
-from xpoptim.adapters._shared.variables import Variable, refuse_traces
+from xpoptim.adapters._shared.variables import Variable, refuse_ms_jit, refuse_traces
+from xpoptim.like import mindspore_nn
 from xpoptim.like import tensorlayer as like
 
 __all__ = ["Optimizer", "wrap"]
@@ -35,18 +37,52 @@ __all__ += like.__all__
 _Pairs = Iterable[tuple[Any, Variable]]
 
 
-def _unconverted(method: Any) -> Any:
-    """Mark a method as `tf.autograph.experimental.do_not_convert` does, without TensorFlow."""
-    method.autograph_info__ = None
-    return method
+class _Anywhere:
+    """What differs inside TensorFlow, as it is without."""
+
+    _store: Store
+    _current: Callable[[], xo.Optimizer]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        _meet_tensorflow()
+        return super().__new__(cls)
+
+    def _step(
+        self,
+        configured: Callable[[], xo.Optimizer],
+        options: Hashable,
+        variables: Sequence[Variable],
+        grads: Sequence[Any],
+    ) -> None:
+        refuse_traces()
+        self._store.apply(configured(), variables, grads)
+
+    def _settings_changed(self) -> None:
+        pass
+
+    def _steps(self) -> Array:
+        return int(self._store.steps)
+
+    def _next_rate(self) -> Any:
+        return current(self._current(), "lr", self._store.steps)
 
 
-class Optimizer:
+def _meet_tensorflow() -> None:
+    """Derive from TensorFlow's class once that is imported: a checkpoint tracks no other object."""
+    if "tensorflow" in sys.modules and len(Optimizer.__bases__) == 1:
+        module = importlib.import_module("xpoptim.adapters._shared.tf_optimizer")
+        Optimizer.__bases__ = (module.InTensorFlow, _Anywhere)
+
+
+class Optimizer(_Anywhere):
     """What `wrap` returns, and the base of the named classes.
 
     State belongs to each variable object for as long as that lives, whatever the order or the
     subset in a call. It is made at the variable's first gradient.
     """
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if not key.startswith("_self_")}
 
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
@@ -68,40 +104,40 @@ class Optimizer:
     @property
     def learning_rate(self) -> Any:
         """The rate of the next step. It can be set to a number or a schedule."""
-        return current(self._current(), "lr", self._store.steps)
+        return self._next_rate()
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        self._set_rate(as_rate(value))
+        self._set_rate(_as_rate(value))
+        self._settings_changed()
 
     lr = learn_rate = learning_rate  # TensorLayerX's name, and TensorLayer 3's on MindSpore
 
     @property
-    def iterations(self) -> int:
-        """The number of steps taken."""
-        return int(self._store.steps)
+    def iterations(self) -> Any:
+        """The number of steps taken: an int, or inside `tf.function` a tensor."""
+        return self._steps()
 
-    @_unconverted
+    @unconverted
     def apply_gradients(self, grads_and_vars: _Pairs) -> None:
         """Take one step, in place. A variable whose gradient is None is skipped.
 
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        untraced(self._apply, self._current, grads_and_vars)
+        untraced(self._in_python, self._current, None, grads_and_vars)
 
-    def _apply(self, configured: Callable[[], xo.Optimizer], grads_and_vars: _Pairs) -> None:
-        grads, variables = _unzipped(grads_and_vars)
-        tf_function.refuse_replicas()
-        if tf_function.can_stage(variables):
+    @property
+    def _in_python(self) -> Callable[..., None]:
+        """`_apply`, unless it is MindSpore's compiler that asks, which would fail to parse it."""
+        if "mindspore" in sys.modules and sys._getframe(1).f_code.co_name != "apply_gradients":
+            return refuse_ms_jit
+        return self._apply
 
-            def step(grads: Sequence[Any], values: list[Array]) -> list[Array]:
-                return self._store.apply(configured(), variables, grads, values=values)
-
-            tf_function.stage(step, variables, grads)
-        else:
-            refuse_traces()
-            self._store.apply(configured(), variables, grads)
+    def _apply(self, configured: Callable[[], xo.Optimizer], options: Any, pairs: _Pairs) -> None:
+        _meet_tensorflow()
+        grads, variables = _unzipped(pairs)
+        self._step(configured, hashable(options), variables, grads)
 
     def gradient(
         self,
@@ -110,24 +146,28 @@ class Optimizer:
         return_grad: bool = True,
         grad_clip: Callable[[list[Any]], Any] | None = None,
     ) -> list[Any] | None:
-        """Run torch's backward pass from cleared gradients, and return those of `weights`.
+        """Run the backward pass of torch or Paddle, and return the gradients of `weights` alone.
 
         `grad_clip` is called on the weights, as TensorLayerX's clipping objects are on torch.
         """
-        if not is_a(loss, "torch.Tensor"):
-            raise TypeError(f"gradient needs a torch loss, found {type_name(loss)}")
-        if is_a(weights, "torch.Tensor"):  # whose rows have no gradients
+        library = next((x for x in ("torch", "paddle") if is_a(loss, f"{x}.Tensor")), None)
+        if library is None:
+            raise TypeError(f"gradient needs a torch or Paddle loss, found {type_name(loss)}")
+        if is_a(weights, tensor := f"{library}.Tensor"):  # whose rows have no gradients
             raise TypeError("weights must be a list of tensors, found one tensor")
         weights = list(weights)
         if not weights:
             raise ValueError("weights is empty, or an iterator that is already exhausted")
         for weight in weights:
-            if not is_a(weight, "torch.Tensor"):
-                raise TypeError(f"gradient needs torch weights, found {type_name(weight)}")
-            if not (weight.is_leaf or weight.retains_grad):
+            if not is_a(weight, tensor):
+                raise TypeError(f"gradient needs {library} weights, found {type_name(weight)}")
+            if not (weight.is_leaf or getattr(weight, "retains_grad", False)):
                 raise ValueError("a weight is computed from another tensor, so it gets no gradient")
         for weight in weights:
-            weight.grad = None
+            if library == "torch":
+                weight.grad = None
+            else:
+                weight.clear_gradient(set_to_zero=False)
         loss.backward()
         if grad_clip is not None:
             grad_clip(weights)
@@ -147,6 +187,15 @@ class Optimizer:
 
     def __repr__(self) -> str:
         return f"<tensorlayer optimizer {self._current()!r}>"
+
+
+def _as_rate(value: Any) -> xo.Scalar:
+    if is_a(value, "tensorflow.Tensor") and not hasattr(value, "numpy"):
+        raise TypeError(
+            "a learning rate cannot be set from inside tf.function: give the optimizer a "
+            "tf.Variable, and assign to that"
+        )
+    return as_rate(mindspore_nn._rate(value))
 
 
 def _unzipped(grads_and_vars: _Pairs) -> tuple[list[Any], list[Variable]]:
@@ -190,7 +239,7 @@ class _Named(FromDialect, Optimizer):
     def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
         arguments = self._arguments | changes
         if "learning_rate" in arguments:
-            arguments["learning_rate"] = as_rate(arguments["learning_rate"])
+            arguments["learning_rate"] = _as_rate(arguments["learning_rate"])
         opt: xo.Optimizer = self._dialect.function(**arguments)
         return opt if self._rate is None else opt.replace(lr=self._rate)
 
@@ -216,6 +265,7 @@ class _Named(FromDialect, Optimizer):
             old, self._opt = self._opt, self._build({key: value})
             self._arguments = self._arguments | {key: value}  # a shallow copy shares the old dict
             self._store.refit(old, self._opt)
+            self._settings_changed()
 
 
 class Adadelta(_Named, dialect=like.Adadelta): ...
@@ -246,12 +296,29 @@ class Lamb(_Named, dialect=like.Lamb): ...
 
 
 class Momentum(_Named, dialect=like.Momentum):
-    @_unconverted
+    @unconverted
     def apply_gradients(self, grads_and_vars: _Pairs, **options: Any) -> None:
         """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
         refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
         configured = (lambda: self._build(options)) if options else self._current
-        untraced(self._apply, configured, grads_and_vars)
+        untraced(self._in_python, configured, options, grads_and_vars)
+
+
+def _described(optimizer: Any) -> xo.Optimizer:
+    """Return the dialect's optimizer with the settings that one of `mindspore.nn` has."""
+    name, kind = type_name(optimizer), type(optimizer).__name__
+    if kind != "Momentum" or not name.startswith("mindspore.") or optimizer.is_group:
+        raise TypeError(
+            f"of MindSpore's own optimizers, LARS takes only nn.Momentum without groups, found "
+            f"{name}: use a class of this module, or xo.like.mindspore_nn"
+        )
+    return mindspore_nn.Momentum(
+        as_rate(optimizer.learning_rate),
+        float(optimizer.momentum),
+        as_rate(optimizer.weight_decay),
+        optimizer.loss_scale,
+        optimizer.use_nesterov,
+    )
 
 
 class LARS(_Named, dialect=like.LARS):
@@ -265,6 +332,7 @@ class LARS(_Named, dialect=like.LARS):
     def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
         inner = changes.get("optimizer", self._arguments["optimizer"])
         around = inner._current() if isinstance(inner, Optimizer) else inner
+        around = _described(inner) if is_a(inner, "mindspore.nn.Optimizer") else around
         opt = super()._build(changes | {"optimizer": around})
         self._around = around
         return opt

@@ -6,8 +6,6 @@ import os
 import platform
 from importlib.metadata import version
 
-from matplotlib.figure import Figure
-
 HEADER = "| Work | Peer | Ours over the peer | Target |\n|---|---|---|---|"
 
 
@@ -60,6 +58,8 @@ def write_chart(results, path):
     races = {_PANELS[key]: r.timings for r in results if (key := (r.work, r.peer)) in _PANELS}
     if not races:
         return False
+    from matplotlib.figure import Figure  # the environments of the hosts have no matplotlib
+
     columns = min(2, len(races))
     figure = Figure(figsize=(5 * columns, 2.1 * math.ceil(len(races) / 2)), layout="constrained")
     for number, (title, timings) in enumerate(races.items(), 1):

@@ -1,8 +1,11 @@
 """Hyperparameters as the adapters that need no framework take them in and show them."""
 
 import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
 from xpoptim._backends import backend_of, is_a
@@ -24,19 +27,27 @@ class _Polled:
     arguments: int | None  # None if it is not to be called
 
     def __call__(self, step: Array) -> Any:
+        if is_a(self.source, "mindspore.nn.Cell"):  # a `LearningRateSchedule`
+            step = sys.modules["mindspore"].Tensor(np.int32(step))
         value = self.source if self.arguments is None else self.source(*[step][: self.arguments])
         if (holder := holder_of(value)) is not None:
             return holder.read(value)
         return float(value) if _is_foreign(value) else value
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Polled) and self.source is other.source
+
+    def __hash__(self) -> int:
+        return id(self.source)
+
 
 def as_rate(value: Any) -> Scalar:
     """Return a framework's way to give a learning rate as a `Scalar`."""
-    if type(value) is float or backend_of(value) or isinstance(value, schedules._Schedule):
+    if type(value) is float or isinstance(value, schedules._Schedule):
         return value
     if _is_foreign(value):
         return _Polled(value, None)
-    if not callable(value):
+    if not callable(value) or backend_of(value):
         return value
     try:
         inspect.signature(value).bind(0)
@@ -64,10 +75,15 @@ def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
     return {key: values.popitem()[1] for key, values in seen.items() if len(values) == 1}
 
 
-def current(opt: Optimizer, key: str, step: Array) -> Any:
-    """Return the value of a scalar after `step` steps, or raise if `opt` has no single one."""
+def single(opt: Optimizer, key: str) -> Scalar:
+    """Return a scalar as it was given, or raise if `opt` has no single one."""
     scalars = shared_scalars(paced(opt))
     if key not in scalars:
         raise ValueError(f"{opt!r} has no single {key}")
-    field = next(member._fields[key] for member in opt._walk() if key in member._fields)
-    return field.at(scalars[key], step)
+    return scalars[key]
+
+
+def current(opt: Optimizer, key: str, step: Array) -> Any:
+    """Return the value of `single` after `step` steps."""
+    value = single(opt, key)
+    return next(x._fields[key] for x in opt._walk() if key in x._fields).at(value, step)

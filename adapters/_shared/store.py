@@ -113,6 +113,10 @@ class Store:
         return self._held if self._stepper is None else self._stepper.export(self._held)
 
     @property
+    def variables(self) -> list[Variable]:
+        return [x for entry in self._entries.values() if (x := entry.reference()) is not None]
+
+    @property
     def steps(self) -> Array:
         return (self._state or {}).get("step", 0)
 
@@ -136,8 +140,7 @@ class Store:
         Args:
             values: Arrays to update in place of the variables, which are then left alone.
         """
-        if self._evaluating:
-            raise RuntimeError("cannot step while the variables hold the weights to evaluate")
+        self._refuse_while_evaluating()
         entries, added = self._look_up(variables, grads)
         params: list[Array] = [None] * (len(self._entries) + len(added))
         given, fitted = list(params), True
@@ -173,6 +176,10 @@ class Store:
 
         new = stepper.step(params, given, arrays, "inplace", keep)[0]
         return [new[entry.position] for entry in entries]
+
+    def _refuse_while_evaluating(self) -> None:
+        if self._evaluating:
+            raise RuntimeError("cannot step while the variables hold the weights to evaluate")
 
     @contextmanager
     def evaluating(self, opt: Optimizer, overrides: Overrides = None) -> Iterator[None]:
@@ -212,6 +219,11 @@ class Store:
             (v, e.access, weights[e.key]) for e, v in pairs if weights[e.key] is not params[e.key]
         ]
 
+    def borrow(self, opt: Optimizer, names: Mapping[int, str]) -> State | None:
+        """Return the state with its very slots, under a name for each variable's `id`."""
+        keys = {entry.key: names[i] for i, entry in self._entries.items()}
+        return self._state and renamed(opt, self._state, keys)  # type: ignore[no-any-return]
+
     def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
         """Return a copy of the state of the variables in `tree`, under their names there."""
         stepper, entries, _, params = self._open(opt, tree, overrides, host_counts=False)
@@ -230,8 +242,11 @@ class Store:
             step, records = unpack(state)
             self._unused |= records.keys()
             state = pack(step, (unpack(self._state)[1] if self._state else {}) | records)
-        self._stepper, self._held = None, state
+        self._replace(state)
         self._remember(opt, entries, variables)
+
+    def _replace(self, state: State) -> None:
+        self._stepper, self._held = None, state
 
     def _bind(
         self,
@@ -353,8 +368,7 @@ class Store:
         for position, entry in enumerate(self._entries.values()):
             entry.position = position
         alive, (step, records) = {e.key for e in self._entries.values()}, unpack(self._state)
-        self._stepper = None
-        self._held = pack(step, {key: x for key, x in records.items() if key in alive})
+        self._replace(pack(step, {key: x for key, x in records.items() if key in alive}))
         views = {e.key for e in old if e.base() is not None} & records.keys() - alive
         lost = any(records[key].updates == 1 or key in self._unused for key in views)
         self._unused &= alive

@@ -1,48 +1,84 @@
-"""A step inside `tf.function`, as one stateful operation that calls back into Python."""
+"""TensorFlow's variables and gradients, and a step that has to call back into Python."""
 
-import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from xpoptim._backends import is_a
+from xpoptim._backends.tensorflow import under_xla
+from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
 from xpoptim.adapters._shared.variables import Variable
 
 
-def _resource(variable: Variable) -> Any:
+def resource_of(variable: Variable) -> Any:
     return variable.value if is_a(variable, "keras.Variable") else variable
 
 
-def can_stage(variables: Sequence[Variable]) -> bool:
-    """Tell whether a `tf.function` is being traced, with variables that it can assign to."""
-    tf = sys.modules.get("tensorflow")
-    tracing = tf is not None and tf.inside_function()
-    return tracing and all(is_a(_resource(v), "tensorflow.Variable") for v in variables)
+def are_variables(variables: Sequence[Variable]) -> bool:
+    return all(isinstance(resource_of(variable), tf.Variable) for variable in variables)
 
 
-def refuse_replicas() -> None:
-    tf = sys.modules.get("tensorflow")
-    if tf is not None and tf.distribute.has_strategy():
-        raise TypeError(
-            "tf.distribute is not supported: gradients would not be summed over replicas"
-        )
+def is_mirrored(resource: Any) -> bool:
+    return isinstance(resource, tf.distribute.DistributedValues)
 
 
-def stage(
+def gradients(grads: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
+    """Return gradients as the core takes them: summed over the replicas, with known shapes."""
+    resources = list(map(resource_of, variables))
+    tensors, replica = list(map(_tensor, grads, resources)), tf.distribute.get_replica_context()
+    if tensors and replica is not None and replica.num_replicas_in_sync > 1:
+        for resource in (x for x in resources if not is_mirrored(x)):
+            raise ValueError(
+                f"every replica would update the one variable {resource.name!r}: "
+                "make it under the scope of a mirrored strategy"
+            )
+        tensors = replica.all_reduce("SUM", tensors)
+    return list(map(_shaped, tensors, grads, resources))
+
+
+def _tensor(grad: Any, resource: Any) -> Any:
+    if isinstance(grad, RowSparse):
+        rows = map(tf.convert_to_tensor, (grad.values, grad.indices, resource.shape))
+        return tf.IndexedSlices(*rows)
+    return tf.constant(grad) if isinstance(grad, np.ndarray | np.generic) else grad
+
+
+def _shaped(grad: Any, given: Any, resource: Any) -> Any:
+    """Fill in the lengths that a graph leaves open. The core refuses a wrong shape."""
+
+    def known(x: Any, shape: Sequence[int | None]) -> Any:
+        is_open = tf.is_tensor(x) and not x.shape.is_fully_defined()
+        return tf.ensure_shape(x, shape) if is_open and x.shape.is_compatible_with(shape) else x
+
+    if not isinstance(grad, tf.IndexedSlices):
+        return known(grad, resource.shape)
+    indices = known(grad.indices, [None])
+    rows = RowSparse(indices, known(grad.values, [indices.shape[0], *resource.shape[1:]]))
+    return replace(rows, lazy=getattr(given, "lazy", False))
+
+
+def constrain(variables: Sequence[Variable]) -> None:
+    for variable in variables:
+        if variable.constraint is not None:
+            variable.assign(variable.constraint(variable))
+
+
+def call_back(
     step: Callable[[Sequence[Any], list[Array]], list[Array]],
     variables: Sequence[Variable],
     grads: Sequence[Any],
 ) -> None:
-    """Add `step(grads, values) -> values` to the graph, to run each time that the graph does."""
-    tf = sys.modules["tensorflow"]
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    """Add `step(grads, values) -> values` to the graph, to run in Python on NumPy arrays."""
+    if under_xla():
         raise TypeError(
             "this optimizer keeps its state in Python, which XLA cannot call: "
             "apply the gradients outside the function that has jit_compile=True"
         )
-    resources = list(map(_resource, variables))
+    resources = list(map(resource_of, variables))
 
     def run(*tensors: Any) -> list[Array]:
         values = [np.array(tensor) for tensor in tensors[: len(resources)]]

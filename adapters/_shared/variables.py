@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpoptim._backends import NUMPY, backend_of, is_a, require_array
+from xpoptim._backends import backend_of, is_a, require_array
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
 from xpoptim._tree import flatten, may_hold_weights
@@ -62,10 +62,7 @@ class _TensorFlow(Access):
 
 class _MindSpore(Access):
     def _numpy(self, tensor: Any) -> Array:
-        ms = sys.modules["mindspore"]
-        if tensor.dtype == ms.bfloat16:  # which it cannot hand to NumPy 2
-            return tensor.astype(ms.float32).asnumpy().astype(NUMPY.dtype("bfloat16"))
-        return tensor.asnumpy()
+        return require_array(tensor, "a tensor").fetch(tensor)
 
     def read(self, variable: Variable) -> Array:
         # MindSpore's own assign refuses such a view, and its other ways to write drop the values.
@@ -145,9 +142,10 @@ def holder_of(value: Any) -> Access | None:
 
 def access_to(variable: Variable, label: str) -> Access:
     """Return the access to `variable`, or raise if it cannot be updated in place."""
-    if (backend := backend_of(variable)) is None:
-        if (holder := holder_of(variable)) is not None:
-            return holder
+    if (holder := holder_of(variable)) is not None:
+        return holder
+    backend = backend_of(variable)
+    if backend is None or is_a(variable, "tensorflow.Tensor", "mindspore.Tensor"):
         raise TypeError(
             f"{label} must be a mutable array, or a mindspore.Parameter, tf.Variable, "
             f"keras.Variable, nnx.Param or jax.Ref, found {_describe(variable)}"
@@ -211,7 +209,7 @@ def checked_gradient(grad: Any, variable: Variable, access: Access, label: str) 
 def _is_trainable(value: Any) -> bool:
     if is_a(value, "torch.Tensor"):
         return bool(value.requires_grad and value.is_leaf)
-    return backend_of(value) is None and holder_of(value) is not None
+    return holder_of(value) is not None or is_a(value, "paddle.base.framework.EagerParamBase")
 
 
 def refuse_swapped(grad: Any, variable: Variable, label: str) -> None:
@@ -253,6 +251,14 @@ def active_trace() -> str | None:
     if (ms := loaded("mindspore.graph.jit_context")) is not None and ms.jit_context():
         return "MindSpore"
     return None
+
+
+def refuse_ms_jit(*args: Any) -> None:
+    """Raise what MindSpore's compiler then reports, in place of the syntax that it cannot parse."""
+    raise TypeError(
+        "MindSpore cannot compile this optimizer's step: compile the forward and backward pass, "
+        "and call the optimizer outside mindspore.jit"
+    )
 
 
 def refuse_traces() -> None:

@@ -1,6 +1,6 @@
 """Any optimizer as a Keras 3 optimizer, and Keras's own under their usual names.
 
-They run on the JAX and torch backends. Import this module before loading a model that uses one.
+They run on JAX, TensorFlow and torch. Import this module before loading a model that uses one.
 """
 
 import glob

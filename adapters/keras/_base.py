@@ -2,22 +2,25 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, TypeVar
 
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from xpoptim._backends import backend_of
+from xpoptim._backends.dynamo import unconverted
 from xpoptim._host import Mode, RuleStepper, Stepper, bind, is_per_array
 from xpoptim._lists import pick
 from xpoptim._optimizer import Optimizer, changed, map_rules
 from xpoptim._rule import Rule
 from xpoptim._rules.sgd import SGD
+from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
 
 Variable = Any
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-_BACKENDS = ("jax", "torch")
+_BACKENDS = ("jax", "tensorflow", "torch")
 
 
 def names_of(variables: Sequence[Variable]) -> list[str]:
@@ -75,7 +78,7 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if keras.config.backend() not in _BACKENDS:
             raise ValueError(
-                f"xpoptim runs on Keras's {' and '.join(_BACKENDS)} backends, "
+                f"xpoptim runs on Keras's {', '.join(_BACKENDS)} backends, "
                 f"found {keras.config.backend()}"
             )
         super().__init__(*args, **kwargs)
@@ -108,12 +111,14 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
             or [position, variable.name] in memo.saved_undecayed
         )
 
+    @unconverted
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Array, Variable]]) -> Any:
         pairs = list(grads_and_vars)
         if not pairs:
             raise ValueError("apply_gradients got no pairs: is the iterator exhausted?")
         return super().apply_gradients(pairs)
 
+    @unconverted
     def apply(self, grads: Sequence[Array], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
@@ -134,7 +139,11 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         learning_rate: Any,
         is_part: bool = False,
     ) -> None:
-        memo = self._memo
+        memo, backend = self._memo, keras.config.backend()
+        if backend == "tensorflow":
+            grads = import_module("xpoptim.adapters._shared.tf_function").gradients(
+                grads, variables
+            )
         given = dict(zip(map(self._get_variable_index, variables), grads, strict=True))
         names, every = pick(memo.names, memo.stepped), pick(self._trainable_variables, memo.stepped)
         params = [variable.value for variable in every]
@@ -145,7 +154,7 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         if isinstance(stepper, RuleStepper):
             stepper.is_part = is_part
         # On JAX, Keras may go back to the old values, and so they must not be donated.
-        inplace = keras.config.backend() == "torch" and not in_stateless_scope()
+        inplace = backend != "jax" and not in_stateless_scope()
         new = self._step(stepper, params, grads, "inplace" if inplace else "pure")
         for variable, grad, value in zip(every, grads, new, strict=True):
             if grad is not None:
@@ -214,7 +223,11 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
 
 
 def _tensor(grad: Any, variable: Variable) -> Array:
-    if grad is None or backend_of(grad) is backend_of(variable.value):
+    if (
+        grad is None
+        or isinstance(grad, RowSparse)
+        or backend_of(grad) is backend_of(variable.value)
+    ):
         return grad
     wide = "float64" if variable.dtype == "float64" else "float32"
     return keras.ops.convert_to_tensor(grad, wide, sparse=False)
@@ -234,7 +247,9 @@ def _check_pairs(grads: Sequence[Array], variables: Sequence[Variable]) -> None:
         if id(variable) in seen:
             raise ValueError(f"the variable {variable.path} is listed twice")
         seen.add(id(variable))
-        if (shape := tuple(getattr(grad, "shape", variable.shape))) != tuple(variable.shape):
+        shape = getattr(grad, "shape", variable.shape)
+        is_open = hasattr(shape, "is_compatible_with") and shape.is_compatible_with(variable.shape)
+        if not is_open and (shape := tuple(shape)) != tuple(variable.shape):
             raise ValueError(
                 f"the gradient of {variable.path} has shape {shape}, expected {variable.shape}"
             )

@@ -77,10 +77,10 @@ class Link(NamedTuple):
     def read(self) -> Array:
         x = self.variable.value
         x = x if self.factor is None else x * self.factor
-        return x if self.shape is None else x.reshape(self.shape)
+        return x if self.shape is None else keras.ops.reshape(x, self.shape)
 
     def write(self, x: Array) -> None:
-        x = x if self.shape is None else x.reshape(self.variable.shape)
+        x = x if self.shape is None else keras.ops.reshape(x, self.variable.shape)
         store(self.variable, x if self.factor is None else x / self.factor)
 
 

@@ -3,7 +3,9 @@
 import json
 import math
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -74,8 +76,9 @@ class _Variables:
             is_alike = owner is not None and tuple(x.shape) == tuple(owner.shape)
             variable = optimizer.add_variable(
                 tuple(x.shape),
-                lambda shape, dtype, x=x: x,
-                backend.dtype_name(x),
+                lambda shape, dtype, x=x: keras.ops.cast(x, dtype),
+                # Keras's "int" is int32, but for TensorFlow, which cannot put that on a GPU.
+                "int" if key in (("step",), ("counts",)) else backend.dtype_name(x),
                 layout=getattr(owner, "_layout", None) if is_alike else None,
                 name=name.replace("/", "_"),
             )
@@ -94,7 +97,7 @@ class _Variables:
             order = (
                 np.argsort(self._by_parameter).astype("int32") if by_name else self._by_parameter
             )
-            arrays[self._counts] = keras.ops.convert_to_tensor(arrays[self._counts])[order]
+            arrays[self._counts] = keras.ops.take(arrays[self._counts], order)
         return arrays
 
 
@@ -131,12 +134,16 @@ class Wrapped(Stepped):
         self._settings = _Settings(state, dtype, compensate)
 
     def build(self, variables: Sequence[Variable]) -> None:
-        if self.built:
-            return
+        if not self.built:
+            is_tensorflow = keras.config.backend() == "tensorflow"  # `fit` builds in `tf.function`
+            with sys.modules["tensorflow"].init_scope() if is_tensorflow else nullcontext():
+                self._build(variables)
+
+    def _build(self, variables: Sequence[Variable]) -> None:
         pairs = zip(names_of(variables), variables, strict=True)
         owners = {n: v for n, v in pairs if not self._overwrite_variable_with_gradient(v)}
         settings = self._settings
-        params = [keras.ops.stop_gradient(variable.value) for variable in owners.values()]
+        params = [variable.value for variable in owners.values()]
         storage = Storage(settings.state_dtype, settings.compensate)
         warn_of_unmatched(self.opt, list(owners))
         stepper = bind(self.opt, list(owners), params, storage=storage)
@@ -181,7 +188,7 @@ class Wrapped(Stepped):
             return
         variables = {memo.names[i]: self._trainable_variables[i] for i in memo.stepped}
         params = {name: keras.ops.stop_gradient(x.value) for name, x in variables.items()}
-        opt = self._optimizer(keras.ops.convert_to_tensor(self.learning_rate))
+        opt = self._optimizer(getattr(rate := self.learning_rate, "value", rate))
         weights = opt.eval_params(params, flatten(self._held.skeleton).rebuild(self._arrays()))
         memo.training, memo.swapped_at = [], int(self.iterations)
         for name, variable in variables.items():

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import optax
 import pytest
+import torch
 from live import (
     keras_float64,  # noqa: F401
     keras_options,
@@ -69,6 +70,11 @@ def test_a_named_optimizer_keeps_kerass_variables_and_adopt_goes_on_from_them(na
     )
     for optimizer in (native, named):
         optimizer.exclude_from_weight_decay(var_names=["b"])
+    if name == "ScheduleFreeAdamW" and keras.config.backend() == "torch":
+        # Keras's own holds on to the old z, which on torch alone its next line overwrites.
+        native.assign_sub = lambda z, x: setattr(
+            z, "_value", torch.nn.Parameter(z.value - x, False)
+        )
     variables = variables_of(START)
     halfway = run_keras(native, variables, GRADS[:5])
     found = run_keras(named, variables_of(START), GRADS[:5])
@@ -382,6 +388,6 @@ def test_bad_arguments(call, message):
 
 
 def test_another_backend_is_refused(monkeypatch):
-    monkeypatch.setattr(keras.config, "backend", lambda: "tensorflow")
-    with pytest.raises(ValueError, match="jax and torch backends"):
+    monkeypatch.setattr(keras.config, "backend", lambda: "openvino")
+    with pytest.raises(ValueError, match="found openvino"):
         ours.Adam()

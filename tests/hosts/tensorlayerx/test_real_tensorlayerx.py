@@ -167,7 +167,7 @@ def test_variables_of_one_name_come_and_go():
         assert values(pair).tolist() == [0.75, 0.75]
         del pair
         gc.collect()
-    assert len(optimizer._store._state["slots"]) == 2
+    assert (len(optimizer._store._entries), optimizer._store.all()) == (2, [])
 
 
 def test_what_cannot_be_right_is_refused_and_changes_nothing():
@@ -177,18 +177,26 @@ def test_what_cannot_be_right_is_refused_and_changes_nothing():
     def apply(*pairs):
         return lambda: optimizer.apply_gradients(pairs)
 
-    def replicated():
-        tf.distribute.MirroredStrategy(["CPU:0"]).run(apply(good))
-
     attempts = [
         (apply(good, misshapen), ValueError, "has shape"),
         (apply(good, (b, tf.ones(1))), ValueError, "swapped"),
-        (tf.function(apply(good, misshapen)), tf.errors.InvalidArgumentError, "has shape"),
-        (tf.function(apply(good), jit_compile=True), TypeError, "jit_compile"),
+        (tf.function(apply(good, misshapen)), ValueError, "has shape"),
         (tf.function(apply(good, (np.ones(1), array))), TypeError, "freeze its step count"),
-        (replicated, TypeError, r"tf\.distribute"),
     ]
     for attempt, kind, message in attempts:
         with pytest.raises(kind, match=message):
             attempt()
     assert (values([a, b]).tolist(), array[0], optimizer.iterations) == ([1, 1], 1, 0)
+
+
+def test_a_checkpoint_holds_the_state(tmp_path):
+    def start():
+        w, optimizer = tf.Variable([1.0]), tl.Momentum(0.25, 0.5)
+        step = tf.function(lambda: optimizer.apply_gradients([(tf.ones(1), w)]), jit_compile=True)
+        return w, step, tf.train.Checkpoint(w=w, optimizer=optimizer)
+
+    (_, first, saved), (w, second, loaded) = start(), start()
+    first()
+    loaded.restore(saved.save(str(tmp_path / "run"))).assert_consumed()
+    second()
+    assert w.numpy().tolist() == [0.375]

@@ -1,0 +1,119 @@
+"""Hyperparameters that can still be set once `tf.function` has traced a step."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xpoptim import Optimizer, schedules
+from xpoptim._backends.tensorflow import new_variable, under_xla
+from xpoptim._fields import Field
+from xpoptim._optimizer import map_rules
+from xpoptim._typing import Array
+from xpoptim.adapters._shared.settings import _Polled
+from xpoptim.adapters._shared.tf_function import resource_of
+
+Parts = Sequence[Optimizer | None]
+
+_ALL = weakref.WeakSet["Dials"]()
+_BLANK = schedules.constant(1.0)
+_KERAS_SCHEDULE = "LearningRateSchedule"
+
+
+class Dials:
+    """The numbers of some optimizers, in a variable that their graphs read.
+
+    Args:
+        parts: Returns the optimizers as they are set now. Of the first, only clipping counts.
+        fields: Those that can be set, or None for all.
+    """
+
+    def __init__(self, parts: Callable[[], Parts], fields: Container[str] | None) -> None:
+        self._parts, self._fields = parts, fields
+        self._layout, numbers = self._split()
+        with tf.init_scope():
+            self.variable = new_variable(numbers, shape=[None], name="settings")
+        self.is_stale, self._size = False, len(numbers)
+        _ALL.add(self)
+
+    def _mapped(self, change: Callable[[Field, Any, bool], Any]) -> Parts:
+        """Change each scalar that is on, given also whether it is a number that can be set."""
+
+        def changes(member: Optimizer, only: str | None = None) -> dict[str, Any]:
+            found = {}
+            for key, field in member._fields.items():
+                if field.interval is not None and member._is_on(key) and only in (None, key):
+                    value, is_open = vars(member)[key], self._fields is None or key in self._fields
+                    found[key] = change(field, value, is_open and type(value) in (int, float))
+            return found
+
+        whole, *rules = self._parts()
+        whole = map_rules(whole, partial(changes, only="max_norm"))
+        new = {key: map_rules(x, changes) for key, x in {id(x): x for x in rules}.items()}
+        return [whole, *(new[id(rule)] for rule in rules)]
+
+    def _split(self) -> tuple[object, Array]:
+        """Return all that a graph holds as constants, and the numbers that it reads."""
+        numbers: list[float] = []
+
+        def blank(field: Field, value: Any, is_dial: bool) -> Any:
+            numbers.extend([value] * is_dial)
+            return _BLANK if is_dial else value
+
+        # One more, so that there is always a number for a stale graph to miss.
+        return (self._mapped(blank)[1:], len(numbers)), np.array([*numbers, 0], "float64")
+
+    def traced(self) -> tuple[Parts, list[Array]]:
+        """Return the optimizers for the graph being built, and what fails once that is stale."""
+        name = "trace_again_since_the_optimizer_has_changed"  # for the error of a stale graph
+        numbers = tf.unstack(self.variable, self._size, name=name)
+        rest = iter(numbers)
+        parts = self._mapped(lambda f, value, is_dial: next(rest) if is_dial else _live(f, value))
+        return parts, numbers[-1:]
+
+    def _refresh(self) -> None:
+        layout, numbers = self._split()
+        self.is_stale = layout != self._layout
+        self.variable.assign(numbers[:0] if self.is_stale else numbers)
+        if self.is_stale:
+            _ALL.discard(self)
+            warnings.warn(
+                "this setting changes more than a number, so a tf.function that has traced the "
+                "optimizer will raise: make that function anew",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+def refresh() -> None:
+    """Pass a change of settings on to the graphs. One optimizer may follow another's."""
+    with tf.init_scope():
+        for dials in list(_ALL):
+            dials._refresh()
+
+
+def _live(field: Field, value: Any) -> Any:
+    """Return a scalar in a form that a trace does not freeze."""
+    source = value.source if isinstance(value, _Polled) else value
+    if type(value) in (int, float) or tf.is_tensor(source):
+        return resource_of(source)
+    is_keras = any(kind.__name__ == _KERAS_SCHEDULE for kind in type(source).__mro__)
+    if is_keras or getattr(source, "_is_plain", False):
+        return source
+    if not under_xla():
+        return partial(_from_python, field, value)
+    if field.is_schedule(value) and getattr(value, "arguments", 1) == 1:
+        return source
+    raise TypeError(
+        f"{field.label} is read in Python, which XLA cannot call: give a number, which can be set "
+        "later, a tf.Variable, or a function of the step"
+    )
+
+
+def _from_python(field: Field, value: Any, step: Array) -> Array:
+    found = tf.numpy_function(lambda x: np.float64(field.at(value, int(x))), [step], tf.float64)
+    return tf.ensure_shape(found, ())

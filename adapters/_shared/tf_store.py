@@ -1,0 +1,224 @@
+"""A store whose state is in TensorFlow's variables, so that a step is TensorFlow's operations."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xpoptim import Optimizer, RowSparse, Rule
+from xpoptim._backends.tensorflow import TENSORFLOW, new_variable
+from xpoptim._host import bind, is_per_array, record_for, warn_of_unmatched, why_untraceable
+from xpoptim._messages import parameter
+from xpoptim._state import STAMP, Record, count_positions, pack, unpack
+from xpoptim._typing import Array, State
+from xpoptim.adapters._shared import tf_function
+from xpoptim.adapters._shared.store import Store, _Entry
+from xpoptim.adapters._shared.tf_dials import Parts
+from xpoptim.adapters._shared.tf_function import are_variables, is_mirrored, resource_of
+from xpoptim.adapters._shared.variables import ARRAY, Variable, checked_gradient
+
+_SLOT = "slots."
+
+Settings = Callable[[tuple[str, ...], Callable[[Optimizer], Parts]], tuple[Parts, list[Array]]]
+"""Takes the keys of a step's variables, and what splits an optimizer for them."""
+
+
+def suited(store: Store, opt: Optimizer, variables: Sequence[Variable]) -> Store:
+    """Return `store`, or its contents in the kind of store that can step `variables`."""
+    kind: type[Store] = GraphStore if are_variables(variables) else Store
+    if type(store) is kind or store._evaluating:
+        return store
+    if kind is GraphStore and not (are_variables(store.variables) and _is_traceable(opt)):
+        return store
+    made = kind.__new__(kind)
+    made.__setstate__(store.__getstate__())
+    return made
+
+
+def _is_traceable(opt: Optimizer) -> bool:
+    """Tell whether `opt` keeps to the standard. If not, it may need NumPy or the host."""
+    rules, matrix = (x for x in opt._walk() if isinstance(x, Rule)), np.ones((2, 2), "float32")
+    try:
+        with tf.init_scope():
+            return is_per_array(opt) and not any(why_untraceable(x, "", matrix) for x in rules)
+    except ValueError:
+        return False
+
+
+class GraphStore(Store):
+    """Each variable has variables of its own, a count included, which no later step replaces.
+
+    So a graph that has captured them goes on working, whatever is stepped or loaded after it.
+
+    Attributes:
+        step: The count of steps.
+    """
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._own: dict[int, dict[str, Any]] = {}
+        self._restored: list[weakref.ref[Variable]] = []
+        with tf.init_scope():
+            self.step = new_variable(0, dtype=tf.int64, name="iterations")
+        super().__setstate__(saved)
+        if saved["state"] is not None:
+            self._replace(saved["state"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._look_up([v for ref in self._restored if (v := ref()) is not None])
+        return super().__getstate__()
+
+    def own(self, variable: Variable) -> dict[str, Any]:
+        """Return the variables that hold a variable's state, by their names in a checkpoint."""
+        return self._own.get(id(resource_of(variable)), {})
+
+    def all(self) -> list[Any]:
+        return [x for held in self._own.values() for x in held.values()]
+
+    def names(self) -> list[str]:
+        return sorted({name for held in self._own.values() for name in held})
+
+    def restore(self, variable: Variable, name: str, value: Array) -> Any:
+        """Set one of `own(variable)` from a checkpoint, perhaps before any step, and return it."""
+        if not self.own(variable):
+            self._restored.append(weakref.ref(variable))
+        self._set(variable, name, value)
+        return self.own(variable)[name]
+
+    def _set(self, variable: Variable, name: str, value: Array) -> None:
+        if id(resource := resource_of(variable)) not in self._own:
+            weakref.finalize(resource, _drop, weakref.ref(self), id(resource))
+        held = self._own.setdefault(id(resource), {})
+        if (old := held.get(name)) is value:
+            return
+        if isinstance(value, tf.Variable):
+            held[name] = value
+        elif old is not None and (old.shape, old.dtype) == (value.shape, tf.as_dtype(value.dtype)):
+            old.assign(value)
+        else:
+            held[name] = TENSORFLOW.as_state(value, resource)
+
+    def _record(self, variable: Variable) -> Record | None:
+        held = self.own(variable)
+        slots = {name.removeprefix(_SLOT): x for name, x in held.items() if name.startswith(_SLOT)}
+        return Record(held["updates"], slots, held.get("residual")) if "updates" in held else None
+
+    def _keep(self, variable: Variable, record: Record) -> None:
+        updates = np.int64(record.updates) if type(record.updates) is int else record.updates
+        named = {"updates": updates, "residual": record.residual}
+        for name, x in (named | {_SLOT + slot: x for slot, x in record.slots.items()}).items():
+            if x is not None:
+                self._set(variable, name, x)
+
+    @property
+    def steps(self) -> Array:
+        return np.array(self.step) if tf.executing_eagerly() else tf.convert_to_tensor(self.step)
+
+    @property
+    def _state(self) -> Any:
+        """A copy in NumPy's arrays, which is what the base class works on."""
+        held = ((entry.key, self._record(entry.reference())) for entry in self._entries.values())
+        with tf.init_scope():
+            copies = {
+                key: record.map(np.array)._replace(updates=int(np.array(record.updates)))
+                for key, record in held
+                if record is not None
+            }
+            return pack(int(self.steps), copies)
+
+    def _replace(self, state: State) -> None:
+        step, records = unpack(state)
+        with tf.init_scope():
+            self.step.assign(step)
+            for entry in self._entries.values():
+                if entry.key in records:
+                    self._keep(entry.reference(), records[entry.key])
+
+    def _look_up(
+        self, variables: Sequence[Variable], grads: Sequence[Any] = ()
+    ) -> tuple[list[_Entry], list[_Entry]]:
+        entries, added = super()._look_up(variables, grads)
+        if added:
+            self._remember(None, entries, variables)
+        return entries, []
+
+    def update(
+        self,
+        opt: Optimizer,
+        variables: Sequence[Variable],
+        grads: Sequence[Any],
+        settings: Settings,
+    ) -> None:
+        """Take one step, eagerly or in the graph that is being built."""
+        self._refuse_while_evaluating()
+        is_first, entries = not self._own, self._look_up(variables, grads)[0]
+        keys, names = tuple(entry.key for entry in entries), [entry.name for entry in entries]
+        params, grads = list(map(resource_of, variables)), tf_function.gradients(grads, variables)
+        for key, variable, grad in zip(keys, variables, grads, strict=True):
+            checked_gradient(grad, variable, ARRAY, parameter(key))
+        # A selector gets NumPy's attributes, and a graph's settings keep no variable alive.
+        blanks = [np.broadcast_to(np.zeros((), x.dtype.as_numpy_dtype), x.shape) for x in params]
+
+        def split(opt: Any) -> Parts:
+            return [opt, *opt._assign(names, blanks)]
+
+        warn_of_unmatched(opt, names if is_first else [])
+        records = self._fitted(keys, variables, split(opt)[1:])
+        (whole, *rules), gate = (
+            (split(opt), []) if tf.executing_eagerly() else settings(keys, split)
+        )
+        idle = {  # one of them may have the newest copy of a shared slot
+            entry.key: record
+            for entry in self._entries.values()
+            if entry.key not in records and _SLOT + STAMP in self.own(entry.reference())
+            if (record := self._record(entry.reference())) is not None
+        }
+        absent: list[Any] = [None] * len(idle)
+        options: dict[str, Any] = {"rules": [*rules, *absent], "aliases": [*names, *idle]}
+        assert whole is not None
+        stepper = bind(whole, [*keys, *idle], [*blanks, *absent], **options)
+        with tf.control_dependencies(gate):  # a graph that is out of date must write nothing
+            grads, one = list(map(_anew, grads)), tf.identity(tf.constant(1, tf.int64))
+            state = self._counted(records | idle)
+        stepper.step_state([*params, *absent], [*grads, *absent], state, "inplace")
+        for counter in (self.step, *(record.updates for record in records.values())):
+            counter.assign_add(one, read_value=False)
+
+    def _fitted(
+        self, keys: Sequence[str], variables: Sequence[Variable], rules: Sequence[Any]
+    ) -> dict[str, Record]:
+        """Make whatever state the rules lack, outside any graph, and return their records."""
+        records = {}
+        with tf.init_scope():
+            for key, variable, rule in zip(keys, variables, rules, strict=True):
+                if is_mirrored(resource := resource_of(variable)) and not is_mirrored(self.step):
+                    self.step = TENSORFLOW.as_state(self.step, resource)
+                if rule is not None:
+                    record = record_for(rule, key, resource, self._storage, self._record(variable))
+                    self._keep(variable, record)
+                    records[key] = record._replace(updates=self.own(variable)["updates"])
+        return records
+
+    def _counted(self, records: dict[str, Record]) -> State:
+        """Return a state whose slots a step overwrites, and whose counters it cannot."""
+        counts = [records[key].updates for key in count_positions(records)]
+        counters = {
+            "step": tf.convert_to_tensor(self.step),
+            "counts": tf.stack(counts) if counts else tf.zeros(0, tf.int64),
+        }
+        if tf.executing_eagerly():  # a schedule may be any Python function
+            with tf.device("CPU:0"):
+                counters = tf.nest.map_structure(tf.identity, counters)
+        return pack(0, {key: x._replace(updates=0) for key, x in records.items()}) | counters
+
+
+def _anew(grad: Any) -> Any:
+    is_sparse = isinstance(grad, RowSparse)
+    return replace(grad, values=tf.identity(grad.values)) if is_sparse else tf.identity(grad)
+
+
+def _drop(store: "weakref.ref[GraphStore]", key: int) -> None:
+    if (alive := store()) is not None:
+        del alive._own[key]

@@ -1,0 +1,103 @@
+"""MLX, Paddle, ndonnx and a library that has no file, each used as its users would."""
+
+import re
+from pathlib import Path
+
+import mlx.core as mx
+import ndonnx
+import numpy as np
+import paddle
+import pytest
+import sparse
+
+import xpoptim as xo
+from xpoptim.adapters import tensorlayer as tl
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(32, 4)).astype("float32")
+Y = np.tanh(X @ RNG.normal(size=(4, 2))).astype("float32")
+PAGES = Path(__file__).parents[3] / "docs"
+EXAMPLES = [
+    block
+    for page in ("libraries.md", "frameworks/tensorflow.md")
+    for block in re.findall(r"```python\n(.*?)```", (PAGES / page).read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: block.split()[1])
+def test_the_manuals_examples_run(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "example.py").write_text(block)  # AutoGraph reads the source
+    exec(compile(block, script, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("opt", [xo.Clipped(xo.AdamW(0.1), 1.0), xo.Prodigy(d0=0.1)], ids=repr)
+def test_a_compiled_mlx_step_follows_its_count(opt):
+    w, expected = mx.array(X), X
+    state, reference, step = opt.init(w), opt.init(X), mx.compile(opt.step)
+    for _ in range(4):
+        w, state = step(w, w * w, state)
+        expected, reference = opt.step(expected, expected * expected, reference)
+    np.testing.assert_allclose(np.array(w), expected, atol=1e-5)
+
+
+def test_mlx_arrays_are_variables():
+    w, scalar, optimizer = mx.ones(2), mx.array(1.0), tl.Momentum(0.25, 0.5)
+    for _ in range(2):
+        optimizer.apply_gradients([(mx.ones(2), w), (mx.array(1.0), scalar)])
+    assert (w.tolist(), scalar.item()) == ([0.375] * 2, 0.375)
+
+
+def paddle_network():
+    paddle.seed(0)
+    layers = paddle.nn.Linear(4, 8), paddle.nn.Tanh(), paddle.nn.Linear(8, 2)
+    return paddle.nn.Sequential(*layers)
+
+
+def test_a_paddle_network_tracks_paddles_adamw():
+    mine, theirs = paddle_network(), paddle_network()
+    optimizer = tl.wrap(xo.AdamW(0.02))
+    reference = paddle.optimizer.AdamW(0.02, parameters=theirs.parameters())
+
+    def loss(net):
+        return paddle.nn.functional.mse_loss(net(paddle.to_tensor(X)), paddle.to_tensor(Y))
+
+    first = float(loss(mine))
+    for _ in range(30):
+        grads = optimizer.gradient(loss(mine), mine.parameters())
+        optimizer.apply_gradients(zip(grads, mine.parameters(), strict=True))
+        reference.clear_grad()
+        loss(theirs).backward()
+        reference.step()
+    assert float(loss(mine)) < 0.2 * first
+    for found, expected in zip(mine.parameters(), theirs.parameters(), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=2e-5)
+    with pytest.raises(ValueError, match="swapped"):
+        optimizer.apply_gradients(zip(mine.parameters(), grads, strict=True))
+
+
+def test_paddles_sparse_embedding():
+    table, optimizer = paddle.nn.Embedding(3, 2, sparse=True), tl.wrap(xo.SGD(0.5))
+    start = table.weight.numpy()
+    grads = optimizer.gradient(table(paddle.to_tensor([1, 1])).sum(), [table.weight])
+    optimizer.apply_gradients([(grads[0], table.weight)])
+    np.testing.assert_allclose(table.weight.numpy(), start - [[0], [1], [0]], atol=1e-7)
+
+
+def test_ndonnx_steps_arrays_that_have_values():
+    opt, w = xo.Adam(0.5), ndonnx.asarray(np.ones(2, "float32"))
+    new, state = opt.step(w, 3 * w, opt.init(w))
+    assert new.unwrap_numpy().tolist() == pytest.approx([0.5, 0.5])
+    assert int(state["step"]) == 1
+
+
+def test_what_a_library_lacks_is_named():
+    opt, w = xo.SOAP(), ndonnx.asarray(np.ones((2, 2), "float32"))
+    with pytest.raises(AttributeError, match="ndonnx has no eigh"):
+        opt.step(w, w, opt.init(w))
+
+
+def test_a_library_with_no_file_steps_and_saves(tmp_path):
+    opt, w = xo.SGD(0.5), sparse.COO.from_numpy(np.array([0, 2], "float32"))
+    xo.save(tmp_path / "run", opt, *opt.step(w, w, opt.init(w)))
+    assert xo.load(tmp_path / "run")[1][""].tolist() == [0, 1]
