@@ -12,8 +12,10 @@ True
 """
 
 import difflib
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import xpoptim as xo
@@ -51,7 +53,21 @@ def _settings(group: _Group) -> dict[str, Any]:
     return {key: (type(value), hashable(value)) for key, value in group.items() if key != "params"}
 
 
-class Optimizer:
+def __getattr__(name: str) -> Any:
+    if name != "lr_scheduler":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("mindspore.experimental.optim.lr_scheduler")
+
+
+class _Made:
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        """Make a `Cell` too, if MindSpore has been imported: its tools take nothing else."""
+        if "mindspore" not in sys.modules:
+            return super().__new__(cls)
+        return import_module("xpoptim.adapters._shared.ms_cell").blank(cls)
+
+
+class Optimizer(_Made):
     """What `wrap` returns, and the base of the named classes.
 
     Attributes:

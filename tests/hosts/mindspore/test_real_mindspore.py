@@ -1,5 +1,9 @@
 """The adapters on MindSpore's own parameters, against MindSpore's own optimizers."""
 
+import pickle
+import subprocess
+import sys
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -158,15 +162,160 @@ def test_bad_input_changes_nothing():
     assert values(params).tolist() == [1] * 4
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("ast", RuntimeError), ("trace", TypeError)])
-def test_a_compiled_step_is_refused(mode, kind):
-    w = parameter([1.0])
-    optimizer = ours.SGD([w], lr=0.25)
+SCHEDULERS = {
+    "StepLR": {"step_size": 4, "gamma": 0.5},
+    "CosineAnnealingLR": {"T_max": 20},
+    "ReduceLROnPlateau": {"factor": 0.5, "patience": 3},
+}
 
-    def step(grad):
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_nadam_under_a_scheduler_tracks_mindspores(name):
+    def run(module):
+        made = []
+
+        def make(params):
+            groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.05}]
+            optimizer = module.NAdam(groups, lr=0.02)
+            made.append(getattr(module.lr_scheduler, name)(optimizer, **SCHEDULERS[name]))
+            return optimizer
+
+        metrics = [ms.Tensor(1.0)] * (name == "ReduceLROnPlateau")
+        return trained(make, between=lambda _: made[0].step(*metrics))[0], made[0].get_last_lr()
+
+    (found, rates), (expected, their_rates) = run(ours), run(optim)
+    assert error(found, expected) < 1e-5
+    np.testing.assert_allclose(list(map(float, rates)), list(map(float, their_rates)), 1e-5)
+    assert float(rates[1]) < 0.03
+
+
+def test_a_rate_stays_a_number_without_a_scheduler():
+    assert type(ours.SGD([parameter([1])], lr=0.1).param_groups[0]["lr"]) is float
+
+
+MAKERS = {
+    "NAdam": lambda params: ours.NAdam(params, lr=0.1),
+    "Prodigy": lambda params: ours.wrap(xo.Prodigy(d0=0.1), params),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize("way", ["optimizer", "holder", "scheduled", "stepped", "pickle"])
+def test_a_run_resumes_from_mindspores_checkpoint(make, way, tmp_path):
+    def start():
+        optimizer = make([parameter([1, 2], "w"), parameter([[3]], "late")])
+        scheduler = way == "scheduled" and ours.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        holder = nn.Cell()
+        holder.optimizer = optimizer
+        return optimizer, scheduler, holder if way == "holder" else optimizer
+
+    def go(optimizer, scheduler, steps):
+        for step in steps:
+            w, late = optimizer.parameters
+            optimizer((w * 2, late * 3 if step > 1 else None))
+            if scheduler:
+                scheduler.step()
+        return values(optimizer.parameters).tolist()
+
+    (first, scheduler, saved), (second, other, loaded) = start(), start()
+    if way != "scheduled":
+        first.param_groups[0]["lr"] = 0.3
+    go(first, scheduler, range(3))
+    if way == "stepped":
+        go(second, other, range(1))
+    if way == "pickle":
+        second = pickle.loads(pickle.dumps(first))
+    else:
+        ms.save_checkpoint(saved, path := str(tmp_path / "run.ckpt"))
+        assert ms.load_param_into_net(loaded, ms.load_checkpoint(path)) == ([], [])
+    assert go(second, other, range(3, 6)) == go(first, scheduler, range(3, 6))
+    assert [p.name for p in second.parameters] == ["w", "late"]
+
+
+@pytest.mark.parametrize("way", ["cell", "bytecode"])
+def test_a_whole_training_step(way):
+    def run(module):
+        net = nn.Dense(4, 2, weight_init="ones", bias_init="zeros")
+        optimizer = module.NAdam(net.trainable_params(), lr=0.05)
+        cell = nn.TrainOneStepCell(with_loss := nn.WithLossCell(net, nn.MSELoss()), optimizer)
+        gradient = ms.value_and_grad(with_loss, None, optimizer.parameters)
+        assert "network._backbone.weight" in cell.state_dict()
+
+        def plain(x, y):
+            loss, grads = gradient(x, y)
+            optimizer(grads)
+            return loss
+
+        is_jitted = (module, way) == (ours, "bytecode")
+        step = ms.jit(plain, capture_mode="bytecode") if is_jitted else cell
+        return [float(step(ms.Tensor(X), ms.Tensor(Y))) for _ in range(5)]
+
+    np.testing.assert_allclose(run(ours), run(optim), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [ms.float32, ms.bfloat16], ids=str)
+def test_the_core_clips_checks_and_saves_tensors(dtype, tmp_path):
+    grads = [ms.Tensor([3.0]).astype(dtype), ms.Tensor([[4.0]]).astype(dtype)]
+    clipped, norm = xo.clip_by_global_norm(grads, 2.5)
+    assert (values(clipped).tolist(), float(norm), clipped[0].dtype) == ([1.5, 2], 5, dtype)
+    assert xo.all_finite(grads)
+    assert not xo.all_finite([*grads, ms.Tensor([np.inf]).astype(dtype)])
+    params = {"w": parameter([1, 2], dtype=dtype)}
+    optimizer = ours.SGD(params.values(), lr=0.5)
+    optimizer([params["w"] * 1])
+    xo.save(tmp_path / "run", xo.SGD(0.5), params, optimizer.state_dict(params))
+    assert values([xo.load(tmp_path / "run", like=params)[1]["w"]]).tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda: nn.piecewise_constant_lr([2, 5], [0.1, 0.01]),
+        lambda: ms.Tensor([0.1, 0.2, 0.3, 0.2, 0.1]),
+        lambda: nn.CosineDecayLR(0.0, 0.1, 10),
+    ],
+)
+def test_tensorlayer_takes_mindspores_rates_and_its_momentum(rate):
+    mine, theirs, around, inside = ([parameter([1, 2])] for _ in range(4))
+    optimizer, reference = tl.Adam(rate()), nn.Adam(theirs, rate())
+    lars = tl.LARS(nn.Momentum(around, rate(), 0.5, weight_decay=0.1), coefficient=0.1)
+    same = tl.LARS(tl.Momentum(rate(), 0.5, weight_decay=0.1), coefficient=0.1)
+    for grad in map(ms.Tensor, RNG.normal(size=(5, 2)).astype("float32")):
+        reference((grad,))
+        for each, (param,) in ((optimizer, mine), (lars, around), (same, inside)):
+            each.apply_gradients([(grad, param)])
+    assert error(values(mine) - [1, 2], values(theirs) - [1, 2]) < 1e-5
+    assert error(values(around) - [1, 2], values(inside) - [1, 2]) < 1e-5
+
+
+@pytest.mark.parametrize("way", ["call", "apply_gradients"])
+def test_a_compiled_step_is_refused(way):
+    w = parameter([1.0])
+    optimizer, other = ours.SGD([w], lr=0.25), tl.SGD(0.25)
+
+    def call(grad):
         optimizer((grad,))
         return grad * w
 
-    with pytest.raises(kind):
-        ms.jit(step, capture_mode=mode)(ms.Tensor([1.0]))
+    def apply(grad):
+        other.apply_gradients([(grad, w)])
+        return grad * w
+
+    with pytest.raises(TypeError, match=r"call the optimizer outside mindspore\.jit"):
+        ms.jit(call if way == "call" else apply)(ms.Tensor([1.0]))
     assert values([w]).tolist() == [1]
+
+
+TRACED = """
+import mindspore as ms
+from xpoptim.adapters.mindspore import SGD
+optimizer = SGD([ms.Parameter(ms.Tensor([1.0]))], lr=0.25)
+ms.jit(lambda grad: optimizer((grad,)), capture_mode="trace")(ms.Tensor([1.0]))
+"""
+
+
+def test_a_traced_step_is_refused(tmp_path):
+    """A trace that fails leaves MindSpore tracing, so this takes a process of its own."""
+    (script := tmp_path / "traced.py").write_text(TRACED)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "a trace by MindSpore would freeze its step count" in done.stderr

@@ -1,0 +1,213 @@
+"""The MindSpore adapter's optimizers as cells, for MindSpore's schedulers and checkpoints."""
+
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore._c_expression import pi_jit_set_context
+from mindspore.experimental import optim
+
+import xpoptim.adapters
+from xpoptim._backends import backend_of, require_array
+from xpoptim._backends.mindspore import BACKEND
+from xpoptim._rule import is_made_of_rules
+from xpoptim._state import count_positions, unpack
+from xpoptim._tree import flatten
+from xpoptim._typing import Array, State
+from xpoptim.adapters._shared.variables import refuse_ms_jit
+
+_PREFIX = "xpoptim."  # so that a checkpoint of MindSpore's own optimizer is not loaded in part
+
+# Under capture_mode="bytecode", a step runs between two graphs, and is not itself compiled.
+pi_jit_set_context(skip_files=(*xpoptim.__path__, *xpoptim.adapters.__path__))
+
+
+def blank(kind: type) -> Any:
+    """Return an instance of `kind` that is also a cell, and has yet to be initialised."""
+    made = ms.nn.Cell.__new__(_joined(kind))
+    ms.nn.Cell.__init__(made, auto_prefix=False)
+    vars(made).update(_shown=_Shown(made._params))
+    vars(made)["_of_cell"] = {*vars(made), "_of_cell"}
+    return made
+
+
+@cache
+def _joined(kind: type) -> type:
+    names = {"__module__": kind.__module__, "__doc__": kind.__doc__, "_kind": kind}
+    return type(optim.Optimizer)(kind.__name__, (_AsCell, kind, optim.Optimizer), names)  # type: ignore[no-any-return]
+
+
+class _Shown:
+    """Arrays as a cell's parameters. They share memory where MindSpore allows it."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self._parameters = parameters
+        self._last: dict[str, tuple[Array, int, Any]] = {}
+
+    def show(self, name: str, x: Array) -> Any:
+        """Let the parameter `name` hold `x`, and return it."""
+        host = require_array(x, name).fetch(x)
+        is_shared = host.ndim and host.flags.carray and host.dtype.name != "bfloat16"
+        if not (is_shared and name in self._last and self._last[name][0] is x):
+            tensor = ms.Tensor.from_numpy(host) if is_shared else BACKEND.put(np.array(host), None)
+            if name not in self._parameters:
+                self._parameters[name] = ms.Parameter(0.0, name, requires_grad=False)
+            self._parameters[name].assign_value(tensor)
+            # The tensor is kept so that no other gets its address.
+            self._last[name] = x, self._parameters[name].data_ptr(), tensor
+        return self._parameters[name]
+
+    def is_loaded(self, name: str) -> bool:
+        """Tell whether someone else has given it a value since, as `load_param_into_net` does."""
+        return name in self._last and self._parameters[name].data_ptr() != self._last[name][1]
+
+    def read(self, name: str) -> Array:
+        return BACKEND.fetch(self._parameters[name])
+
+
+class _AsCell:
+    """Goes before an optimizer of the adapter, which goes before MindSpore's base class."""
+
+    _store: Any
+    _opt: Any
+    _kind: type
+    _params: dict[str, Any]
+    _shown: _Shown
+    _of_cell: set[str]
+    parameters: tuple[Any, ...]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "parameters":  # a cell would refuse or rename those whose names are not unique
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._take_loaded()
+        own = {key: x for key, x in vars(self).items() if key not in self._of_cell}
+        return self._kind.__new__, (self._kind,), own
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        self._show_anew()
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        """Keep the names. The weights are the network's, whichever cell holds their optimizer."""
+
+    def construct(self, gradients: Any) -> None:
+        """Only MindSpore's compiler comes here: a call goes straight to the step."""
+        refuse_ms_jit()
+
+    # Learning rates
+
+    @property
+    def param_groups(self) -> Any:
+        # A scheduler keeps each group's "lr" to assign to, and gives no other sign of itself.
+        if sys._getframe(1).f_globals["__name__"] == optim.lr_scheduler.__name__:
+            self.lrs  # noqa: B018
+        return vars(self)["param_groups"]
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        vars(self)["param_groups"] = groups
+
+    @property
+    def lrs(self) -> list[Any]:
+        """Each group's rate as a `Parameter`, which the group holds from now on."""
+        self._take_loaded()
+        for index, group in enumerate(groups := self.param_groups):
+            if callable(rate := group.get("lr")) or rate is None:
+                raise TypeError(f"a scheduler needs a number for each group's lr, found {rate!r}")
+            if not isinstance(rate, ms.Parameter):
+                group["lr"] = self._shown.show(_rate_name(index), np.array(float(rate)))
+        return [group["lr"] for group in groups]
+
+    # State
+
+    def _named(self) -> dict[str, Any]:
+        names = [getattr(param, "name", None) for param in self.parameters]
+        is_unique = None not in names and len(set(names)) == len(names)
+        keys = names if is_unique else range(len(names))
+        return dict(zip(map(str, keys), self.parameters, strict=True))
+
+    def _show(self, state: State) -> None:
+        for name, x in flatten(state).by_name().items():
+            if backend_of(x) is not None:
+                self._shown.show(_PREFIX + name, x)
+        for index, group in enumerate(self.param_groups):
+            if type(rate := group.get("lr")) in (int, float):
+                self._shown.show(_rate_name(index), np.array(float(rate)))
+
+    def _show_present(self) -> None:
+        names = {id(param): name for name, param in self._named().items()}
+        if self._skeleton and (state := self._store.borrow(self._opt, names)) is not None:
+            self._show(self._with_all_counts(state))
+
+    def _with_all_counts(self, state: State) -> State:
+        """Give a count also to each parameter that has had no gradient, and so has no state yet."""
+        if not is_made_of_rules(self._opt):
+            return state
+        records = unpack(state)[1]
+        order = count_positions(self._skeleton["slots"])
+        counts = [records[name].updates if name in records else 0 for name in order]
+        return state | {"counts": np.array(counts, "int32")}
+
+    def _show_anew(self) -> None:
+        """Show the state of all the parameters, unless some are another library's."""
+        named, state = self._named(), {}
+        if all(isinstance(x, ms.Parameter) for x in named.values()):
+            self._params.update(named)
+            state = super().state_dict(named)  # type: ignore[misc]
+        tree = flatten(state)
+        self._skeleton = tree.rebuild([None if backend_of(x) else x for x in tree.leaves])
+        self._show(state)
+
+    def _take_loaded(self) -> None:
+        shown, tree = self._shown, flatten(self._skeleton)
+        for index, group in enumerate(self.param_groups):
+            if shown.is_loaded(name := _rate_name(index)) and type(group["lr"]) in (int, float):
+                group["lr"] = float(shown.read(name))
+        held = [name for name, x in tree.by_name().items() if x is None]
+        if any(shown.is_loaded(_PREFIX + name) for name in held):
+            state = tree.updated({name: shown.read(_PREFIX + name) for name in held})
+            super().load_state_dict(self._named(), state)  # type: ignore[misc]
+            self._show_present()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if "_skeleton" in vars(self):
+            self._take_loaded()
+        super().add_param_group(param_group)  # type: ignore[misc]
+        if "_skeleton" in vars(self):  # so the constructor has finished
+            self._show_anew()
+
+    def _start(self, *args: Any) -> None:
+        super()._start(*args)  # type: ignore[misc]
+        self._show_anew()
+
+    def _step(self, gradients: Iterable[Any]) -> None:
+        self._take_loaded()
+        super()._step(gradients)  # type: ignore[misc]
+        self._show_present()
+
+    def evaluating(self) -> Any:
+        self._take_loaded()
+        return super().evaluating()  # type: ignore[misc]
+
+    def state_dict(self, *variables: Any, **options: Any) -> Any:
+        """Without variables it is the cell's, as a cell that holds this one asks for it."""
+        if not variables and "variables" not in options:
+            return ms.nn.Cell.state_dict(self, **options)
+        self._take_loaded()
+        return super().state_dict(*variables, **options)  # type: ignore[misc]
+
+    def load_state_dict(self, variables: Any, state: State) -> None:
+        self._take_loaded()
+        super().load_state_dict(variables, state)  # type: ignore[misc]
+        self._show_present()
+
+
+def _rate_name(group: int) -> str:
+    return f"learning_rate_group_{group}"
