@@ -62,7 +62,7 @@ def __getattr__(name: str) -> Any:
 class _Made:
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         """Make a `Cell` too, if MindSpore has been imported: its tools take nothing else."""
-        if "mindspore" not in sys.modules:
+        if not sys.modules.get("mindspore"):
             return super().__new__(cls)
         return import_module("xpoptim.adapters._shared.ms_cell").blank(cls)
 

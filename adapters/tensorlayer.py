@@ -69,7 +69,7 @@ class _Anywhere:
 
 def _meet_tensorflow() -> None:
     """Derive from TensorFlow's class once that is imported: a checkpoint tracks no other object."""
-    if "tensorflow" in sys.modules and len(Optimizer.__bases__) == 1:
+    if sys.modules.get("tensorflow") and len(Optimizer.__bases__) == 1:
         module = importlib.import_module("xpoptim.adapters._shared.tf_optimizer")
         Optimizer.__bases__ = (module.InTensorFlow, _Anywhere)
 

@@ -30,7 +30,7 @@ _CHOICES: dict[str, tuple[str, Any]] = {
 
 def translated(name: str, /, caution: bool = False, **arguments: Any) -> xo.Optimizer:
     """Make a call on our rule. What it leaves out takes the rule's default, which is so checked."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in arguments.items():
         if key == "betas":
             fields |= {f"beta{i}": beta for i, beta in enumerate(value, 1)}

@@ -222,7 +222,7 @@ class Store:
     def borrow(self, opt: Optimizer, names: Mapping[int, str]) -> State | None:
         """Return the state with its very slots, under a name for each variable's `id`."""
         keys = {entry.key: names[i] for i, entry in self._entries.items()}
-        return self._state and renamed(opt, self._state, keys)  # type: ignore[no-any-return]
+        return self._state and renamed(opt, self._state, keys)
 
     def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
         """Return a copy of the state of the variables in `tree`, under their names there."""

@@ -77,15 +77,23 @@ class Dials:
 
     def _refresh(self) -> None:
         layout, numbers = self._split()
-        self.is_stale = layout != self._layout
-        self.variable.assign(numbers[:0] if self.is_stale else numbers)
-        if self.is_stale:
+        if layout == self._layout:
+            self.variable.assign(numbers)
+        else:
+            self.expire()
+
+    def expire(self) -> None:
+        """Make the graphs that read these numbers fail before they write anything."""
+        if not self.is_stale:
+            self.is_stale = True
             _ALL.discard(self)
+            with tf.init_scope():
+                self.variable.assign(np.zeros(0))
             warnings.warn(
-                "this setting changes more than a number, so a tf.function that has traced the "
-                "optimizer will raise: make that function anew",
+                "more than a number has changed in this optimizer, so a tf.function that has "
+                "traced it will raise: make that function anew",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=2,
             )
 
 

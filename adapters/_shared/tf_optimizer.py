@@ -25,7 +25,11 @@ class InTensorFlow(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     def _graph_store(self, variables: Sequence[Variable] = ()) -> GraphStore | None:
         """Put the state where a step of `variables` needs it. Return the store if that is here."""
         self._store = store = suited(self._store, self._current(), variables)
-        return store if isinstance(store, GraphStore) else None
+        if isinstance(store, GraphStore):
+            return store
+        while self._dials:  # their graphs would go on with a state that has been left behind
+            self._dials.popitem()[1].expire()
+        return None
 
     def _step(
         self,
@@ -61,7 +65,7 @@ class InTensorFlow(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
 
     @property
     def _dials(self) -> dict[Hashable, Dials]:
-        return vars(self).setdefault("_self_dials", {})  # type: ignore[no-any-return]
+        return self.__dict__.setdefault("_self_dials", {})  # type: ignore[no-any-return]
 
     def _traced(self, key: Hashable, parts: Callable[[], Parts]) -> tuple[Parts, list[Array]]:
         if key not in self._dials or self._dials[key].is_stale:
@@ -96,7 +100,7 @@ class InTensorFlow(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return {}
         # A loaded SavedModel has no optimizer to hold slot variables, so they become children.
-        vars(self)["_self_exports"] = exports = save_type == "savedmodel"
+        self._self_exports = exports = save_type == "savedmodel"
         others = [*(x.variable for x in self._dials.values()), *store.all()] if exports else []
         return {"iterations": store.step} | {f"held{i}": x for i, x in enumerate(others)}
 

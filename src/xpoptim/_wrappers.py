@@ -50,7 +50,8 @@ class Wrapper(PerArray):
 
     def _wrapped(self, rule: Rule) -> Rule:
         own = {key: value for key, value in self._values().items() if key in self._around._fields}
-        return self._around(**own | {"inner": rule})
+        own["inner"] = rule
+        return self._around(**own)
 
     def _assign(
         self, names: Sequence[str], params: Sequence[Array], clipping: bool = False

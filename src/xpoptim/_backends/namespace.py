@@ -25,7 +25,7 @@ from xpoptim._typing import Array, DType, Shape
 
 _POINTWISE = ELEMENTWISE | SPELLED_AS_OPERATOR.keys() - {"matmul"}
 _POINTWISE |= {"clip", "square", "reciprocal", "isnan", "isinf", "isfinite"}
-_MISSING = object()
+_MISSING: Any = object()
 _CREATORS = {"zeros", "ones", "empty", "eye", "linspace"}
 
 
@@ -178,7 +178,7 @@ class EagerNamespace:
             return _Extension(self, name)
         if name == "bfloat16":
             return self.dtype(name)
-        found = self.backend.overrides.get(name) or getattr(module, name, _MISSING)
+        found: Any = self.backend.overrides.get(name) or getattr(module, name, _MISSING)
         if found is _MISSING:
             raise LackingError(self.backend.name, name)
         is_function = callable(found) and not isinstance(found, type)

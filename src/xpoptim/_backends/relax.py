@@ -82,7 +82,7 @@ def _full_like(x: Value, fill_value: Any, dtype: DType = None) -> Value:
 
 
 def _asarray(x: Any, dtype: DType = None) -> Value:
-    return _XP.astype(x, dtype or x.dtype) if isinstance(x, Value) else _constant(x, dtype)  # type: ignore[no-any-return]
+    return _XP.astype(x, dtype or x.dtype) if isinstance(x, Value) else _constant(x, dtype)
 
 
 def _all(x: Value, **options: Any) -> Value:

@@ -80,7 +80,7 @@ _XP = Facade(
     concat=lambda arrays, axis=0: tf.concat(arrays, axis),
     expand_dims=lambda x, axis=0: tf.expand_dims(x, axis),
     eye=_eye,
-    finfo=lambda x: np.finfo(getattr(x, "dtype", x).as_numpy_dtype),
+    finfo=lambda x: np.finfo(tf.as_dtype(getattr(x, "dtype", x)).as_numpy_dtype),
     flip=lambda x, axis=None: tf.reverse(
         x, np.ravel(range(len(x.shape)) if axis is None else axis)
     ),
@@ -125,7 +125,7 @@ class TensorFlow(Backend):
         return None  # TensorFlow copies between devices by itself
 
     def describe(self, x: Array) -> Hashable:
-        return type(x), x.shape, x.dtype, x.device
+        return x.__class__, x.shape, x.dtype, x.device
 
     def modes(self) -> Hashable:
         return bool(tf.executing_eagerly())

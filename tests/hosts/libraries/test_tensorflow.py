@@ -304,8 +304,12 @@ def test_keras_variables_and_the_weights_to_evaluate():
 
 def test_arrays_can_join_variables():
     optimizer, w, array = tl.Momentum(0.25, 0.5), tf.Variable([1.0]), np.ones(1)
-    optimizer.apply_gradients([(np.ones(1, "float32"), w)])
-    optimizer.apply_gradients([(tf.ones(1), w), (np.ones(1), array)])
+    step = tf.function(lambda: optimizer.apply_gradients([(np.ones(1, "float32"), w)]))
+    step()
+    with pytest.warns(RuntimeWarning, match="make that function anew"):
+        optimizer.apply_gradients([(tf.ones(1), w), (np.ones(1), array)])
+    with pytest.raises(tf.errors.OpError):
+        step()
     assert (w.numpy().tolist(), array.tolist()) == ([0.375], [0.75])
 
 
