@@ -152,7 +152,7 @@ class Optimizer(_Anywhere):
         """
         library = next((x for x in ("torch", "paddle") if is_a(loss, f"{x}.Tensor")), None)
         if library is None:
-            raise TypeError(f"gradient needs a torch or Paddle loss, found {type_name(loss)}")
+            raise TypeError(f"gradient needs a torch loss or a Paddle one, found {type_name(loss)}")
         if is_a(weights, tensor := f"{library}.Tensor"):  # whose rows have no gradients
             raise TypeError("weights must be a list of tensors, found one tensor")
         weights = list(weights)

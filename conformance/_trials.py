@@ -14,6 +14,7 @@ import numpy as np
 from xpoptim import Groups, Optimizer
 from xpoptim._backends import NUMPY, backend_of
 from xpoptim._backends.facade import LackingError
+from xpoptim._fingerprint import is_ours
 from xpoptim._rule import PerArray
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, Shape, State, Tree
@@ -52,25 +53,26 @@ def blaming(step: int | None, what: str = "") -> Iterator[None]:
         yield
     except Verdict:
         raise
-    except LackingError as error:
-        raise not_run(str(error)) from error
     except Exception as error:
+        # The built-in rules keep to the standard. In a user's, the name itself may be at fault.
+        if isinstance(error, LackingError) and all(is_ours(type(x)) for x, _ in _callers(error)):
+            raise not_run(str(error)) from error
         first_line = str(error).strip().partition("\n")[0]
         notes = " ".join(getattr(error, "__notes__", ()))
         named = re.search(r"updating parameter '(.*?)'", notes)
-        message = f"{what}{type(error).__name__}: {first_line}{_origin(error)}"
+        origin = "".join(f" ({place})" for _, place in _callers(error)[-1:])
+        message = f"{what}{type(error).__name__}: {first_line}{origin}"
         raise failure(message, step, named[1] if named else None) from error
 
 
-def _origin(error: Exception) -> str:
-    """Point at the last line of an optimizer's own code that the error came through."""
-    places = [
-        f" ({Path(frame.f_code.co_filename).name}:{line})"
+def _callers(error: Exception) -> list[tuple[Optimizer, str]]:
+    """List the optimizers whose own code the error came through, each with its line."""
+    return [
+        (frame.f_locals["self"], f"{Path(frame.f_code.co_filename).name}:{line}")
         for frame, line in traceback.walk_tb(error.__traceback__)
         if isinstance(frame.f_locals.get("self"), Optimizer)
         and frame.f_globals.get("__name__") != PerArray.__module__
     ]
-    return places[-1] if places else ""
 
 
 class Problem(NamedTuple):

@@ -5,7 +5,6 @@ arithmetic among them is done in float64 on the host, so `1 - beta` loses nothin
 the dtype and device of whatever array they meet.
 """
 
-import math
 import numbers
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +18,7 @@ from xpoptim._backends.facade import LackingError
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
 from xpoptim._ir.norm import is_safe, two_norm
-from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand
+from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand, Shaped
 from xpoptim._ir.symbol import UntraceableError
 from xpoptim._typing import Array, DType, Shape
 
@@ -119,7 +118,7 @@ class Number(_StandIn):
         return getattr(ufunc, method)(*map(self.xp.operand, inputs), **options)
 
 
-class Boxed(_StandIn):
+class Boxed(_StandIn, Shaped):
     """An array with the standard's attributes, and operators that take a `Number`."""
 
     __slots__ = ()
@@ -128,14 +127,6 @@ class Boxed(_StandIn):
     @property
     def shape(self) -> Shape:
         return tuple(self.value.shape)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def T(self) -> Any:

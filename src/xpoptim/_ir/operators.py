@@ -1,5 +1,6 @@
 """Python's operators for the stand-ins that a rule may be given in place of arrays."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,20 @@ class Operand:
 
     def operate(self, function: str, *operands: Any) -> Any:
         raise NotImplementedError
+
+
+class Shaped:
+    """The attributes of an array that follow from its `shape`."""
+
+    __slots__ = ()
+
+    @property
+    def ndim(self: Any) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self: Any) -> int:
+        return math.prod(self.shape)
 
 
 def _forward(function: str) -> Callable[..., Any]:

@@ -1,11 +1,10 @@
 """The array that a rule sees while it is traced."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from xpoptim._ir.graph import Node
-from xpoptim._ir.operators import BINARY, Operand
+from xpoptim._ir.operators import BINARY, Operand, Shaped
 from xpoptim._typing import DType, Namespace, Shape
 
 _ON_BOOLEANS = {
@@ -33,7 +32,7 @@ class _Unknown:
     __eq__ = __hash__ = __repr__ = __getattr__ = _look
 
 
-class Symbol(Operand):
+class Symbol(Operand, Shaped):
     """A node of a trace, with the shape that the rule expects of it.
 
     Attributes:
@@ -55,14 +54,6 @@ class Symbol(Operand):
     @property
     def dtype(self) -> DType:
         return self.xp.dtype(self.node.dtype)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def mT(self) -> Any:

@@ -284,3 +284,20 @@ def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, monke
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_norms_span_the_range(dtype):
     assert_norms_span_the_range(partial(cupy.array, dtype=dtype), host, dtype)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    ("opt", "path"),
+    [
+        (xo.Muon(0.01), "between kernels"),
+        (xo.NorMuon(0.01), "between kernels"),
+        (xo.SOAP(0.01, precondition_frequency=2), "between kernels"),
+        (xo.Prodigy(d0=0.01), "fused: one CUDA kernel"),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_rules_that_take_several_kernels(opt, path, inplace):
+    start, grads = shaped([(4, 4), (3, 3)], steps=5)
+    start, *grads = (x | {"twin": x["(4, 4)"].T.copy()} for x in (start, *grads))
+    check(opt, inplace=inplace, data=(start, grads), path=path)
