@@ -18,7 +18,8 @@ def choose(leaf: Leaf, job: Job) -> Route | None:
         target = importlib.import_module(f"{__name__}.{name}")
         if sparse is None or getattr(target, "SEES_SPARSE", False):
             if isinstance(found := target.route(leaf, job), Route):
-                is_fallback = found.path == "foreach" and refused
+                is_plain = found.path == "staged" and leaf.traced.is_plain
+                is_fallback = (found.path == "foreach" or is_plain) and refused
                 return (
                     found._replace(reason=f"{found.reason}, since {refused}")
                     if is_fallback

@@ -276,8 +276,9 @@ def test_bad_kernel_warns_once_and_falls_back(name, right, wrong, message, monke
     start, grads = problem(None, steps=3)
     data = {"w": start["w"]}, [{"w": grad["w"]} for grad in grads]
     opt = RULES[name].replace(lr=xo.schedules.linear(0.0, 0.01, 2))  # 0 must not hide the fault
+    fallback = "equal shapes, since" if name in ALONG_AXES else "eager:"
     with pytest.warns(RuntimeWarning, match=f"{name} takes a slower path.*{message}") as caught:
-        check(opt, data=data, path="eager: its CUDA kernel")
+        check(opt, data=data, path=f"{fallback} its CUDA kernel")
     assert len(caught) == 1
 
 
