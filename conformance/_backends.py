@@ -230,7 +230,7 @@ class _TensorFlow(_Moved):
     _maker = "constant"
 
     def compiled(self, function: Callable[..., Tree], inputs: Tree) -> Callable[..., Tree]:
-        return self.module.function(function, jit_compile=True)  # type: ignore[no-any-return]
+        return self.module.function(function, autograph=False, jit_compile=True)  # type: ignore[no-any-return]
 
     def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:
         tf = self.module

@@ -12,7 +12,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from xpoptim._backends.base import Backend, Host
-from xpoptim._backends.facade import Facade, clip_by, named
+from xpoptim._backends.facade import Facade, LackingError, clip_by, named
 from xpoptim._typing import Array, DType, Spec
 
 
@@ -46,10 +46,9 @@ def _eye(rows: int, columns: int | None = None, *, dtype: DType) -> Array:
 
 
 def _eigh(x: Array) -> Any:
-    if not under_xla():
-        return tf.linalg.eigh(x)
-    # Left to itself, XLA stops at an error of 1e-6 in any dtype.
-    return tuple(xla.self_adjoint_eig(x, True, 100, np.finfo(x.dtype.as_numpy_dtype).eps))
+    if x.dtype == tf.float64 and under_xla():  # whose iteration stops at an error of 1e-9
+        raise LackingError("TensorFlow", "float64 eigh under XLA")
+    return tf.linalg.eigh(x)
 
 
 def _sorting(function: Callable[..., Array]) -> Callable[..., Array]:

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-LACKING = {"tensorflow": set(), "mlx": set(), "paddle": set(), "ndonnx": {"SOAP", "Shampoo"}}
+DECOMPOSE = {"SOAP", "Shampoo"}
+LACKING = {"tensorflow": DECOMPOSE, "mlx": set(), "paddle": set(), "ndonnx": DECOMPOSE}
 
 
 @pytest.mark.parametrize("backend", LACKING)
@@ -17,5 +18,7 @@ def test_the_suite_passes(backend, tmp_path):
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     lacking = {r["optimizer"] for r in results if " has no " in (r["message"] or "")}
     assert lacking == LACKING[backend]
+    if backend == "tensorflow":  # only under XLA in float64
+        lacking = set()
     agreeing = (r for r in results if (r["check"], r["status"]) == ("agreement", "passed"))
     assert {r["optimizer"] for r in agreeing} >= {r["optimizer"] for r in results} - lacking

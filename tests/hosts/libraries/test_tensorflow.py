@@ -122,7 +122,7 @@ def test_a_graph_has_xla_fuse_a_large_variable():
         step()
         expected, state = opt.step(expected, expected * expected, state)
     assert np.linalg.norm(w - expected) < 1e-5 * np.linalg.norm(expected - start)
-    assert any("_XlaCompile" in op.node_def.attr for op in operations(step))
+    assert any("_XlaCompile" in op.node_def.attr for op in operations(step.python_function))
 
 
 def test_a_pure_step_has_a_derivative():
