@@ -96,6 +96,8 @@ SWITCHES = {
 
 def _with_switches(rule):
     optional = {key: value for key, value in SWITCHES.items() if key in rule._fields}
+    if rule is xo.ScheduleFreeSGD:  # it divides by its momentum, and so refuses 0
+        optional["momentum"] = st.just(0.5)
     return st.fixed_dictionaries({"lr": SCHEDULES}, optional=optional).map(lambda f: rule(**f))
 
 
