@@ -7,10 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from support import RULES, on
 
 import xpoptim as xo
 from xpoptim import schedules
+
+# Hypothesis mixes in the literals of every imported module, which depend on the tests run before.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def seeded(examples):
