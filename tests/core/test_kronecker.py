@@ -39,6 +39,16 @@ def test_rank_one_gradients_of_any_size_give_bounded_steps_in_float32(opt, backe
         assert np.sum(moved * grad["w"]) < 0
 
 
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+@pytest.mark.parametrize("shape", [(5, 4), (32, 32), (64, 16)])
+def test_soap_leaves_a_dead_unit_where_it_is_in_float32(backend, shape):
+    grads = np.random.default_rng(0).normal(size=(25, *shape))
+    grads[:, 1] = 0
+    opt = SOAP.replace(precondition_frequency=10)
+    moved = host(train(opt, backend, np.zeros(shape), list(grads), "float32")[0])
+    assert moved.any(axis=1).tolist() == [row != 1 for row in range(shape[0])]
+
+
 @BOTH
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

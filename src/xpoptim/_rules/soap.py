@@ -146,11 +146,22 @@ def _eigenvectors(xp: Namespace, square: Array) -> Array:
     are taken from a fixed diagonal matrix, which makes them the same in every library.
     """
     square, size = normalised(xp, square)[0], square.shape[-1]
-    values, vectors = xp.linalg.eigh(square)
+    # A dead unit's vector is known exactly. eigh would blur it with those of small eigenvalues.
+    dead = xp.where(square == 0, xp.eye(size, dtype=square.dtype), 0.0)
+    values, vectors = xp.linalg.eigh(square + dead)
     null = xp.where(_is_null(xp, values)[:, None, :], vectors, 0.0)
-    projector = null @ null.mT
+    projector = null @ null.mT + dead
     ramp = xp.linspace(1, 2, size, dtype=square.dtype)
-    return xp.flip(xp.linalg.eigh(square - (projector * ramp) @ projector)[1], axis=-1)
+    vectors = xp.linalg.eigh(square - (projector * ramp) @ projector)[1]
+    return _snapped(xp, xp.flip(vectors, axis=-1), square)
+
+
+def _snapped(xp: Namespace, basis: Array, square: Array) -> Array:
+    """Clear the rounding that ties a dead unit to the rest: Adam would make whole steps of it."""
+    dead = xp.all(square == 0, axis=-1, keepdims=True)
+    own = dead & (xp.abs(basis) > 1 - _rounding(xp, basis))
+    crossing = xp.any(own, axis=-1, keepdims=True) | xp.any(own, axis=-2, keepdims=True)
+    return xp.where(crossing, xp.round(basis), basis)
 
 
 def _refreshed(
@@ -163,7 +174,8 @@ def _refreshed(
         values = xp.sum(basis * image, axis=-2, keepdims=True)
         null = _is_null(xp, values)  # the images of these are noise, so they stay as they are
         order = xp.argsort(xp.where(null, 0.0, -values)[0, 0, :], stable=True)
-        new[axis] = xp.linalg.qr(xp.take(xp.where(null, basis, image), order, axis=2))[0]
+        vectors = xp.linalg.qr(xp.take(xp.where(null, basis, image), order, axis=2))[0]
+        new[axis] = _snapped(xp, vectors, squares[axis])
         v = xp.take(v, order, axis=axis)
     # Turning m leaves rounding in every element, which a v of 0 would blow up to any size.
     rounding = _rounding(xp, m) * xp.max(xp.abs(m))
