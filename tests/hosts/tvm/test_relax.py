@@ -54,7 +54,8 @@ def test_each_class_is_tvms(name, dtype, rounding):
     tvm.ir.assert_structural_equal(mine.get_function().ty, reference.get_function().ty)
     for found, expected in zip(stepped(mine, *inputs), stepped(reference, *inputs), strict=True):
         for x, y in zip(found, expected, strict=True):
-            np.testing.assert_allclose(x.numpy(), y.numpy(), rounding, rounding, strict=True)
+            assert (x.numpy().shape, x.numpy().dtype) == (y.numpy().shape, y.numpy().dtype)
+            np.testing.assert_allclose(x.numpy(), y.numpy(), rounding, rounding)
 
 
 SCHEDULE = xo.schedules.warmup(xo.schedules.cosine(0.1, 10), 2, start=0.05)
