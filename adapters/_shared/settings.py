@@ -1,7 +1,6 @@
 """Hyperparameters as the adapters that need no framework take them in and show them."""
 
 import inspect
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +27,9 @@ class _Polled:
 
     def __call__(self, step: Array) -> Any:
         if is_a(self.source, "mindspore.nn.Cell"):  # a `LearningRateSchedule`
-            step = sys.modules["mindspore"].Tensor(np.int32(step))
+            from xpoptim._backends.mindspore import BACKEND
+
+            step = BACKEND.from_host(np.array(step, np.int32), None)
         value = self.source if self.arguments is None else self.source(*[step][: self.arguments])
         if (holder := holder_of(value)) is not None:
             return holder.read(value)

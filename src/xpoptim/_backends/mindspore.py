@@ -11,6 +11,9 @@ from xpoptim._backends.facade import Facade, clip_by
 from xpoptim._dtypes import in_numpy
 from xpoptim._typing import Array, DType
 
+# Under NumPy 2, a process's first arithmetic raises SystemError if an operand is a Python number.
+ms.Tensor(1.0) + ms.Tensor(1.0)
+
 _XP = Facade(
     "MindSpore",
     ops,

@@ -288,6 +288,24 @@ def test_tensorlayer_takes_mindspores_rates_and_its_momentum(rate):
     assert error(values(around) - [1, 2], values(inside) - [1, 2]) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "tl.SGD(ms.nn.CosineDecayLR(0.0, 0.25, 10)).apply_gradients([(grad, w)])",
+        "w = xo.clip_by_global_norm(grad, 0.5)[0]",
+    ],
+)
+def test_the_first_thing_that_a_process_computes(work):
+    script = f"""
+import mindspore as ms, xpoptim as xo
+from xpoptim.adapters import tensorlayer as tl
+w, grad = ms.Parameter(ms.Tensor([1.0])), ms.Tensor([2.0])
+{work}
+assert abs(w.asnumpy().item() - 0.5) < 1e-6
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("way", ["call", "apply_gradients"])
 def test_a_compiled_step_is_refused(way):
     w = parameter([1.0])
