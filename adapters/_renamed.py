@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from xpoptim._state import Storage
+from xpoptim._storage import Storage
 
 _MOVED = {
     "_keras_wrap": "keras._wrap",

@@ -23,6 +23,7 @@ from xpoptim._backends.dynamo import untraced
 from xpoptim._host import Storage
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
+from xpoptim._storage import Compensate
 from xpoptim._typing import DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
@@ -82,7 +83,7 @@ class Optimizer(_Made):
         params: Iterable[Any],
         *,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
     ) -> None:
         self._store = Store(opt, Storage(state_dtype, compensate))
         defaults = shared_scalars(opt)
@@ -203,7 +204,11 @@ class Optimizer(_Made):
 
 
 def wrap(
-    opt: xo.Optimizer, params: Iterable[Any], *, state_dtype: DType = None, compensate: bool = True
+    opt: xo.Optimizer,
+    params: Iterable[Any],
+    *,
+    state_dtype: DType = None,
+    compensate: Compensate = True,
 ) -> Optimizer:
     """Put `opt` behind `optimizer(grads)`. The options are those of `opt.init`.
 
@@ -221,7 +226,7 @@ class _Named(FromDialect, Optimizer):
         params: Iterable[Any],
         *args: Any,
         state_dtype: DType = None,
-        compensate: bool = False,
+        compensate: Compensate = False,
         **keywords: Any,
     ) -> None:
         defaults = self._given_arguments(args, keywords)

@@ -26,6 +26,7 @@ from xpoptim._messages import type_name
 from xpoptim._optimizer import map_rules
 from xpoptim._rule import PerArray
 from xpoptim._state import LARGEST, Record, pack, unpack
+from xpoptim._storage import Compensate
 from xpoptim._typing import Array, DType, State
 from xpoptim.adapters._shared import variables as _variables
 from xpoptim.adapters._shared.attributes import refuse_idle
@@ -347,7 +348,7 @@ def wrap(
     param_idx2name: Mapping[Any, str] | None = None,
     begin_num_update: int = 0,
     state_dtype: DType = None,
-    compensate: bool = True,
+    compensate: Compensate = True,
 ) -> Optimizer:
     """Put `opt` behind `create_state` and `update`. The last two options are `opt.init`'s.
 

@@ -22,6 +22,7 @@ from xpoptim._backends.dynamo import unconverted, untraced
 from xpoptim._host import Storage
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable, refuse_unknown
+from xpoptim._storage import Compensate
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
@@ -85,7 +86,7 @@ class Optimizer(_Anywhere):
         return {key: x for key, x in vars(self).items() if not key.startswith("_self_")}
 
     def __init__(
-        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
+        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
     ) -> None:
         self._opt = opt
         self._store = Store(self._opt, Storage(state_dtype, compensate))
@@ -215,7 +216,9 @@ def _unzipped(grads_and_vars: _Pairs) -> tuple[list[Any], list[Variable]]:
     return grads, variables
 
 
-def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True) -> Optimizer:
+def wrap(
+    opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
+) -> Optimizer:
     """Put `opt` behind `apply_gradients`. The options are those of `opt.init`.
 
     `Groups` sees each variable's own `name` (`path` in Keras), and "" for one that has none.
@@ -227,7 +230,7 @@ class _Named(FromDialect, Optimizer):
     """A class made from a dialect function. Its arguments are attributes that can be set."""
 
     def __init__(
-        self, *args: Any, state_dtype: DType = None, compensate: bool = False, **keywords: Any
+        self, *args: Any, state_dtype: DType = None, compensate: Compensate = False, **keywords: Any
     ) -> None:
         self._arguments = self._given_arguments(
             args, like._respelled(self._dialect.function, keywords)

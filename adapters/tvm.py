@@ -22,6 +22,7 @@ from xpoptim._backends import backend_of, is_a, require_array, spec_of
 from xpoptim._dtypes import FLOATS
 from xpoptim._host import Stepper, Storage, bind, require_optimizer
 from xpoptim._messages import type_name
+from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
@@ -162,7 +163,7 @@ class Optimizer:
     dtype: Any = None
 
     def __init__(
-        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True
+        self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
     ) -> None:
         self._opt = require_optimizer(opt)
         self._precision = Storage(state_dtype, compensate)
@@ -264,7 +265,9 @@ class Optimizer:
         return self._function(params, grads, tuple(state))
 
 
-def wrap(opt: xo.Optimizer, *, state_dtype: DType = None, compensate: bool = True) -> Optimizer:
+def wrap(
+    opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
+) -> Optimizer:
     """Put `opt` behind `init` and `get_function`. The options are those of `opt.init`.
 
     `Groups` sees the names "0", "1" and so on. After `num_steps`, the state's layout is private.
@@ -280,6 +283,8 @@ class _Named(FromDialect, Optimizer):
         self._precision = Storage(state_dtype, compensate=False, narrow=True)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
+        if self._options(params[0])["state_dtype"] == "int8":
+            raise ValueError("TVM's layout of the state has no room for 8-bit slots: use wrap")
         if len(dtypes := {spec_of(param)[0] for param in params}) > 1:
             raise ValueError(f"params must all have one dtype, found {sorted(dtypes)}")
         betas = tuple(key for key in ("beta1", "beta2") if key in self._opt._fields)

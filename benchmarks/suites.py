@@ -24,6 +24,7 @@ from benchmarks.contenders import (
 from benchmarks.floor import floor
 from benchmarks.growth import experts, nesting, structure
 from benchmarks.references import adafactor, muon, prodigy, schedule_free, soap
+from benchmarks.storage import eight_bits, in_backward, resuming
 from benchmarks.timing import Contender, Result, Timing, extra_memory, once, race, sample, summary
 from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS
 from xpoptim._engine import forget
@@ -275,5 +276,8 @@ SUITES = {
         training,
         first_step,
         memory,
+        eight_bits,
+        in_backward,
+        resuming,
     )
 }

@@ -16,3 +16,11 @@ WORKLOADS = {
 }
 LARGE = WORKLOADS["large"]
 ROUNDS = {"large": 21, "many": 61, "tiny": 2001}
+
+MODES = {
+    "int8": ("float32", {"state_dtype": "int8"}),
+    "int8, residual": ("bfloat16", {"state_dtype": "int8", "compensate": "int8"}),
+    "int8, stochastic": ("bfloat16", {"state_dtype": "int8", "compensate": "stochastic"}),
+    "bfloat16, stochastic": ("bfloat16", {"state_dtype": "bfloat16", "compensate": "stochastic"}),
+}
+"""The narrow ways to store a run: the dtype of the weights, and the options of the optimizer."""

@@ -14,6 +14,7 @@ from xpoptim._groups import Groups
 from xpoptim._host import carried, require_optimizer
 from xpoptim._messages import type_name
 from xpoptim._optimizer import Optimizer, changed
+from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
 from xpoptim.adapters.keras._base import Stepped, names_of
@@ -31,7 +32,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: DType = None,
-    compensate: bool = True,
+    compensate: Compensate = True,
     **options: Any,
 ) -> keras.optimizers.Optimizer:
     """Return `opt` as an optimizer for `model.compile`.

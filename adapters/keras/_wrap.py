@@ -19,6 +19,7 @@ from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, war
 from xpoptim._messages import type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._state import count_positions
+from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
 from xpoptim._wrappers import paced
@@ -104,7 +105,9 @@ class _Variables:
 class _Settings:
     """Keeps an optimizer's dicts and a state's arrays from Keras's attribute tracking."""
 
-    def __init__(self, start: State | None, state_dtype: str | None, compensate: bool) -> None:
+    def __init__(
+        self, start: State | None, state_dtype: str | None, compensate: Compensate
+    ) -> None:
         self.start = start
         self.state_dtype = state_dtype
         self.compensate = compensate
@@ -123,7 +126,7 @@ class Wrapped(Stepped):
         opt: Optimizer,
         state: State | None = None,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
         **options: Any,
     ) -> None:
         reference = _reference_rate(opt)

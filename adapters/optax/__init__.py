@@ -24,6 +24,7 @@ from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
 from xpoptim._rules.schedule_free import ScheduleFree
+from xpoptim._storage import Compensate, Storage
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 from xpoptim.adapters.optax import _state, contrib
@@ -51,7 +52,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: DType = None,
-    compensate: bool = False,
+    compensate: Compensate = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Return `opt` as a transformation, whose updates go to `optax.apply_updates`.
 
@@ -59,12 +60,16 @@ def wrap(
         opt: Any optimizer.
         state: A state of `opt` from any backend, for `init` to go on from.
         state_dtype: As in `Optimizer.init`.
-        compensate: Only False. The caller adds the updates, so the rounding is out of sight.
+        compensate: False, or "stochastic" if nothing changes the updates before they are added.
+            The caller adds them, so no residual can follow that rounding.
     """
     require_optimizer(opt)
-    if compensate:
-        raise ValueError("an optax transformation cannot compensate: its caller adds the updates")
-    wrapped = Wrapped(opt, state, state_dtype)
+    if compensate and compensate != "stochastic":
+        raise ValueError(
+            "an optax transformation cannot compensate with a residual, since its caller adds the "
+            "updates: use compensate='stochastic'"
+        )
+    wrapped = Wrapped(opt, state, Storage(state_dtype, compensate))
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
 
 

@@ -13,14 +13,23 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from xpoptim._cache import Cache
-from xpoptim._host import Storage, bind, is_per_array, rules_of, slots_of, start, warn_of_unmatched
+from xpoptim._host import (
+    Storage,
+    bind,
+    is_per_array,
+    record_for,
+    rules_of,
+    slots_of,
+    start,
+    warn_of_unmatched,
+)
 from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim._state import Record, pack, unpack
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, Shape, State, Tree
+from xpoptim._typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
 from xpoptim.like._masks import is_function
 
@@ -147,19 +156,23 @@ class WrappedState(NamedTuple):
 class Wrapped:
     """Any optimizer. A whole-model method keeps its own state, in place of a `WrappedState`."""
 
-    def __init__(self, opt: Optimizer, state: State | None, state_dtype: DType) -> None:
+    def __init__(self, opt: Optimizer, state: State | None, storage: Storage) -> None:
         self._opt = opt
         self._start = state
-        self._state_dtype = state_dtype
+        self._storage = storage
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._storage = Storage(saved.pop("_state_dtype", None), False)  # of an older pickle
+        vars(self).update(saved)
 
     def opt_for(self, tree: Tree) -> Optimizer:
         return self._opt
 
     def init(self, params: Tree) -> Any:
         params = as_jax(params)
-        model, storage = Model.of(params), Storage(self._state_dtype, compensate=False)
+        model = Model.of(params)
         warn_of_unmatched(self._opt, model.names)
-        stepper = bind(self._opt, model.names, model.params, storage=storage)
+        stepper = bind(self._opt, model.names, model.params, storage=self._storage)
         state = stepper.export(start(stepper, model.params, self._start if model.names else None))
         if not is_per_array(self._opt):
             return state
@@ -175,12 +188,15 @@ class Wrapped:
     def _usual_slots(self) -> list[str]:
         """List slots whatever the model: `tree_map_params` finds them by an `init` on nothing."""
         found: list[str] = []
+
+        def note(rule: Rule, x: Any) -> None:
+            found.extend(slots_of(rule, "", x).slots)
+            found.extend(record_for(rule, "", x.astype(jnp.bfloat16), self._storage).slots)
+
         rules = {rule._template.key: rule for rule in self._opt._walk() if isinstance(rule, Rule)}
         for rule, shape in itertools.product(rules.values(), [(1024,), (1024, 1024)]):
             with suppress(ValueError, TypeError):  # a rule may refuse the shape
-                jax.eval_shape(
-                    lambda x, r=rule: found.extend(slots_of(r, "", x).slots), _probe(shape)
-                )
+                jax.eval_shape(partial(note, rule), _probe(shape))
         return found
 
     def update(
@@ -189,6 +205,8 @@ class Wrapped:
         opt, updates, params = self._opt, as_jax(updates), as_jax(params)
         if is_per_array(opt) and not isinstance(state, WrappedState):
             raise TypeError(f"state must be what init returned, found {type_name(state)}")
+        if params is None and self._storage.compensate:
+            raise ValueError("rounding needs the parameters: call update(updates, state, params)")
         held = state.unpacked(updates if params is None else params) if is_per_array(opt) else state
         changes, held = _changes(opt, *_operands(opt, updates, params), held)
         if is_per_array(opt):

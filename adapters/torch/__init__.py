@@ -23,6 +23,7 @@ from torch.optim.optimizer import ParamsT
 import xpoptim as xo
 from xpoptim._host import Storage, is_per_array, require_optimizer
 from xpoptim._messages import parameter, type_name
+from xpoptim._storage import Compensate
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _adopt, _extra
 from xpoptim.adapters.torch._base import Group
@@ -37,7 +38,7 @@ __all__ += _like.__all__
 
 
 class SGD(Named, dialect=_like.SGD):
-    _counted = False
+    _needs_no_count = True
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
         # Only torch's constructor objects to these. A group or a scheduler may set them later.
@@ -86,7 +87,7 @@ class Adafactor(Named, dialect=_like.Adafactor): ...
 class Muon(Named, dialect=_like.Muon):
     """A drop-in for `torch.optim.Muon`. Like that, it iterates in bfloat16."""
 
-    _counted = False
+    _needs_no_count = True
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
         return super()._rule_of(group, names).replace(ns_dtype="bfloat16")
@@ -129,7 +130,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: Any = None,
-    compensate: bool = True,
+    compensate: Compensate = True,
 ) -> torch.optim.Optimizer:
     """Return `opt` as a torch optimizer.
 

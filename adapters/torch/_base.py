@@ -19,7 +19,8 @@ from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
 from xpoptim._lists import pick
 from xpoptim._messages import parameter
-from xpoptim.adapters.torch._entries import Entry, as_real, copied
+from xpoptim.adapters.torch._copies import copied
+from xpoptim.adapters.torch._entries import Entry, as_real
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -100,8 +101,14 @@ class Base(torch.optim.Optimizer):
                 "evaluate: call optimizer.train() first"
             )
 
-    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
-        """Check a saved state against the groups that came with it, and return a copy."""
+    def _admit(
+        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
+    ) -> dict[Tensor, Entry]:
+        """Check a saved state against the groups that came with it, and return a copy.
+
+        Args:
+            lazily: Whether that may be made when one of the two is first written.
+        """
         raise NotImplementedError
 
     @overload
@@ -147,7 +154,8 @@ class Base(torch.optim.Optimizer):
             training = _training_weights(held, sum(group.pop(_SWAPPED, 0) for group in groups))
             for param in training:
                 held[param] = {key: x for key, x in held[param].items() if key != _TRAINING}
-            entries.update(self._admit(groups, {param: x for param, x in held.items() if x}))
+            lazily = not any(group.get("capturable") for group in saved["param_groups"])
+            entries.update(self._admit(groups, {p: x for p, x in held.items() if x}, lazily))
             for param, weights in training.items():
                 entries.setdefault(param, {})[_TRAINING] = weights
             ids = (group["params"] for group in saved["param_groups"])

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from xpoptim._host import Storage, is_per_array, require_optimizer
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
+from xpoptim._storage import Compensate
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._optimizer import unboxed
@@ -56,7 +57,7 @@ def as_class(opt: Optimizer) -> type[torch.optim.Optimizer]:
         lr: Any = None,
         *,
         state_dtype: Any = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
         **changes: Any,
     ) -> None:
         flags = {key: changes.pop(key) for key in _IMPLEMENTATIONS if key in changes}

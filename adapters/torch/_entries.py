@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from xpoptim._backends import backend_of, moved, spec_of
+from xpoptim._backends import moved, spec_of
 from xpoptim._fingerprint import is_ours
 from xpoptim._host import slots_of
 from xpoptim._messages import parameter
@@ -16,7 +16,9 @@ from xpoptim._rule import Rule
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.sgd import SGD
-from xpoptim._state import Record, Schema, Storage, as_count, fit
+from xpoptim._state import Record, Schema, as_count, fit, recoded, slot_of
+from xpoptim._storage import Storage
+from xpoptim.adapters.torch._copies import copied, copy_on_write
 
 Entry = dict[str, Any]
 """What `optimizer.state` holds for one parameter."""
@@ -105,9 +107,9 @@ def record_of(
     """
     name, _, rule = member
     wanted = _schema(member)
-    slot_of = {key_of(slot): slot for slot in wanted.slots}
-    held = {slot_of.get(k, k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
-    started = not held.keys().isdisjoint(wanted.slots)
+    slots = {key_of(slot): slot for slot in wanted.slots}
+    held = {slots.get(k, k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
+    started = not wanted.slots.keys().isdisjoint(map(slot_of, held))
     if counted and has_no_values(entry.get("step")):
         count = 1
     elif counted and "step" in entry:
@@ -116,13 +118,13 @@ def record_of(
         count = int(started)  # all that these two need to know
     else:
         raise ValueError(f"the state of {parameter(name)} has no 'step', which {wanted.rule} needs")
-    is_suspect = may_keep is not None and not held.keys() <= wanted.slots.keys()
+    is_suspect = may_keep is not None and not held.keys() <= wanted.as_in(held).slots.keys()
     return fit(
         wanted,
         name,
         Record(count, held, entry.get(RESIDUAL)).map(as_real),
         may_lack=lambda slot: not is_suspect and (not count or _is_optional(slot, member)),
-        may_keep=may_keep or (lambda slot: True),
+        may_keep=lambda slot: may_keep is None or may_keep(slot_of(slot)),
     )
 
 
@@ -138,41 +140,42 @@ def admitted(
     storage: Storage,
     counted: bool,
     may_keep: Callable[[str], bool],
+    lazily: bool = False,
 ) -> Entry:
-    """Check a saved entry, and return a copy that shares no memory with it and loses no digit."""
+    """Check a saved entry, and return a copy of it that is stored as `storage` says."""
     entry, param = {key: value for key, value in saved.items() if value is not None}, member.param
-    slots: dict[str, Any] = {}
-    wide: set[str] = set()
+    own: Entry = {}
     if member.rule is not None and entry:
-        wanted = _schema(member)
-        slots = {key_of(slot): spec for slot, spec in wanted.slots.items()}
-        wide = set(map(key_of, wanted.wide))
-        for key, (dtype, shape) in slots.items():
+        wanted, like = _schema(member), as_real(param)
+        for slot, (dtype, shape) in wanted.slots.items():
             # Older versions of torch saved NAdam's and ASGD's scalars as Python numbers.
-            if not shape and isinstance(entry.get(key), float | int):
-                entry[key] = torch.tensor(entry[key], dtype=getattr(torch, dtype))
-            elif isinstance(entry.get(key), Tensor):
-                entry[key] = entry[key].to_dense()  # torch's SGD keeps sparse buffers
-        count = record_of(member, entry, counted, may_keep).updates
-        entry["step"] = torch.from_numpy(np.array(count, count_dtype(count)))
-        if not counted:
-            del entry["step"]
-    for key, x in entry.items():
-        if key in (*slots, RESIDUAL) and backend_of(x) is not None:
-            stored = storage.loaded_dtype(as_real(param), spec_of(x), key in wide)
-            dtype = stored if key in slots else None
-            entry[key] = moved(x, param, f"{key!r} of {parameter(member.name)}", dtype)
-        else:
-            entry[key] = copied(x, None if key == "step" else param.device)
-    return entry
+            if not shape and isinstance(x := entry.get(key := key_of(slot)), float | int):
+                entry[key] = torch.tensor(x, dtype=getattr(torch, dtype))
+            elif isinstance(x := entry.get(key := key_of(slot)), Tensor):
+                entry[key] = x.to_dense()  # torch's SGD keeps sparse buffers
+        record = record_of(member, entry, counted, may_keep)
+
+        def place(x: Any, dtype: str) -> Any:
+            if lazily and _is_in_place(x, like, dtype):
+                return copy_on_write(x)
+            return moved(x, like, f"the state of {parameter(member.name)}", dtype)
+
+        slots = recoded(wanted, like, record.slots, storage.loaded_dtype, place)
+        if (residual := record.residual) is not None:
+            residual = storage.residual(like, place(residual, spec_of(residual)[0]))
+        for slot in wanted.as_in(record.slots).slots:
+            entry.pop(key_of(slot), None)
+        entry = {key: x for key, x in entry.items() if key not in _OWN_KEYS}
+        count = torch.from_numpy(np.array(record.updates, count_dtype(record.updates)))
+        own = ({"step": count} if counted else {}) | entry_of(Record(0, slots, residual), param)
+    rest = entry.items()
+    return own | {
+        key: copied(x, None if key == "step" else param.device, lazily) for key, x in rest
+    }
 
 
-def copied(value: Any, device: torch.device | None = None) -> Any:
-    """Copy a nest of containers and tensors. Anything else in it is kept as it is."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device or value.device, copy=True)
-    if isinstance(value, dict):
-        return {key: copied(item, device) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(copied(item, device) for item in value)
-    return value
+def _is_in_place(x: Any, like: Tensor, dtype: str) -> bool:
+    """Tell whether `x` is already what `moved` would make of it."""
+    if not isinstance(x, Tensor) or (x.device, x.dtype) != (like.device, getattr(torch, dtype)):
+        return False
+    return x.stride() == like.stride() if x.shape == like.shape else x.is_contiguous()

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from xpoptim._host import Storage
 from xpoptim._rule import Rule
+from xpoptim._storage import Compensate
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._base import Group, names_in
 from xpoptim.adapters.torch._optimizer import ByGroup, unboxed
@@ -21,7 +22,7 @@ class Named(FromDialect, ByGroup):
         params: ParamsT,
         *args: Any,
         state_dtype: Any = None,
-        compensate: bool = False,
+        compensate: Compensate = False,
         **kwargs: Any,
     ) -> None:
         defaults = self._given_arguments(args, kwargs)

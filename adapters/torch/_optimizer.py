@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
     ParamsT,
 )
 
+from xpoptim._backends.base import NO_DERIVATIVE
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
 from xpoptim._host import LossScale, RuleStepper, Stepper, Storage, bind, has_gpu_kernel
@@ -48,7 +49,7 @@ class ByGroup(Base):
     """
 
     _pickled: tuple[str, ...] = ("_storage",)
-    _counted = True  # whether entries have a "step"
+    _needs_no_count = False
     _source: Optimizer = Rule()  # what may clip the gradients of all groups together
     _values: Sequence[Any] = (None,)
     _lineup: Sequence[Any] = ()
@@ -58,12 +59,19 @@ class ByGroup(Base):
 
     def __init__(self, params: ParamsT, defaults: Group, storage: Storage) -> None:
         self._storage = storage._replace(state_dtype=storage.chosen(TORCH, "float32"))
+        if defaults.get("differentiable") and self._storage.is_random:
+            raise ValueError(NO_DERIVATIVE)
         super().__init__(params, defaults)
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._register()
+
+    @property
+    def _counted(self) -> bool:
+        """Whether entries have a "step". Random bits depend on it, whatever the rule."""
+        return not self._needs_no_count or self._storage.is_random
 
     def _register(self) -> None:
         from xpoptim.adapters.torch import _compiled  # torch has loaded its compiler by now
@@ -110,15 +118,23 @@ class ByGroup(Base):
                 members[unique] = Member(unique, param, rule)
         return list(members.values())
 
-    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+    def _admit(
+        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
+    ) -> dict[Tensor, Entry]:
         is_subclass = not type(self).__module__.startswith("xpoptim.")  # with slots of its own
-        return self._admitted(groups, saved, lambda key: is_subclass or key not in _TELLTALES)
+        return self._admitted(
+            groups, saved, lambda key: is_subclass or key not in _TELLTALES, lazily
+        )
 
     def _admitted(
-        self, groups: list[Group], saved: Mapping[Tensor, Entry], may_keep: Callable[[str], bool]
+        self,
+        groups: list[Group],
+        saved: Mapping[Tensor, Entry],
+        may_keep: Callable[[str], bool],
+        lazily: bool = False,
     ) -> dict[Tensor, Entry]:
         members = [m for m in self._members(list(map(at_rest, groups))) if m.param in saved]
-        options = (self._storage, self._counted, may_keep)
+        options = (self._storage, self._counted, may_keep, lazily)
         entries = {m.param: admitted(m, saved[m.param], *options) for m in members}
         return {param: entry for param, entry in entries.items() if entry}
 

@@ -17,10 +17,10 @@ from xpoptim._state import GROW, Record, unpack
 from xpoptim._typing import State
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Base, Group, names_in
+from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import (
     Entry,
     as_real,
-    copied,
     entry_of,
     has_no_values,
     record_of,
@@ -202,14 +202,16 @@ class Wrapped(ByGroup):
         bases = map(self._base, groups, names_in(groups))
         return list(map(keys.unpaired, bases, groups)), params
 
-    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+    def _admit(
+        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
+    ) -> dict[Tensor, Entry]:
         if self._scheduled:
             # What was saved without a schedule has only the counts of its parameters.
             holders = [g for g in groups if "step" in g] or [e for e in saved.values() if e]
             if not all("step" in holder for holder in holders):
                 raise ValueError("the loaded state has no 'step', which the schedule needs")
             self._show(groups, max((int(holder["step"]) for holder in holders), default=0))
-        return super()._admit(groups, saved)
+        return super()._admit(groups, saved, lazily)
 
     def resume(self, state: State) -> None:
         """Take a copy of a state of the core, whose arrays may be of any library."""
@@ -290,10 +292,14 @@ class WholeModel(Base):
         weights = opt.eval_params(params, entry["state"])
         return {x: weights[name] for name, x in params.items() if weights[name] is not x}
 
-    def _admit(self, groups: list[Group], saved: dict[Tensor, Entry]) -> dict[Tensor, Entry]:
+    def _admit(
+        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
+    ) -> dict[Tensor, Entry]:
         if any(entry.keys() != {"state"} for entry in saved.values()):
             raise ValueError(f"the loaded state is not that of {type(self._source).__name__}")
-        return dict(zip(groups[0]["params"], map(copied, saved.values()), strict=False))
+        return dict(
+            zip(groups[0]["params"], copied([*saved.values()], lazily=lazily), strict=False)
+        )
 
     def resume(self, state: State) -> None:
         """Take a copy of a state that the optimizer made."""

@@ -10,11 +10,16 @@ from xpoptim._backends import require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
 from xpoptim._messages import parameter
-from xpoptim._state import Record, fit, schema
+from xpoptim._state import Record, fit, recoded, schema
+from xpoptim._storage import USUAL
 from xpoptim._template import Template
-from xpoptim._typing import Array, Namespace
+from xpoptim._typing import Array, Namespace, Spec
 
 _RESULT = "the weights of eval_param"
+
+
+def _as_floats(param: Array, slot: Spec, wide: bool) -> str:
+    return "float32" if slot[0] == "int8" else slot[0]
 
 
 def evaluated(
@@ -26,6 +31,7 @@ def evaluated(
     last = counter.asarray(step - counter.astype(counter.asarray(step > 0), step.dtype))
     formula, backend = template.at(last), require_array(param, parameter(name))
     record = fit(wanted := schema(formula, name, param), name, record)
+    slots = recoded(wanted, param, record.slots, _as_floats, lambda x, dtype: x)
 
     # As one more slot of an update that changes nothing, it gets a step's casts and checks.
     def fill(scalars: Iterator[Any]) -> Any:
@@ -37,8 +43,8 @@ def evaluated(
 
         return SimpleNamespace(update=update)
 
-    arrays = [param, param, param, *(record.slots[slot] for slot in wanted.slots)]
-    arrays += [] if record.residual is None else [record.residual]
+    arrays = [param, param, param, *(slots[slot] for slot in wanted.slots)]
+    arrays += [] if record.residual is None else [USUAL.residual(param, record.residual)]
     with np.errstate(all="ignore"), backend.on_device(param), backend.exact(param):
         xp = EagerNamespace(backend, param, backend.working_dtype(param))
         *scalars, t = map(xp.number, (*formula.scalars, record.updates))

@@ -21,6 +21,7 @@ from xpoptim._rules import wrappers
 from xpoptim._rules.shared import clip_factor
 from xpoptim._sparse import RowSparse
 from xpoptim._stepper import Clip
+from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
 
@@ -134,7 +135,7 @@ class Clipped(PerArray):
         *,
         state: State | None = None,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
     ) -> State:
         return self.inner.init(params, state=state, state_dtype=state_dtype, compensate=compensate)
 

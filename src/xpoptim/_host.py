@@ -14,8 +14,9 @@ from xpoptim._ir.formula import traced
 from xpoptim._messages import parameter, some, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
-from xpoptim._state import USUAL, Record, Schema, Storage, completed, pack, schema, unpack
+from xpoptim._state import Record, Schema, completed, pack, schema, unpack
 from xpoptim._stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
+from xpoptim._storage import USUAL, Storage
 from xpoptim._targets import cuda
 from xpoptim._targets.job import Mode
 from xpoptim._tree import flatten
@@ -177,8 +178,8 @@ class _OwnStepper(Stepper):
         options: dict[str, DType] = {} if state is None else {"state": state}
         if self.storage.state_dtype is not None:  # a user's `init` need not take what is not asked
             options["state_dtype"] = self.storage.state_dtype
-        if not self.storage.compensate:
-            options["compensate"] = False
+        if self.storage.compensate is not True:
+            options["compensate"] = self.storage.compensate
         return self.borrow(self._opt.init(self._tree(params), **options))
 
     def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:

@@ -19,6 +19,7 @@ from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim._rules.sgd import SGD
 from xpoptim._state import GROW, check_parameter, fit, unpack
+from xpoptim._storage import Compensate
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
 
 Vector = list[Array]
@@ -65,7 +66,7 @@ class LBFGS(Optimizer):
         *,
         state: State | None = None,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
     ) -> State:
         _check_model(Model.of(params))
         if state_dtype is not None:

@@ -11,6 +11,7 @@ from xpoptim._backends.dynamo import unconverted
 from xpoptim._fields import Field, read_fields
 from xpoptim._fingerprint import Same, is_ours
 from xpoptim._messages import suggest
+from xpoptim._storage import Compensate
 from xpoptim._typing import DType, State, Tree
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class Optimizer:
         *,
         state: State | None = None,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
     ) -> State:
         """Return the state for `params`, as nested dicts of arrays.
 

@@ -14,8 +14,9 @@ from xpoptim._cache import Cache
 from xpoptim._evaluation import evaluated
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer, changed, map_rules
-from xpoptim._state import USUAL, Storage, unpack
+from xpoptim._state import unpack
 from xpoptim._stepper import Arrays, Clip, RuleStepper
+from xpoptim._storage import USUAL, Compensate, Storage
 from xpoptim._template import Template
 from xpoptim._typing import Array, DType, Namespace, Slots, State, Tree
 
@@ -84,7 +85,7 @@ class PerArray(Optimizer):
         *,
         state: State | None = None,
         state_dtype: DType = None,
-        compensate: bool = True,
+        compensate: Compensate = True,
     ) -> State:
         model = Model.of(params)
         self._check_model(model.names, model.params)

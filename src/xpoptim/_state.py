@@ -1,25 +1,31 @@
 """The state: its layout, what a rule needs in it, and whether a given one fits.
 
 - `step`: the number of calls, a 0-d int32.
-- `slots`: each parameter's arrays, by its name and theirs.
+- `slots`: each parameter's arrays, by its name and theirs. `_ir.stored` has the names of those
+  that are the storage's and not the rule's.
 - `counts`: one int32 vector of each parameter's number of updates, in the order of the sorted
   names in `slots`. Sorting makes it survive whatever reorders dicts, as JAX does.
 - `residuals`: what rounding took from each compensated 16-bit parameter. Absent if there is none.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import chain, islice
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._backends import NUMPY, Backend, require_array, spec_of
+from xpoptim import _storage
+from xpoptim._backends import NUMPY, Backend, moved, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._dtypes import FLOATS, working
-from xpoptim._ir.formula import Formula, traced_slots
+from xpoptim._dtypes import FLOATS
+from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
+from xpoptim._ir.integers import scales_shape
+from xpoptim._ir.stored import CODES, SCALES, SEED
+from xpoptim._ir.stored import slot_of as slot_of
 from xpoptim._messages import parameter, type_name
-from xpoptim._typing import Array, DType, Namespace, Slots, Spec, State
+from xpoptim._storage import Storage
+from xpoptim._typing import Array, Namespace, Slots, Spec, State
 
 LARGEST = 2**31 - 1
 """The count at which counting stops."""
@@ -185,55 +191,6 @@ def check_parameter(name: str, param: Array) -> Backend:
     return backend
 
 
-class Storage(NamedTuple):
-    """How new state is stored. The first two fields are the arguments of `Optimizer.init`.
-
-    Attributes:
-        narrow: Without a `state_dtype`, give bfloat16 parameters bfloat16 slots, as frameworks do.
-    """
-
-    state_dtype: DType = None
-    compensate: bool = True
-    narrow: bool = False
-
-    def chosen(self, backend: Backend, param: str) -> str | None:
-        """Name the dtype of the slots for a parameter of the dtype `param`, if it is prescribed."""
-        if (dtype := self.state_dtype) is None:
-            return param if self.narrow and param == "bfloat16" else None
-        try:
-            name = dtype if isinstance(dtype, str) else backend.name_of(dtype)
-            if name in FLOATS and backend.dtype(name) is not None:
-                return name
-        except (TypeError, AttributeError):
-            pass
-        raise TypeError(f"state_dtype must be a floating dtype of {backend.name}, found {dtype!r}")
-
-    def dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
-        """Name the dtype in which to store a slot that is like `slot` as it comes.
-
-        Args:
-            wide: It is among the rule's `wide_slots`.
-        """
-        backend = require_array(param, "a parameter")
-        chosen = self.chosen(backend, backend.dtype_name(param))
-        if wide and FLOATS.get(chosen or "", 0) < FLOATS.get(slot[0], 0):
-            return slot[0]
-        # A 0-d slot costs no memory, and is often a running product that needs its digits.
-        is_bulky = slot[0] in FLOATS and (slot[1] or not param.shape)
-        return (chosen if is_bulky else None) or slot[0]
-
-    def loaded_dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
-        """Name the dtype for a saved slot. Loading must lose no digit that a step uses."""
-        if slot[0] not in FLOATS:
-            return slot[0]
-        usual = working(spec_of(param)[0])
-        stored = self.dtype(param, (usual, slot[1]), wide)
-        return usual if FLOATS[stored] == 2 and stored != slot[0] else stored
-
-
-USUAL = Storage()
-
-
 class Schema(NamedTuple):
     """The slots that the rule named `rule` keeps for a parameter like `param`."""
 
@@ -242,13 +199,25 @@ class Schema(NamedTuple):
     slots: dict[str, Spec]
     wide: frozenset[str] = frozenset()
 
+    def as_in(self, names: Container[str]) -> "Schema":
+        """Return the arrays that stand for these slots in a record that has `names`."""
+        slots: dict[str, Spec] = {SEED: ("float32", ())} if SEED in names else {}
+        for slot, (dtype, shape) in self.slots.items():
+            if slot + CODES in names and shape and shape == self.param[1]:
+                slots[slot + CODES] = "int8", shape
+                slots[slot + SCALES] = "int8", scales_shape(shape)
+            else:
+                slots[slot] = dtype, shape
+        return self._replace(slots=slots)
+
 
 def schema(formula: Formula, name: str, param: Array) -> Schema:
     """Find the slots of a rule, if possible without allocating them."""
     backend = check_parameter(name, param)
-    slots = traced_slots(formula, spec := backend.spec(param), backend)
-    if isinstance(slots, str):
-        slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
+    traced = traced_slots(formula, spec := backend.spec(param), backend)
+    if not isinstance(traced, str):
+        return Schema(formula.name, spec, traced.specs, formula.wide)
+    slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
     return Schema(formula.name, spec, slots, formula.wide)
 
 
@@ -271,20 +240,24 @@ def fit(
     what = parameter(name)
     if record is None:
         raise ValueError(f"the state has no slots for {what}. {advice}")
-    held = []
+    held, wanted = [], wanted.as_in(record.slots)
     for slot, spec in wanted.slots.items():
         if slot in record.slots:
             held.append((f"slot {slot!r} of {what}", record.slots[slot], spec))
-        elif not may_lack(slot):
+        elif slot.endswith(SCALES) or not may_lack(slot):
             raise ValueError(
                 f"the state has no slot {slot!r} for {what}, which {wanted.rule} needs; "
                 f"found {list(record.slots)}. {advice}"
             )
     if record.residual is not None:
-        held.append((f"the rounding residual of {what}", record.residual, wanted.param))
+        label = f"the rounding residual of {what}"
+        is_int8 = spec_of(record.residual, label)[0] == "int8" and FLOATS[wanted.param[0]] == 2
+        held.append(
+            (label, record.residual, ("int8", wanted.param[1]) if is_int8 else wanted.param)
+        )
     for label, x, (dtype, shape) in held:
         found = spec_of(x, label)
-        if (found[0] in FLOATS) != (dtype in FLOATS):
+        if (found[0] in FLOATS) != (dtype in FLOATS) or dtype == "int8" != found[0]:
             raise TypeError(f"{label} is {found[0]}, expected {dtype}")
         if found[1] != shape:
             raise ValueError(
@@ -305,26 +278,85 @@ def completed(
 ) -> Record:
     """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
     backend, old = check_parameter(name, param), old or Record(0, {})
-    spec, slots = backend.spec(param), traced_slots(formula, backend.spec(param), backend)
+    storage.chosen(backend, backend.dtype_name(param))  # which checks it, even if it goes unused
+    traced = traced_slots(formula, backend.spec(param), backend)
+    slots: Slots = {}
+    real: Slots = {}
     with backend.untracked(), backend.on_device(param):
-        if isinstance(slots, str) or not slots.keys() <= old.slots.keys():
-            # Traced, the rule used only functions that return a new array or else their argument.
-            made: Slots = {}
-            for slot, x in _new_slots(formula, param).items():
-                if slot in old.slots:
-                    made[slot] = old.slots[slot]
-                    continue
-                owner = require_array(x, f"slot {slot!r} of {parameter(name)}")
-                others = [param, *made.values()]
-                x = owner.copy(x) if isinstance(slots, str) else owner.result(x, others)
-                dtype = storage.dtype(param, owner.spec(x), slot in formula.wide)
-                made[slot] = owner.as_state(owner.astype(x, owner.dtype(dtype)), param)
-            slots = made
-        residual = old.residual if FLOATS[spec[0]] == 2 else None
-        if residual is None and storage.compensate and FLOATS[spec[0]] == 2:
-            zeros = backend.xp.zeros_like(param, dtype=backend.dtype("float32"))
-            residual = backend.as_state(zeros, param)
-    return Record(old.updates, {key: old.slots.get(key, x) for key, x in slots.items()}, residual)
+        if isinstance(traced, str):
+            real = _new_slots(formula, param)
+        for slot in list(real if isinstance(traced, str) else traced.specs):
+            wide = slot in formula.wide
+            if held := _arrays_of(slot, old.slots):
+                slots |= held
+            elif filled := _filled(formula, traced, slot, param, storage):
+                slots |= filled
+            else:
+                real = real or _new_slots(formula, param)
+                owner = require_array(x := real[slot], f"slot {slot!r} of {parameter(name)}")
+                # Traced, the rule used only functions that return a new array or their argument.
+                others = [param, *slots.values()]
+                x = owner.copy(x) if isinstance(traced, str) else owner.result(x, others)
+                spec = owner.spec(x)
+                dtype = storage.dtype(param, spec, wide) if spec[0] in FLOATS else spec[0]
+                if dtype == "int8" != spec[0]:
+                    slots |= _storage.packed(slot, x, param)
+                else:
+                    slots[slot] = owner.as_state(owner.astype(x, owner.dtype(dtype)), param)
+        dtypes = (spec_of(x)[0] for x in (param, *slots.values()))
+        if storage.compensate in ("int8", "stochastic") and 2 in map(FLOATS.get, dtypes):
+            seed = old.slots.get(SEED)
+            slots = {SEED: _storage.seed_for(name, param) if seed is None else seed} | slots
+        return Record(old.updates, slots, storage.residual(param, old.residual))
+
+
+def _arrays_of(slot: str, slots: Slots) -> Slots:
+    names = (slot + CODES, slot + SCALES) if slot + CODES in slots else (slot,)
+    return {name: slots[name] for name in names if name in slots}
+
+
+def _filled(
+    formula: Formula, traced: TracedSlots | str, slot: str, param: Array, storage: Storage
+) -> Slots:
+    """Make a narrow slot with no wider copy of it, if all of it has one value that is known."""
+    if isinstance(traced, str) or (node := traced.fills.get(slot)) is None:
+        return {}
+    value = node.value if node.op == "constant" else formula.scalars[node.value]
+    spec = traced.specs[slot]
+    if type(value) is not float or spec[0] not in FLOATS or spec[1] != tuple(param.shape):
+        return {}
+    dtype = storage.dtype(param, spec, slot in formula.wide)
+    if dtype == "int8":
+        return _storage.packed_fill(slot, param, value)
+    return {slot: _storage.filled(param, value, dtype)} if FLOATS[dtype] == 2 else {}
+
+
+def recoded(
+    wanted: Schema,
+    param: Array,
+    slots: Slots,
+    choose: Callable[[Array, Spec, bool], str],
+    place: Callable[[Array, str], Array],
+) -> Slots:
+    """Return what `slots` has of a rule's, each in the dtype that one of `Storage`'s methods gives.
+
+    Args:
+        place: Returns an array beside `param`, in the dtype that is named.
+    """
+    new = {SEED: place(slots[SEED], "float32")} if SEED in slots else {}
+    for slot, (own, shape) in wanted.slots.items():
+        if not (held := _arrays_of(slot, slots)):
+            continue
+        found = spec_of(next(iter(held.values())))[0]
+        dtype = choose(param, (found, shape), slot in wanted.wide) if own in FLOATS else found
+        if (dtype == "int8") == (found == "int8"):
+            new |= {name: place(x, dtype) for name, x in held.items()}
+        elif dtype == "int8":
+            new |= _storage.packed(slot, place(slots[slot], found), param)
+        else:
+            codes, scales = (place(x, found) for x in held.values())
+            new[slot] = moved(_storage.unpacked(codes, scales, param), param, "a slot", dtype)
+    return new
 
 
 def _new_slots(formula: Formula, param: Array) -> Slots:

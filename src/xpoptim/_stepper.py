@@ -4,19 +4,22 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import _engine, _signals, _sparse, _state
-from xpoptim._backends import moved, require_array, spec_of
+from xpoptim._backends import moved, require_array
 from xpoptim._ir.formula import Formula
+from xpoptim._ir.stored import rule_slots
 from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._lists import pick
 from xpoptim._messages import parameter, suggest
 from xpoptim._model import MISSING
 from xpoptim._sparse import RowSparse
-from xpoptim._state import Record, StateLayout, Storage
+from xpoptim._state import Record, StateLayout
+from xpoptim._storage import Storage
 from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._template import Template
 from xpoptim._typing import Array, State
@@ -211,12 +214,13 @@ class RuleStepper(Stepper):
             if formula is None:
                 continue
             wanted, label = _state.schema(formula, name, param), f"the state of {parameter(name)}"
-            record, slots = saved.get(name), {}
-            record = _state.fit(wanted, name, record, may_keep=lambda _: False, advice=advice)
-            for slot, x in record.slots.items():
-                wide = slot in wanted.wide
-                dtype = self.storage.loaded_dtype(param, spec_of(x), wide) if convert else None
-                slots[slot] = moved(x, param, label, dtype)
+            record = _state.fit(
+                wanted, name, saved.get(name), may_keep=lambda _: False, advice=advice
+            )
+            choose = self.storage.loaded_dtype if convert else lambda _, spec, wide: spec[0]
+            slots = _state.recoded(
+                wanted, param, record.slots, choose, partial(_placed, param, label)
+            )
             residual = None if record.residual is None else moved(record.residual, param, label)
             records[name] = Record(record.updates, slots, residual)
             if convert:
@@ -360,6 +364,15 @@ class RuleStepper(Stepper):
         return [None if g is MISSING else _sparse.gradient_of(n, p, g) for n, p, g in triples]
 
 
+def _placed(param: Array, label: str, x: Array, dtype: str) -> Array:
+    return moved(x, param, label, dtype)
+
+
+def _cast(x: Array, dtype: str) -> Array:
+    backend = require_array(x, "a slot")
+    return backend.astype(x, backend.dtype(dtype))
+
+
 def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
     """Return the template of each different rule, and where each of `rules` is in that list."""
     if rules and rules[0] is not None and all(map(is_, rules, repeat(rules[0]))):
@@ -409,9 +422,6 @@ def _recycled(
     wanted, slots = _state.schema(formula, name, param), {}
     with suppress(ValueError):  # one slot of a wrong shape discredits them all
         _state.fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True)
-        for slot in (slot for slot in wanted.slots if slot in old.slots):
-            backend = require_array(x := old.slots[slot], "a slot")
-            dtype = storage.dtype(param, backend.spec(x), slot in wanted.wide)
-            slots[slot] = backend.astype(x, backend.dtype(dtype))
-    goes_on = slots or not old.slots or not wanted.slots
+        slots = _state.recoded(wanted, param, old.slots, storage.dtype, _cast)
+    goes_on = rule_slots(slots) or not rule_slots(old.slots) or not wanted.slots
     return Record(old.updates if goes_on else 0, slots, residual)

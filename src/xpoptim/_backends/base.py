@@ -10,6 +10,7 @@ import array_api_compat
 import numpy as np
 import numpy.typing as npt
 
+from xpoptim._backends.facade import LackingError
 from xpoptim._dtypes import FLOATS, working
 from xpoptim._typing import Array, DType, Namespace, Shape, Spec
 
@@ -18,6 +19,11 @@ _DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 _DLPACK_CPU = 1
+
+NO_DERIVATIVE = (
+    "a step cannot be differentiated through 8-bit storage or stochastic rounding: use float slots "
+    "and compensate=True, or keep the step out of the derivative"
+)
 
 Host = npt.NDArray[Any]
 Guard = Callable[..., bool]
@@ -42,6 +48,10 @@ class Layout(NamedTuple):
                 return None
             expected *= self.shape[axis]
         return tuple(axes)
+
+    def is_row_major(self) -> bool:
+        order = self.order()
+        return order is not None and list(order) == sorted(order, reverse=True)
 
     def span(self) -> tuple[int, int]:
         """Return the offsets of the first byte and of the byte after the last."""
@@ -163,6 +173,16 @@ class Backend:
         """Tell whether one of `arrays` is spread over processes, which a step must see to."""
         return False
 
+    def splits_blocks(self, x: Array) -> bool:
+        """Tell whether `x` is so spread that a process would hold part of a block of 8 bits."""
+        return False
+
+    def by_parts(
+        self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
+    ) -> list[Array]:
+        """Call `function` on this process's parts of `arrays`, which gives parts of `shapes`."""
+        return function(*arrays)
+
     # Memory
 
     def layout(self, x: Array) -> Layout | None:
@@ -248,6 +268,12 @@ class Backend:
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def reinterpreted(self, x: Array, dtype: str) -> Array:
+        """Return the bits of `x` as another dtype of the same size. The standard cannot."""
+        if not hasattr(x, "view"):
+            raise LackingError(self.name, "way to take a float's bits for an integer")
+        return x.view(self.dtype(dtype))
 
     def copy(self, x: Array) -> Array:
         return self.xp.astype(x, x.dtype, copy=True)

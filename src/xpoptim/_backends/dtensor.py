@@ -5,6 +5,7 @@ process's part. So nothing here reads one except through its local tensor or by 
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from xpoptim._typing import Array
+from xpoptim._ir.integers import BLOCK, lines, scales_shape
+from xpoptim._typing import Array, Shape
 
 Split = tuple[Any, tuple[bool, ...]]
 """A device mesh, and whether a tensor is cut along each of its dimensions."""
@@ -63,7 +65,9 @@ def distributed(x: Array, like: Array) -> Array:
     """Do as `placed_like` does for a plain tensor of any shape that every process has read."""
     if not x.shape and like.shape:
         return x.to(like.device)  # a plain 0-d tensor mixes with any DTensor
-    placements = like.placements if x.shape == like.shape else None
+    are_scales = x.dtype is torch.int8 and x.shape == scales_shape(like.shape)
+    follows = x.shape == like.shape or (are_scales and not splits_blocks(like))
+    placements = like.placements if follows else None
     return distribute_tensor(x, like.device_mesh, placements, src_data_rank=None)
 
 
@@ -72,11 +76,55 @@ def from_part(part: Array, like: Array) -> Array:
     return DTensor(part, like._spec, requires_grad=False) if isinstance(like, DTensor) else part
 
 
+def _whole(part: Array, mesh: Any, placements: Any, shape: Sequence[int]) -> Array:
+    strides = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+def _cuts(x: Array) -> list[tuple[int, int, int]]:
+    """List each cut through `x`: its axis, its number of parts, and which is this process's."""
+    places = zip(x.placements, x.device_mesh.shape, x.device_mesh.get_coordinate(), strict=True)
+    return [(p.dim, parts, own) for p, parts, own in places if hasattr(p, "dim")]
+
+
+def splits_blocks(x: Array) -> bool:
+    """Tell whether the scales of a slot in 8 bits cannot be sharded as `x` is."""
+    first = len(lines(x.shape)) - 1
+    along = [(axis, parts) for axis, parts, _ in _cuts(x) if axis >= first]
+    period = BLOCK * math.prod(parts for _, parts in along)
+    return bool(along) and (first < x.ndim - 1 or x.shape[-1] % period != 0)
+
+
+def by_parts(
+    function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
+) -> list[Array]:
+    """Implement `Backend.by_parts`. The results are placed like the first of `arrays`."""
+    like = arrays[0]
+    if len({*map(tuple, shapes), *(tuple(x.shape) for x in arrays)}) > 1 and splits_blocks(like):
+        return [distributed(x, like) for x in function(*map(gathered, arrays))]
+    parts = function(*(local(placed_like(x, like)).detach() for x in arrays))
+    return [
+        _whole(x, like.device_mesh, like.placements, shape)
+        for x, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def first_index(x: Array) -> int:
+    """Return the index, in the whole of `x`, of the first element of this process's part."""
+    lengths, first = list(x.shape), 0
+    for axis, parts, own in _cuts(x):
+        share = -(-lengths[axis] // parts)
+        first += own * share * math.prod(x.shape[axis + 1 :])
+        lengths[axis] = max(0, min(share, lengths[axis] - own * share))
+    return first
+
+
 class Shards:
     """What a runner of local parts needs to know about whole tensors, which are cut alike."""
 
     def __init__(self, tensors: Sequence[Array]) -> None:
         self.sizes = [x.numel() for x in tensors]
+        self.firsts = list(map(first_index, tensors))
         self._split = split_of(tensors[0])
 
     def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
@@ -126,14 +174,11 @@ class Stacks:
 
     def shards(self, count: int) -> Shards:
         shards = copy.copy(self._shards)
-        shards.sizes = shards.sizes * count
+        shards.sizes, shards.firsts = shards.sizes * count, shards.firsts * count
         return shards
 
     def _moved(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
-        strides = torch.empty(shape, device="meta").stride()
-        whole = DTensor.from_local(
-            stack.contiguous(), self._mesh, old, shape=torch.Size(shape), stride=strides
-        )
+        whole = _whole(stack.contiguous(), self._mesh, old, shape)
         return local(whole.redistribute(placements=new)).to(stack.device)
 
     def dealt(self, stack: Array, like: int | None) -> Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xpoptim._backends.base import Backend, Guard, Host
+from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._typing import Array, DType, Spec
 
@@ -34,6 +34,16 @@ def _set_rows(table: Array, indices: Array, values: Array) -> Array:
 
 
 _set_rows_donating = jax.jit(_set_rows, donate_argnums=0)
+
+
+@jax.custom_jvp
+def _bits(x: Array) -> Array:
+    return jax.lax.bitcast_convert_type(x, jnp.int32)
+
+
+@_bits.defjvp
+def _no_derivative(primals: Any, tangents: Any) -> Any:  # JAX would take it for 0
+    raise ValueError(f"{NO_DERIVATIVE} with jax.lax.stop_gradient")
 
 
 @cache
@@ -109,6 +119,9 @@ class Jax(Backend):
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return jnp.asarray(x, dtype=dtype)
+
+    def reinterpreted(self, x: Array, dtype: str) -> Array:
+        return _bits(x) if dtype == "int32" else x.view(dtype)
 
     def copy(self, x: Array) -> Array:
         return jnp.array(x, copy=True)

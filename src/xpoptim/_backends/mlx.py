@@ -35,6 +35,7 @@ class Mlx(Backend):
             "qr": partial(mx.linalg.qr, stream=mx.cpu),
             # These operators take no Python value on their left.
             **{f"bitwise_{x}": getattr(mx, f"bitwise_{x}") for x in ("and", "or", "xor")},
+            **{f"bitwise_{x}": getattr(mx, x) for x in ("left_shift", "right_shift")},
         }
 
     def dtype(self, name: str) -> DType:

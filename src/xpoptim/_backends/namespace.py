@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import array_api_compat.numpy
 import numpy as np
 
-from xpoptim._backends import Backend, backend_of
+from xpoptim._backends import Backend, backend_of, integers
 from xpoptim._backends.facade import LackingError
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
@@ -270,6 +270,11 @@ class EagerNamespace:
 
     def pin(self, x: Any) -> Any:
         return self.wrap(self.backend.pin(self.array(x)))
+
+    def integer(self, op: str, *args: Any, constant: int | None = None) -> Any:
+        if op == "bits":  # a graph leaves out the cast of a scalar
+            args = (self.backend.astype(self.array(args[0]), self.dtype("float32")),)
+        return self.wrap(integers.computed(self.backend, op, list(map(self.array, args)), constant))
 
     def cond(self, predicate: Any, *branches: Callable[[], Any]) -> Any:
         def arrays(x: Any) -> Any:

@@ -30,8 +30,9 @@ _XP = Facade(
     "Paddle",
     paddle,
     """abs acos acosh add arange argsort asin asinh atan atan2 atanh bfloat16 bool
+    bitwise_left_shift bitwise_right_shift
     broadcast_to ceil concat copysign cos cosh divide e equal exp expm1 eye float16 float32 float64
-    floor full full_like greater_equal inf int32 int64 isfinite isinf isnan less_equal
+    floor full full_like greater_equal inf int8 int32 int64 isfinite isinf isnan less_equal
     log log10 log1p log2 logical_and logical_not logical_or logical_xor matmul matrix_transpose
     maximum minimum multiply nan negative newaxis not_equal ones ones_like pi pow reciprocal
     remainder reshape round searchsorted sign sin sinh sort sqrt square squeeze stack subtract tan

@@ -65,11 +65,14 @@ _XP = Facade(
     greater greater_equal less less_equal log log1p logical_and logical_not logical_or logical_xor
     maximum minimum multiply negative not_equal pow reciprocal round sign sin sinh sqrt square
     subtract tan tanh""",
-    **named(tf, "bool broadcast_to float16 float32 float64 int32 int64 matmul ones reshape"),
+    **named(tf, "bool broadcast_to float16 float32 float64 int8 int32 int64 matmul ones reshape"),
     **named(tf, "searchsorted squeeze stack tensordot where zeros"),
     **named(tf, "all any max mean min prod sum", prefix="reduce_"),
     **named(np, "e inf nan newaxis pi"),
     **{f"is{name}": getattr(tf.math, f"is_{name}") for name in ("finite", "inf", "nan")},
+    **named(tf.bitwise, "bitwise_and bitwise_or bitwise_xor"),
+    bitwise_left_shift=tf.bitwise.left_shift,
+    bitwise_right_shift=tf.bitwise.right_shift,
     arange=tf.range,
     argmax=lambda x, axis=None: tf.argmax(tf.reshape(x, [-1]) if axis is None else x, axis),
     argsort=_sorting(tf.argsort),
@@ -157,6 +160,9 @@ class TensorFlow(Backend):
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else tf.cast(self.copy(x), dtype)
+
+    def reinterpreted(self, x: Array, dtype: str) -> Array:
+        return tf.bitcast(x, dtype)
 
     def copy(self, x: Array) -> Array:
         tensor = tf.convert_to_tensor(x)

@@ -16,9 +16,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
+from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._typing import Array, DType
+from xpoptim._typing import Array, DType, Shape
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
@@ -166,6 +166,17 @@ class Torch(Backend):
     def any_sharded(self, arrays: Sequence[Array]) -> bool:
         return _has_dtensor(arrays)
 
+    def splits_blocks(self, x: Array) -> bool:
+        return _has_dtensor([x]) and _dtensor().splits_blocks(x)
+
+    def by_parts(
+        self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
+    ) -> list[Array]:
+        if not _has_dtensor(arrays):
+            return function(*arrays)
+        found: list[Array] = _dtensor().by_parts(function, arrays, shapes)
+        return found
+
     def layout(self, x: Array) -> Layout | None:
         x = x if type(x) in _PLAIN else _parts([x])[0]
         if type(x) not in _PLAIN or x.layout is not torch.strided or is_recording():
@@ -236,6 +247,11 @@ class Torch(Backend):
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return x.to(dtype)
+
+    def reinterpreted(self, x: Array, dtype: str) -> Array:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{NO_DERIVATIVE} with inplace=True or torch.no_grad()")
+        return x.view(self.dtype(dtype))
 
     def copy(self, x: Array) -> Array:
         return x.clone()

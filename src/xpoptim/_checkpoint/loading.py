@@ -19,6 +19,7 @@ from xpoptim._messages import parameter, some, suggest, type_name
 from xpoptim._optimizer import Optimizer
 from xpoptim._rules.matrices import Axes
 from xpoptim._state import Record, pack
+from xpoptim._storage import USUAL
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, State, Tree
 
@@ -201,17 +202,17 @@ def _restore(
             dtype = _backend(like).fetched_spec(like)[0] if name in templates else value.dtype.name
             if dtype != value.dtype.name:
                 # A wider parameter has room for its residual, and is computed in its own dtype.
-                value, doubled = value.astype(NUMPY.dtype(dtype)), dtype == "float64"
                 if residual is not None and residual.shape == value.shape:
-                    value += residual
-                    residual = None
+                    if residual.dtype.name == "int8":
+                        residual = USUAL.residual(value, residual)
+                    value, residual = value.astype(NUMPY.dtype(dtype)) + residual, None
+                value, doubled = np.asarray(value, NUMPY.dtype(dtype)), dtype == "float64"
             params[name] = holder(entry.value, value, like).put_parameter(value, like)
         if entry.slots is not None and entry.updates is not None:
             records[name] = Record(entry.updates, {})
-            for slot, key in entry.slots.items():
-                x = read(key, name)
+            for slot, x in moving.slots(entry.slots, reader.take, axes.get(name)):
                 x = x.astype("float64") if doubled and x.dtype.name == "float32" else x
-                records[name].slots[slot] = place(key, x, like)
+                records[name].slots[slot] = place(entry.slots[slot], x, like)
         if entry.residual is not None and residual is not None:
             residuals[name] = place(entry.residual, residual, like)
 

@@ -2,7 +2,7 @@
 
 import glob
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import count, takewhile
@@ -14,11 +14,14 @@ from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
 from xpoptim._groups import Groups
 from xpoptim._host import slots_of
+from xpoptim._ir.integers import scales_shape
+from xpoptim._ir.stored import CODES, SCALES, slot_of
 from xpoptim._messages import parameter, suggest, type_name
 from xpoptim._patterns import first_matches
 from xpoptim._rule import Rule
 from xpoptim._rules.matrices import Axes
 from xpoptim._rules.muon import Muon, NorMuon
+from xpoptim._storage import packed, unpacked
 from xpoptim._typing import Array, Shape, Slots
 
 _TRANSPOSED: dict[str | None, Any] = {
@@ -70,11 +73,29 @@ def checked_axes(
             raise ValueError(
                 f"permute gives {name!r} the axes {given}, expected an order of its {len(shape)}"
             )
+        scales = [key for slot, key in (entries[name].slots or {}).items() if slot.endswith(SCALES)]
         for key in entries[name].arrays():
-            if len(stored[key].shape) not in (0, len(shape)):
+            if len(stored[key].shape) not in (0, len(shape)) and key not in scales:
                 raise _unpermutable(name, key)
         checked[name] = axes
     return checked
+
+
+def slots(
+    keys: Mapping[str, str], read: Callable[[str], Array], axes: Axes | None
+) -> Iterator[tuple[str, Array]]:
+    """Read a parameter's slots one by one, permuted. Those in 8 bits are cut into new blocks."""
+    for name, key in keys.items():
+        slot = slot_of(name)
+        if axes is None or not {slot + CODES, slot + SCALES} <= keys.keys():
+            x = read(key)
+            yield name, x if axes is None or not x.shape else x.transpose(axes)
+        elif name.endswith(CODES):
+            codes, scales = read(key), read(keys[slot + SCALES])
+            if not codes.shape or scales.shape != scales_shape(codes.shape):
+                raise ValueError(f"{key!r} has shape {codes.shape}, which its scales do not fit")
+            x = unpacked(codes, scales, codes).transpose(axes)
+            yield from packed(slot, x, x).items()
 
 
 def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> None:
@@ -94,7 +115,9 @@ def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> Non
             slot in wanted and wanted[slot][1] == tuple(x.shape)
         )
         sizes = probed[slot][1] if slot in probed else ()
-        if not fits or any(n not in (1, own) for n, own in zip(sizes, uneven, strict=False)):
+        if not (fits or slot.endswith(SCALES)) or any(
+            n not in (1, own) for n, own in zip(sizes, uneven, strict=False)
+        ):
             raise _unpermutable(name, slot)
 
 

@@ -36,6 +36,7 @@ def checked_leaf(
     wanted = schemas[key]
     _state.fit(wanted, name, places and places.map(job.arrays.__getitem__), advice=_state.GROW)
     assert places is not None
+    wanted = wanted.as_in(places.slots)
     positions = [index, len(job.choices) + index, *map(places.slots.__getitem__, wanted.slots)]
     positions += [] if places.residual is None else [places.residual]
     arrays = [job.arrays[position] for position in positions]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE, Graph, Node
+from xpoptim._ir.integers import DTYPES
 from xpoptim._ir.rewrite import with_products_added, without_arrays
 from xpoptim._ir.shapes import ALL_AXES, OTHER
 
@@ -63,7 +64,7 @@ def cut(graph: Graph, reach: Reach) -> Cut:
         """Tell whether a kernel can read or write this value."""
         axes = nodes[index].axes
         is_reached = reach == "axes" or (reach == "whole" and axes <= 0)
-        return is_reached and axes != OTHER and nodes[index].dtype in FLOATS
+        return is_reached and axes != OTHER and nodes[index].dtype in (*FLOATS, *DTYPES)
 
     copied = [pair for pair in graph.outputs if not fits(graph.arrays[pair[0]])]
     foreign = {node for _, node in copied} | {

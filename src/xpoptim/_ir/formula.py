@@ -5,14 +5,16 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from xpoptim._cache import Cache
-from xpoptim._dtypes import FLOATS, working
-from xpoptim._ir.graph import REDUCTIONS, Graph
+from xpoptim._dtypes import working
+from xpoptim._ir import integers
+from xpoptim._ir.graph import REDUCTIONS, Graph, Node
+from xpoptim._ir.stored import CODES, SCALES, Stored
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
 from xpoptim._ir.trace import Dtypes, Tracer
 from xpoptim._lists import pick
 from xpoptim._messages import type_name
-from xpoptim._typing import Namespace, Slots, Spec
+from xpoptim._typing import Namespace, Shape, Slots, Spec
 
 _TRACES = Cache(1 << 16)
 
@@ -60,16 +62,29 @@ class Formula(NamedTuple):
         """Return the formula that changes nothing where a scalar is not 0, and needs no branch."""
 
         def fill(scalars: Iterator[Any]) -> Any:
-            skips, rule = next(scalars), self.fill(scalars)
-
-            def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
-                change, new = _checked(self, rule.update(xp, param, grad, t, **old), old)
-                kept = {name: xp.where(skips != 0, old[name], x) for name, x in new.items()}
-                return xp.where(skips != 0, -0.0, change), kept
-
-            return SimpleNamespace(slots=rule.slots, update=update)
+            skips = next(scalars)
+            return self._keeping(self.fill(scalars), lambda xp, x: skips != 0)
 
         return Formula(self.name, ("unless", self.key), (skip, *self.scalars), fill, *self[4:])
+
+    def only(self, rows: Any, shape: Shape) -> "Formula":
+        """Return the formula that leaves arrays of `shape` alone but where a mask is true."""
+
+        def kept(xp: Namespace, x: Any) -> Any:
+            return xp.logical_not(rows) if tuple(x.shape) == shape else None
+
+        return self._replace(fill=lambda scalars: self._keeping(self.fill(scalars), kept))
+
+    def _keeping(self, rule: Any, kept: Callable[[Namespace, Any], Any]) -> Any:
+        """Return the rule that does not change an array where `kept` gives a mask that is true."""
+
+        def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
+            change, new = _checked(self, rule.update(xp, param, grad, t, **old), old)
+            masks = {name: kept(xp, x) for name, x in old.items()}
+            slots = {k: xp.where(x, old[k], new[k]) for k, x in masks.items() if x is not None}
+            return xp.where(kept(xp, param), -0.0, change), new | slots
+
+        return SimpleNamespace(slots=rule.slots, update=update)
 
     def given(self, shared: Mapping[str, Any], sums: Mapping[Key, Any]) -> "Formula":
         """Return the formula that has these scalars for some slots, and for sums over the model."""
@@ -140,40 +155,21 @@ def advance(
         arrays: The parameter, its gradient, its slots, and its residual if it has one.
         delta: Return the change in place of the new parameter.
     """
-    param, grad, *stored = arrays
-    residual = stored.pop() if len(stored) > len(slot_names) else None
-    weight = xp.astype(param, xp.working)
-    if residual is not None:
-        # A true residual rounds away. One that does not is from before the parameter was
-        # overwritten by someone else, or is the NaN of an infinite element.
-        exact = weight + xp.astype(residual, xp.working)
-        rounded = xp.astype(xp.pin(xp.astype(exact, param.dtype)), xp.working)
-        weight = xp.where(rounded == weight, exact, weight)
-
-    def widened(slot: Any) -> Any:
-        narrower = FLOATS.get(xp.dtype_name(slot), 8) < FLOATS[xp.dtype_name(weight)]
-        return xp.hand_over(xp.astype(slot, xp.working) if narrower else slot)
-
-    slots = dict(zip(slot_names, map(widened, stored), strict=True))
+    param, grad, *held = arrays
+    stored = Stored(xp, param, t, slot_names, held)
+    weight, old = stored.weight(), stored.slots()
     grad = xp.hand_over(xp.astype(grad, xp.working))
     with running():
-        result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **slots)
+        result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **old)
     if formula.terms:
-        return [xp.astype(term, stored[-1].dtype) for term in result]
-    change, slots = _checked(formula, result, slots)
+        return [xp.astype(term, held[len(slot_names) - 1].dtype) for term in result]
+    change, slots = _checked(formula, result, old)
     if tuple(getattr(change, "shape", ())) not in (tuple(param.shape), ()):
         raise _misshapen(formula, "a change", change, param)
-
-    exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
-    results = [xp.astype(exact, param.dtype)]
-    for name, old in zip(slot_names, stored, strict=True):
-        if tuple(getattr(slots[name], "shape", ())) != tuple(old.shape):
-            raise _misshapen(formula, f"slot {name!r}", slots[name], old)
-        results.append(xp.astype(slots[name], old.dtype))
-    if residual is not None:
-        results[0] = xp.pin(results[0])
-        results.append(xp.astype(exact - xp.astype(results[0], xp.working), residual.dtype))
-    return results
+    for name, x in old.items():
+        if tuple(getattr(slots[name], "shape", ())) != tuple(x.shape):
+            raise _misshapen(formula, f"slot {name!r}", slots[name], x)
+    return stored.written(weight, change, slots, delta)
 
 
 def _checked(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:
@@ -190,17 +186,32 @@ def _misshapen(formula: Formula, what: str, found: Any, expected: Any) -> ValueE
     return ValueError(f"{formula.name}.update returned {what} of shape {shapes}")
 
 
-def traced_slots(formula: Formula, param: Spec, dtypes: Dtypes) -> dict[str, Spec] | str:
+class TracedSlots(NamedTuple):
+    """A rule's first slots.
+
+    Attributes:
+        fills: The constant or the scalar of each slot that has one value throughout.
+    """
+
+    specs: dict[str, Spec]
+    fills: dict[str, Node]
+
+
+def traced_slots(formula: Formula, param: Spec, dtypes: Dtypes) -> TracedSlots | str:
     """Find the slots of a rule without allocating them, or say why that cannot be done."""
 
-    def trace() -> dict[str, Spec] | str:
+    def trace() -> TracedSlots | str:
         xp = Tracer(param[1], working(param[0]), len(formula.scalars), dtypes)
         try:
             rule = formula.fill(iter(xp.scalars))
             slots = rule.slots(xp, xp.array("param", xp.working, xp.shape))
-            return {name: (slot.node.dtype, slot.shape) for name, slot in slots.items()}
+            specs = {name: (slot.node.dtype, slot.shape) for name, slot in slots.items()}
         except Exception as error:  # running it for real either works or raises what helps
             return repr(error)
+        cast = {
+            name: xp.nodes[x.node.args[0]] for name, x in slots.items() if x.node.op == "astype"
+        }
+        return TracedSlots(specs, {k: x for k, x in cast.items() if x.op in ("constant", "scalar")})
 
     return _TRACES.get((formula.key, param, dtypes), trace)
 
@@ -219,7 +230,7 @@ def traced(
         xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars), dtypes, wide)
         names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
         try:
-            arrays = [xp.array(name, *spec) for name, spec in zip(names, specs, strict=False)]
+            arrays = [_declared(xp, name, *spec) for name, spec in zip(names, specs, strict=False)]
             results = advance(formula, xp, xp.scalars, xp.t, slot_names, arrays, delta)
             written = pick(arrays, formula.outputs(len(slot_names), len(arrays)))
             return xp.graph(zip(written, results, strict=True))
@@ -235,3 +246,9 @@ def traced(
             return f"tracing {formula.name} raised {error!r}"
 
     return _TRACES.get((formula.key, slot_names, specs, delta, dtypes, wide), trace)
+
+
+def _declared(xp: Tracer, name: str, dtype: str, shape: Shape) -> Any:
+    if name.endswith(SCALES):
+        return xp.array(name, integers.SCALES, shape, encoded=True)
+    return xp.array(name, dtype, shape, encoded=name.endswith(CODES) or name == "residual")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpoptim._ir.integers import PREFIX, SCALES
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.shapes import OTHER, listed, shape_of
 from xpoptim._typing import Shape
@@ -48,6 +49,7 @@ class Node(NamedTuple):
     - `constant`: the number `value`.
     - `astype`: its argument in this node's dtype, repeated along this node's axes.
     - `sum`, if its `value` is 2: the sum of its argument's squares, squared in float64.
+    - `int.<op>`: one of the operations of `integers`, which always has all axes.
 
     A reduction is over the axes that its argument has and it has not. A graph is *plain*, and fit
     for a kernel, unless it has one of these:
@@ -113,6 +115,24 @@ class Graph:
         return any(node.axes > 0 for node in self.nodes)
 
     @cached_property
+    def has_integers(self) -> bool:
+        return any(op.startswith(PREFIX) for op in self.ops)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(node.dtype == SCALES for node in self.nodes)
+
+    @cached_property
+    def needs_shapes(self) -> bool:
+        """Whether a kernel must know more of a tensor than its number of elements."""
+        return self.broadcasts or self.has_blocks
+
+    @cached_property
+    def index(self) -> int | None:
+        """The node that has each element's index, if there is one."""
+        return next((i for i, node in enumerate(self.nodes) if node.op == "int.index"), None)
+
+    @cached_property
     def unknown(self) -> tuple[Any, ...]:
         """The keys of the sums over the model that it needs, and that need no other such sum."""
         waits: list[bool] = []
@@ -168,6 +188,8 @@ class Graph:
         """Compute one plain node for a parameter of `shape`, or for a stack of them."""
         if node.op == "constant":
             return xp.number(node.value)
+        if node.op.startswith(PREFIX):
+            return xp.integer(node.op.removeprefix(PREFIX), *args, constant=node.value)
         x, source = args[0], self.nodes[node.args[0]].axes
         if node.op in REDUCTIONS:
             x, reduce = x * x if node.value else x, getattr(xp, node.op)

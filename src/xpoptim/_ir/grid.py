@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._ir.graph import Graph, Node
+from xpoptim._ir.integers import BLOCK, lines
 from xpoptim._typing import Shape
 
 
@@ -25,7 +26,7 @@ def renumbered(graph: Graph, axes: tuple[int, ...]) -> Graph:
 
 def spanned(graph: Graph, mask: int) -> list[int]:
     """List the axes in a mask. All those beyond the last that the graph names count as one."""
-    rank = max(node.axes for node in graph.nodes).bit_length() + 1
+    rank = max(graph.has_blocks, *(node.axes for node in graph.nodes)).bit_length() + 1
     return [axis for axis in range(rank) if mask >> axis & 1]
 
 
@@ -37,12 +38,20 @@ def merged(
     Returns:
         The graph over those axes, and a table of their lengths with a row for each tensor.
     """
-    if not graph.broadcasts:
+    if not graph.needs_shapes:
         return graph, np.array(sizes, np.int64)[:, None]
     assert shapes is not None
+    if not graph.broadcasts:
+        return graph, np.array(list(map(_in_lines, shapes)), np.int64).reshape(-1, 2)
     masks = {node.axes for node in graph.nodes if node.axes > 0}
     later = range(1, max(masks).bit_length() + 1)
     firsts = (0, *(k for k in later if any((x >> k ^ x >> k - 1) & 1 for x in masks)))
     cuts = [slice(*ends) for ends in pairwise([*firsts, None])]
     lengths = [[math.prod(shape[::-1][cut]) for cut in cuts] for shape in shapes]
     return renumbered(graph, firsts), np.array(lengths, np.int64).reshape(-1, len(firsts))
+
+
+def _in_lines(shape: Shape) -> tuple[int, int]:
+    """Return the length of a line of blocks, and their number. Lines of whole blocks make one."""
+    *leading, length = lines(shape)
+    return (length, math.prod(leading)) if length % BLOCK else (math.prod(shape), 1)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from xpoptim._dtypes import FLOATS, in_numpy
+from xpoptim._ir import integers
 from xpoptim._ir.calls import Functions, Linalg, call
 from xpoptim._ir.graph import COMPARISONS, ELEMENTWISE, LOGICAL, Graph, Node
 from xpoptim._ir.norm import in_one_pass
@@ -71,11 +72,11 @@ class Tracer:
         self._inputs[name] = len(self.nodes)
         return self.record(node, shape)
 
-    def array(self, name: str, dtype: str, shape: Shape) -> Symbol:
-        """Declare the next input array."""
-        if dtype not in FLOATS:
+    def array(self, name: str, dtype: str, shape: Shape, encoded: bool = False) -> Symbol:
+        """Declare the next input array. A rule never sees one that is `encoded`."""
+        if dtype not in FLOATS and not encoded:
             raise UntraceableError(f"works on a {dtype} array of shape {shape}")
-        axes = ALL_AXES if shape == self.shape else self._axes(shape)
+        axes = ALL_AXES if shape == self.shape or encoded else self._axes(shape)
         position = sum(node.op == "array" for node in self.nodes)
         return self._input(name, Node("array", (), dtype, axes, position), shape)
 
@@ -137,6 +138,10 @@ class Tracer:
 
     def pin(self, x: Symbol) -> Symbol:
         return x
+
+    def integer(self, op: str, *args: Symbol, constant: int | None = None) -> Symbol:
+        dtype, given = integers.RESULTS.get(op, "int32"), tuple(x.index for x in args)
+        return self.record(Node(integers.PREFIX + op, given, dtype, ALL_AXES, constant), self.shape)
 
     def cond(self, predicate: Symbol, *branches: Callable[[], Any]) -> Any:
         """Record both branches. A target leaves out the one that is not taken."""

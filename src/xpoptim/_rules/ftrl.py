@@ -1,6 +1,6 @@
 """Follow the regularized leader."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from xpoptim._fields import Scalar
 from xpoptim._rules.shared import DecayMode, Descent, NonNegative, Update, nonzero, squarable
@@ -40,6 +40,8 @@ class FTRL(Descent):
     l2_shrinkage: NonNegative = 0.0
     beta: NonNegative = 0.0
     decay_mode: DecayMode = "shrink"
+
+    wide_slots: ClassVar[tuple[str, ...]] = ("accumulator", "linear")  # the weights come from these
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         accumulator = xp.full_like(param, self.initial_accumulator_value)

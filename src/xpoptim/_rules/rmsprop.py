@@ -52,6 +52,11 @@ class RMSprop(Descent):
     nesterov: bool = False
     lr_in_momentum: bool = False
 
+    @property
+    def wide_slots(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Under a steady gradient, the variance is a small difference of these two."""
+        return ("square_avg", "grad_avg") if self.centered else ()
+
     def __post_init__(self) -> None:
         if self.debias and isinstance(self.alpha, int | float) and self.alpha == 1:
             raise ValueError("RMSprop: debias divides by 1 − αᵗ, so alpha must be below 1, found 1")

@@ -1,5 +1,7 @@
 """Stochastic gradient descent."""
 
+from typing import ClassVar
+
 from xpoptim._fields import Scalar
 from xpoptim._rules.shared import Descent, NonNegative, Update, heavy_ball, zeros
 from xpoptim._typing import Array, Namespace, Slots
@@ -77,6 +79,8 @@ class ASGD(Descent):
     lambd: NonNegative = 1e-4
     alpha: Scalar = 0.75
     t0: Scalar = 1e6
+
+    wide_slots: ClassVar[tuple[str, ...]] = ("ax",)
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {"eta": xp.full((), self.lr), "mu": xp.ones(()), "ax": xp.zeros_like(param)}

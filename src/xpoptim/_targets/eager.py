@@ -8,7 +8,6 @@ import numpy as np
 from xpoptim import _sparse
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
-from xpoptim._lists import pick
 from xpoptim._messages import parameter
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
 from xpoptim._typing import Array
@@ -63,20 +62,16 @@ class Eager(Runner):
 def _update(leaf: Leaf, job: Job) -> list[Array]:
     backend, arrays, lazy = leaf.backend, leaf.take(job), job.sparse.get(leaf.index)
     with computing(leaf, job) as xp:
+        formula, delta = job.formula(leaf), job.mode == "delta"
         if lazy is not None:
             arrays[1] = _sparse.dense(backend, lazy, arrays[0])
-        formula, delta = job.formula(leaf), job.mode == "delta"
+        if lazy is not None and not formula.terms:
+            listed = xp.wrap(_sparse.listed_rows(backend, lazy, arrays[0]))
+            formula = formula.only(listed, tuple(arrays[0].shape))
         *scalars, t = map(xp.number, (*formula.scalars, job.counts[leaf.count]))
         may_write = isinstance(leaf.graph, str) and not formula.is_pure  # a trace would have told
         given = [xp.hand_over(backend.lent(x) if may_write else x) for x in arrays]
-        new = advance(formula, xp, scalars, t, leaf.slot_names, given, delta)
         results: list[Array] = []
-        listed = None if lazy is None else _sparse.listed_rows(backend, lazy, arrays[0])
-        for x, old in zip(map(xp.array, new), pick(arrays, leaf.outputs), strict=True):
-            if listed is not None and old.shape == arrays[0].shape:
-                is_change = delta and not results
-                x = backend.function("where")(
-                    listed, x, backend.xp.zeros_like(old) if is_change else old
-                )
-            results.append(backend.result(x, [*arrays, *results]))
+        for x in advance(formula, xp, scalars, t, leaf.slot_names, given, delta):
+            results.append(backend.result(xp.array(x), [*arrays, *results]))
     return results

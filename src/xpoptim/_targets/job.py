@@ -11,8 +11,10 @@ import numpy.typing as npt
 from xpoptim._backends import Backend
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.graph import Graph
+from xpoptim._ir.integers import BLOCK
 from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
+from xpoptim._ir.stored import SCALES
 from xpoptim._messages import parameter
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
@@ -111,6 +113,12 @@ class Leaf:
         return tuple([self.arrays[i] for i in self.outputs])
 
     @property
+    def scales(self) -> list[int]:
+        """The positions of the arrays with a scale for each block."""
+        pairs = zip(self.slot_names, self.arrays[2:], strict=False)
+        return [position for name, position in pairs if name.endswith(SCALES)]
+
+    @property
     def traced(self) -> Graph:
         assert isinstance(self.graph, Graph)
         return self.graph
@@ -199,21 +207,33 @@ def kernel_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
 
 def broadcast_refusal(leaf: Leaf, job: Job) -> str | None:
     """Refuse for a target that knows only values of the parameter's shape, and 0-d ones."""
-    shapes = {tuple(x.shape) for x in leaf.take(job)[2:]} - {
-        (),
-        tuple(job.arrays[leaf.index].shape),
-    }
+    shapes = {tuple(job.arrays[i].shape) for i in {*leaf.arrays[2:]}.difference(leaf.scales)}
+    shapes -= {(), tuple(job.arrays[leaf.index].shape)}
     return "it works along axes" if shapes or leaf.traced.broadcasts else None
+
+
+def block_refusal(leaf: Leaf, job: Job) -> str | None:
+    """Refuse where the loop along a kernel's fastest axis might end inside a block."""
+    graph, shape = leaf.traced, job.arrays[leaf.index].shape
+    if graph.has_blocks and graph.broadcasts and len(shape) > 2 and shape[-1] % BLOCK:
+        return "its blocks of 8 bits run across an axis that it works along"
+    return None
 
 
 def layout_refusal(leaf: Leaf, job: Job) -> str | None:
     """Say why a kernel cannot take the arrays of a leaf for flat vectors, if it cannot."""
+    if reason := block_refusal(leaf, job):
+        return reason
     first = None
     for position in leaf.arrays:
         layout = leaf.backend.layout(job.arrays[position])
         assert layout is not None
         if (order := layout.order()) is None:
             return f"{leaf.label(position)} is a strided view"
+        if leaf.traced.has_integers and not layout.is_row_major():
+            return f"{leaf.label(position)} is not in row-major order, as its storage needs"
+        if position in leaf.scales:
+            continue
         axes = [axis - len(layout.shape) for axis in order]  # a slot may have fewer
         first = axes if first is None else first
         if axes != [axis for axis in first if axis in axes]:

@@ -14,9 +14,14 @@ from xpoptim._typing import Shape
 
 
 class Shards(Protocol):
-    """The whole tensors of which a kernel has this process's parts."""
+    """The whole tensors of which a kernel has this process's parts.
+
+    Attributes:
+        firsts: The index, in each, of the part's first element.
+    """
 
     sizes: list[int]
+    firsts: list[int]
 
     def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
         """Reduce some columns of a table, which has a row per tensor, over all processes."""
@@ -26,8 +31,8 @@ class Batch(Protocol):
     """A kernel, set up for tensors of fixed sizes.
 
     It is made from a graph, those sizes, the places of each tensor's inputs in a step's list of
-    addresses, likewise those of its outputs, a backend, and any `Shards`. A graph that broadcasts
-    also needs `layouts`, the shape of each tensor, whose arrays must be in row-major order.
+    addresses, likewise those of its outputs, a backend, and any `Shards`. A graph that
+    `needs_shapes` takes them as `layouts`, and its arrays must be in row-major order.
     """
 
     def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
@@ -69,7 +74,7 @@ class Kernel(Runner):
             targets = job.places.max() + 1 + np.arange(written.size).reshape(written.shape)
         self._backend = leaves[0].backend
         graph = in_memory_order(leaves[0], job)[0]
-        shapes = [in_memory_order(leaf, job)[1] for leaf in leaves] if graph.broadcasts else None
+        shapes = [in_memory_order(leaf, job)[1] for leaf in leaves] if graph.needs_shapes else None
         self._batch = make(
             graph, table[:, 1], sources, targets, self._backend, shards=shards, layouts=shapes
         )

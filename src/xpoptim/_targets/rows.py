@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from xpoptim import _sparse
+from xpoptim._backends import integers
 from xpoptim._ir import sparsity
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
+from xpoptim._ir.stored import SEED, rule_slots
 from xpoptim._targets import cpu
 from xpoptim._targets.cpu.rows import RowsKernel
 from xpoptim._targets.eager import computing
@@ -22,6 +24,8 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return ""
     if broadcast_refusal(leaf, job) or not (grad.lazy or _rests(leaf, job)):
         return ""
+    if graph.has_blocks and len(job.arrays[leaf.index].shape) < 2:  # a block has several rows
+        return ""
     on_host = "cpu" in leaf.backend.targets(leaf.take(job))
     if on_host and cpu.refusal(leaf, job) is None and _row_major(leaf, job):
         return Route(RowsKernel, "rows", f"{_SUMMARY}, by a compiled CPU kernel", leaf.index)
@@ -30,18 +34,18 @@ def route(leaf: Leaf, job: Job) -> Route | str:
 
 def _row_major(leaf: Leaf, job: Job) -> bool:
     """Tell whether each row of each written array is one block, as it is in the gradient's copy."""
-    shape = tuple(job.arrays[leaf.index].shape)
-    order = tuple(axis for axis in reversed(range(len(shape))) if shape[axis] > 1)
-    layouts = (leaf.backend.layout(job.arrays[position]) for position in leaf.written)
-    return all(x is not None and x.shape == shape and x.order() == order for x in layouts)
+    arrays = dict(zip(("", *leaf.slot_names, "residual"), leaf.written, strict=False))
+    layouts = (leaf.backend.layout(job.arrays[i]) for name, i in arrays.items() if name != SEED)
+    return all(x is not None and x.shape and x.is_row_major() for x in layouts)
 
 
 def _rests(leaf: Leaf, job: Job) -> bool:
-    """Ask about the rule alone, without the rounding of 16-bit arrays, which changes no row."""
-    param, _, *slots = leaf.take(job)
-    shapes = [param.shape, param.shape, *(x.shape for x in slots[: len(leaf.slot_names)])]
+    """Ask about the rule alone, without the rounding of narrow arrays, which changes no row."""
+    (param, _, *slots), names = leaf.take(job), rule_slots(leaf.slot_names)
+    held = dict.fromkeys(names, param) | dict(zip(leaf.slot_names, slots, strict=False))
+    shapes = [param.shape, param.shape, *(held[x].shape for x in names)]
     specs = tuple((leaf.backend.working_dtype(param), tuple(shape)) for shape in shapes)
-    graph = traced(job.formula(leaf), leaf.slot_names, specs, dtypes=leaf.backend)
+    graph = traced(job.formula(leaf), names, specs, dtypes=leaf.backend)
     return isinstance(graph, Graph) and sparsity.rests_without_gradient(graph)
 
 
@@ -81,6 +85,8 @@ def _new_rows(leaf: Leaf, job: Job) -> list[Array]:
         rows.insert(1, backend.take_rows(totals, positions))
         graph, scalars = leaf.traced, map(xp.number, job.formula(leaf).scalars)
         given = graph.given(scalars, xp.wrap(rows), t=xp.number(job.counts[leaf.count]))
+        if graph.index is not None:
+            given[graph.index] = xp.wrap(integers.indices(backend, grad.indices, rows[0]))
         new = graph.evaluate(xp, given, [node for _, node in graph.outputs])
         return [
             xp.array(xp.astype(x, old.dtype)) for x, old in zip(new, (param, *slots), strict=True)

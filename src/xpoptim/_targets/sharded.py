@@ -28,6 +28,7 @@ from xpoptim._targets.job import (
     Route,
     Runner,
     broadcast_refusal,
+    graph_refusal,
     kernel_refusal,
     layout_refusal,
 )
@@ -41,16 +42,19 @@ def route(leaf: Leaf, job: Job) -> Route | str:
     _check(leaf, job)
     param, moved = job.arrays[leaf.index], _misplaced(leaf, job)
     reason = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
+    graph = leaf.graph if isinstance(leaf.graph, Graph) else None
     if slots := [position for position in moved if position != leaf.arrays[1]]:
         reason = f"{leaf.label(slots[0])} is not sharded as its parameter is"
+    elif graph is not None and graph.has_integers and (lack := _without_kernel(leaf, job)):
+        reason = lack
     elif staged.refusal(leaf, job) is None and all(map(dtensor.can_be_stacked, leaf.take(job))):
         make = staged.planned(leaf, job, dtensor.local(param), "whole")[1]
         held = tuple((x.shape, dtensor.placement(x)) for x in (param, *leaf.take(job)[2:]))
         summary = f"{staged.summary(make)}, with each parameter in one process"
         return Route(Dealt, "staged", summary, (held, param.device, leaf.graph))
-    elementwise = isinstance(leaf.graph, Graph) and sparsity.is_elementwise(leaf.graph)
+    elementwise = graph is not None and sparsity.is_elementwise(graph)
     if reason is not None:
-        if elementwise and not moved:
+        if elementwise and not moved and not leaf.traced.has_integers:
             return eagerly(reason)
         summary = f"eager on the whole tensor, since {reason}"
         return Route(Gathered, "gathered", summary, mixes_formulas=True)
@@ -61,6 +65,23 @@ def route(leaf: Leaf, job: Job) -> Route | str:
             Fused, "fused", (cpu if make is cpu.Batch else cuda).summary(leaf) + where, batch
         )
     return Route(Sharded, "foreach", foreach.summary(leaf) + where, batch)
+
+
+def _without_kernel(leaf: Leaf, job: Job) -> str | None:
+    """Say why no kernel can decode and encode the local parts. Nothing else can."""
+    param, graph = job.arrays[leaf.index], leaf.traced
+    if graph.has_blocks and dtensor.splits_blocks(param):
+        return "its shards cut through blocks of 8 bits"
+    if _misplaced(leaf, job) or not all(x.is_contiguous() for x in leaf.take(job)):
+        return "one of its tensors is not contiguous, or not sharded as the parameter is"
+    if reason := graph_refusal(leaf, job) or ("it branches" * ("cond" in graph.ops)):
+        return reason
+    like = dtensor.local(param)
+    if staged.refusal(leaf, job) is None:
+        make = staged.planned(leaf, job, like, "whole")[1]
+    else:
+        make = batch_maker(leaf, job, like, [graph])
+    return None if make else "there is no kernel for its storage"
 
 
 def _check(leaf: Leaf, job: Job) -> None:
@@ -89,7 +110,8 @@ def _misplaced(leaf: Leaf, job: Job) -> list[int]:
     return [
         position
         for position, x in zip(leaf.arrays, leaf.take(job), strict=True)
-        if x.shape == param.shape and dtensor.placement(x) != dtensor.placement(param)
+        if x.shape == param.shape or position in leaf.scales
+        if dtensor.placement(x) != dtensor.placement(param)
     ]
 
 
@@ -150,7 +172,9 @@ class Fused(Sharded):
     """Prefers a compiled kernel. Both runners make the same collective calls."""
 
     def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
-        if any(layout_refusal(leaf, job) for leaf in leaves):
+        if reason := next(filter(None, (layout_refusal(leaf, job) for leaf in leaves)), None):
+            if leaves[0].traced.has_integers:  # any other way takes other collective calls
+                raise ValueError(f"in this process's part, {reason}")
             return super()._local_runner(leaves, job, shards)
         gpu = TORCH.gpu(job.arrays[leaves[0].index])
         make = cpu.Batch if isinstance(gpu, str) else partial(cuda.Batch, gpu)

@@ -49,7 +49,7 @@ class Batch:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
         graph, lengths = merged(graph, sizes, layouts)
-        self._nodes = graph.nodes
+        self._nodes, self._index = graph.nodes, graph.index
         self._kernels = machine.compile_graph(graph, machine.host())
         self._backend, self._shards = backend, shards
         self._idle: list[_Argument] = []
@@ -71,6 +71,8 @@ class Batch:
         self._t = graph.inputs["t"]  # the rule's scalars come before it
         self._uniforms = np.zeros((len(sizes), len(graph.nodes)))
         self._uniforms[:, graph.inputs["size"]] = sizes if shards is None else shards.sizes
+        if graph.index is not None and shards is not None:
+            self._uniforms[:, graph.index] = shards.firsts
 
     def start(
         self,
@@ -78,9 +80,12 @@ class Batch:
         t: Any,
         located: bytes,
         owners: object,
-        used: int | None = None,
+        firsts: Table | None = None,
     ) -> Callable[[], None]:
-        """`used` is how many of the tensors there are this time, for a graph with no reduction."""
+        """With `firsts`, for a graph with no reduction, there are only so many tensors this time.
+
+        They are parts of a larger one, and these are the indices at which they start.
+        """
         try:
             argument = self._idle.pop()
         except IndexError:  # the first step, or one beside another thread's
@@ -90,7 +95,10 @@ class Batch:
         if scalars is not argument.scalars:
             argument.uniforms[:, : self._t] = argument.scalars = scalars
         argument.counts[...] = t
-        if used is not None:
+        if firsts is not None:
+            used = len(firsts)
+            if self._index is not None:
+                argument.uniforms[:used, self._index] = firsts
             argument.fields[0, Field.TENSOR_COUNT] = used
             argument.fields[0, Field.CHUNK_COUNT] = self._tiles[0].table[:, 0].searchsorted(used)
         for number in range(self._reading):

@@ -10,8 +10,10 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
+from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
+from xpoptim._ir.integers import BLOCK, SCALES
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cpu import halves
@@ -21,7 +23,8 @@ _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's register
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
-_SLOW = {"divide", "sqrt", "pow"}
+_SLOW = {"divide", "sqrt", "pow", "int.index"}
+_CONVERSIONS = {"bits": "bitcast", "float": "bitcast", "widen": "sext", "repeat": "sext"}
 
 
 class Field(IntEnum):
@@ -89,6 +92,8 @@ class _Emitter:
         self.arrays = [node for node in graph.nodes if node.op == "array"]
         self.rank = len(spanned(graph, ALL_AXES))
         self.grid = ""  # the row of GRIDS for the chunk in hand
+        self.left = ""  # how many elements the vector in hand has, if it may be short
+        self.by_blocks = any(self.nodes[index].op == "int.block_max" for index in one.varying)
 
     def prepare(self, name: str) -> None:
         w = self.w
@@ -122,6 +127,7 @@ class _Emitter:
     def sweep(self, name: str) -> None:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
+        lanes = BLOCK if self.graph.has_blocks else lanes
         inner, *outer = axes = spanned(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
@@ -130,7 +136,7 @@ class _Emitter:
             box = {axis: (rest[k], rest[k + len(axes)]) for k, axis in enumerate(axes)}
             self.grid = self._row(Field.GRIDS, "i64", tensor, len(_Grid) * len(nodes) + self.rank)
             row = self._row(Field.UNIFORMS, "double", tensor, len(nodes))
-            places = self._places(tensor, chunk, iter(rest[2 * len(axes) :]))
+            places = self._places(tensor, chunk, row, iter(rest[2 * len(axes) :]))
             for total in places.totals:
                 identity = constant(REDUCTIONS[nodes[total.node].op][1], "double", 1)
                 with self._nest(spanned(self.graph, nodes[total.node].axes), box) as at:
@@ -142,20 +148,27 @@ class _Emitter:
             tail = self._unless_roots(tail, start, row)
             loops = [
                 (first, last, n, {x: self._spread(*x, row, n) for x in self._uniform_operands()})
-                for first, last, n in ((start, tail, lanes), (tail, stop, 1))
+                for first, last, n in (
+                    (start, tail, lanes),
+                    (tail, stop, BLOCK if self.by_blocks else 1),
+                )
             ]
             with self._nest(outer, box) as at:
                 line = _Places(*([self._moved(x, at) for x in kind] for kind in places))
-                for loop in loops:
-                    self._elements(*loop, line)
+                for is_tail, loop in enumerate(loops):
+                    self._elements(*loop, line, bool(is_tail))
 
-    def _places(self, tensor: str, chunk: str, layers: Iterator[str]) -> _Places:
+    def _places(self, tensor: str, chunk: str, row: str, layers: Iterator[str]) -> _Places:
         w, nodes, one = self.w, self.nodes, self.one
         places = _Places([], [], [])
         for index in (*one.repeated, *one.varying):
             if (node := nodes[index]).op == "array":
                 source = self._source(tensor, node.value)
                 places.reads.append(_Place(index, ELEMENT[node.dtype], source))
+            elif index == self.graph.index:  # an address that is never read moves as an index does
+                first = w.convert("fptosi", w.load(row, "double", index), "i64")
+                address = w.let(f"inttoptr i64 {w.let(f'bitcast {first} to i64')} to ptr")
+                places.reads.append(_Place(index, "i8", address))
             elif index in one.repeated:
                 places.reads.append(self._in_room(_Grid.KEPT, index))
             elif node.op in REDUCTIONS:
@@ -179,7 +192,7 @@ class _Emitter:
         return node.op == "pow" and not self.nodes[node.args[1]].axes
 
     def _unless_roots(self, tail: str, start: str, row: str) -> str:
-        """Return where the scalar loop begins: at the start, if some power is no square root.
+        """Return where the last loop begins: at the start, if some power is no square root.
 
         Other powers are library calls, which gain nothing from vectors. Kept out of the vector
         loop, they cannot make it spill its registers.
@@ -190,7 +203,13 @@ class _Emitter:
         return tail
 
     def _elements(
-        self, start: str, stop: str, lanes: int, spread: dict[tuple[int, str], Value], at: _Places
+        self,
+        start: str,
+        stop: str,
+        lanes: int,
+        spread: dict[tuple[int, str], Value],
+        at: _Places,
+        is_tail: bool,
     ) -> None:
         """Write the loop over `start:stop` of the fastest axis."""
         w, nodes, one = self.w, self.nodes, self.one
@@ -206,6 +225,10 @@ class _Emitter:
         is_slow = any(nodes[index].op in _SLOW for index in one.varying)
         ahead = _AHEAD_OF_LINES if self.graph.broadcasts else _AHEAD * is_slow
         with w.loop(start, stop, lanes, carried) as i:
+            if is_tail and lanes > 1:  # a block is encoded as a whole, even a short one
+                left = w.let(f"sub i64 {stop}, {i}")
+                is_short = w.let(f"icmp slt i64 {left}, {lanes}")
+                self.left = w.let(f"select i1 {is_short}, i64 {left}, i64 {lanes}")
             reads = {place.node: place for place in at.reads}
             for index in (*one.repeated, *one.varying):
                 node = nodes[index]
@@ -213,14 +236,20 @@ class _Emitter:
                     args = [
                         values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args
                     ]
-                    values[index] = self._compute(node, args)
+                    values[index] = self._compute(node, args, is_tail)
                 elif index not in values:
                     values[index] = self._load(place := reads[index], i, lanes)
-                    if ahead and lanes > 1 and node.axes == ALL_AXES:
+                    if (
+                        ahead
+                        and not is_tail
+                        and node.axes == ALL_AXES
+                        and node.op == "array"
+                        and node.dtype != SCALES
+                    ):
                         w.prefetch(w.pointer(place.base, place.element, i), ahead)
             # Every load is above every store, so a target may be its own source.
             for place in at.writes:
-                w.store(w.resize(values[place.node], place.element), place.base, i)
+                self._store(place, i, w.resize(values[place.node], place.element))
             for place, (op, _) in folds.items():
                 term = w.resize(values[nodes[place.node].args[0]], "double")
                 term = w.apply("multiply", term, term) if nodes[place.node].value else term
@@ -228,6 +257,7 @@ class _Emitter:
                     carried[along.index(place)] = w.apply(op, carried[along.index(place)], term)
                 else:
                     self._accumulate(place, i, term)
+        self.left = ""
         for place, total in zip(along, carried, strict=True):
             self._accumulate(place, "0", w.fold(folds[place][0], total))
 
@@ -237,6 +267,13 @@ class _Emitter:
 
     def _load(self, place: _Place, i: str, lanes: int) -> Value:
         w, node = self.w, self.nodes[place.node]
+        if place.node == self.graph.index:
+            return w.counting(w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), lanes)
+        if node.dtype == SCALES:
+            return w.splat(w.load(place.base, "i8", w.let(f"udiv i64 {i}, {BLOCK}")), lanes)
+        if self.left:
+            w.copy("%block", w.pointer(place.base, place.element, i), place.element, self.left)
+            place, i = place._replace(base="%block"), "0"
         if node.op not in REDUCTIONS or place.node in self.one.repeated:
             return w.resize(w.load(place.base, place.element, i, lanes), ELEMENT[node.dtype])
         op, identity = REDUCTIONS[node.op]
@@ -245,10 +282,33 @@ class _Emitter:
             total[0] = w.apply(op, total[0], w.load(self._layer(place, layer), "double", i, lanes))
         return w.resize(total[0], ELEMENT[node.dtype])
 
-    def _compute(self, node: Node, args: list[Value]) -> Value:
+    def _store(self, place: _Place, i: str, x: Value) -> None:
         w = self.w
+        if self.nodes[place.node].dtype == SCALES:
+            w.store(w.splat(x, 1), place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
+        elif self.left:
+            w.store(x, "%block", 0)
+            w.copy(w.pointer(place.base, place.element, i), "%block", place.element, self.left)
+        else:
+            w.store(x, place.base, i)
+
+    def _integer(self, node: Node, args: list[Value]) -> Value:
+        w, op, x = self.w, node.op.removeprefix(integers.PREFIX), args[0]
+        if op in integers.BINARY:
+            return w.apply(op, x, args[1] if node.value is None else x.constant(node.value))
+        if op != "block_max":
+            return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
+        if self.left:
+            past = w.counting(w.let(f"sub i64 0, {self.left}"), x.lanes)
+            x = w.select(w.compare("slt", past, 0), x, x.constant(0))
+        return w.splat(w.fold("maximum", x), x.lanes)
+
+    def _compute(self, node: Node, args: list[Value], is_tail: bool) -> Value:
+        w = self.w
+        if node.op.startswith(integers.PREFIX):
+            return self._integer(node, args)
         if self._is_uniform_power(node):
-            return w.power(*args) if args[0].lanes == 1 else w.apply("sqrt", args[0])
+            return w.power(*args) if is_tail else w.apply("sqrt", args[0])
         if node.op in ("maximum", "minimum") and self._is_bound(node.args[1]):  # one instruction
             exceeds = w.compare("olt" if node.op == "maximum" else "ogt", *args)
             return w.select(exceeds, args[1], args[0])
@@ -319,7 +379,10 @@ class _Emitter:
         """Move along some axes, to the element that `at` gives the position of."""
         w, offset = self.w, None
         for axis in reversed(spanned(self.graph, self.nodes[place.node].axes)):
-            above = w.let(f"mul i64 {offset}, {self._length(axis)}") if offset else 0
+            length = self._length(axis) if offset else ""
+            if offset and not axis and self.nodes[place.node].dtype == SCALES:
+                length = w.let(f"udiv i64 {w.let(f'add i64 {length}, {BLOCK - 1}')}, {BLOCK}")
+            above = w.let(f"mul i64 {offset}, {length}") if offset else 0
             offset = w.let(f"add i64 {above}, {at.get(axis, 0)}")
         return place._replace(base=w.pointer(place.base, place.element, offset or 0))
 
@@ -329,6 +392,9 @@ class _Emitter:
     def _function(self, name: str, more: str = "") -> Iterator[None]:
         self.w.line(f"define void @{name}(ptr %job{more}) nounwind {{")
         self.w.label("entry")
+        if self.by_blocks:  # a short block passes through here
+            self.w.line(f"%block = alloca <{BLOCK} x double>")
+            self.w.store(constant(0, "double", BLOCK), "%block", 0)
         yield
         self.w.line("ret void\n}")
 

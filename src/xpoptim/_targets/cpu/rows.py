@@ -11,14 +11,17 @@ from xpoptim._targets.job import Commit, Job, Leaf, Runner
 
 
 class RowsKernel(Runner):
-    """Takes one leaf, whose arrays are all shaped like the parameter and in row-major order."""
+    """Takes one leaf, whose arrays are in row-major order and have its rows, but for a seed."""
 
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
         (self._leaf,) = leaves
         param = job.arrays[self._leaf.index]
-        self._width = math.prod(param.shape[1:])
+        self._row = (1, *param.shape[1:])
+        self._width = math.prod(self._row)
         self._dtype = np.dtype(self._leaf.backend.working_dtype(param))
-        self._row_bytes = np.array([self._width * x.itemsize for x in self._leaf.take(job)])
+        self._row_bytes = np.array(
+            [math.prod(x.shape[1:]) * x.itemsize * bool(x.shape) for x in self._leaf.take(job)]
+        )
         self._places = job.places[list(self._leaf.arrays)]
         self._batches: dict[int, Batch] = {}
 
@@ -29,7 +32,13 @@ class RowsKernel(Runner):
             leaf, places = self._leaf, np.arange(room * len(self._places)).reshape(room, -1)
             targets = np.delete(places, 1, axis=1)
             self._batches[room] = Batch(
-                leaf.traced, [self._width] * room, places, targets, leaf.backend
+                leaf.traced,
+                [self._width] * room,
+                places,
+                targets,
+                leaf.backend,
+                None,
+                [self._row] * room,
             )
         return self._batches[room]
 
@@ -52,7 +61,9 @@ class RowsKernel(Runner):
         offsets = np.arange(len(rows)) * self._width * totals.itemsize
         sources[:, 1] = NUMPY.addresses([totals])[0] + offsets
         scalars, t, owners = job.formula(leaf).scalars, job.counts[leaf.count], (job.arrays, totals)
-        write = self._batch(len(rows)).start(scalars, t, sources.tobytes(), owners, len(rows))
+        write = self._batch(len(rows)).start(
+            scalars, t, sources.tobytes(), owners, rows * self._width
+        )
 
         def commit() -> None:
             leaf.backend.mark_written([job.arrays[position] for position in leaf.written])

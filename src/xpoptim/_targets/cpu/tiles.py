@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
 def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
     """Return the chunks of each pass, the kernel's `GRIDS`, and the length of its `ROOM`."""
-    if not graph.broadcasts:  # which a mixture of experts sets up on every step
+    if not graph.needs_shapes:  # which a mixture of experts sets up on every step
         return [_flat(lengths[:, 0])] * len(split(graph)), lengths, 0
     nodes, tiles = graph.nodes, list[Tiles]()
     kept, partial, layers = np.zeros((3, len(lengths), len(nodes)), np.int64)

@@ -11,12 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xpoptim._ir.integers import SCALES
+
 ELEMENT = {
     "float16": "i16",
     "bfloat16": "i16",
     "float32": "float",
     "float64": "double",
     "bool": "i1",
+    "int32": "i32",
+    "int8": "i8",
+    SCALES: "i8",
 }
 
 _INSTRUCTIONS = {
@@ -27,6 +32,16 @@ _INSTRUCTIONS = {
     "logical_and": "and",
     "logical_or": "or",
     "logical_xor": "xor",
+}
+_ON_INTEGERS = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "bitwise_left_shift": "shl",
+    "bitwise_right_shift": "lshr",
 }
 _PREDICATES = {
     "less": "olt",
@@ -167,6 +182,18 @@ class Writer:
     def store(self, x: Value, base: str, index: str | int) -> None:
         self.line(f"store {x}, ptr {self.pointer(base, x.element, index)}, align 1")
 
+    def copy(self, to: str, source: str, element: str, count: str) -> None:
+        self._declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        size = self.let(f"ptrtoint ptr {self.pointer('null', element, count)} to i64")
+        self.line(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 0)")
+
+    def counting(self, first: str, lanes: int) -> Value:
+        """Return int32 lanes that count up from the low bits of an i64."""
+        low = self.let(f"trunc i64 {first} to i32")
+        one = Value(self.let(f"bitcast i32 {low} to <1 x i32>"), "i32", 1)
+        steps = Value(f"<{', '.join(f'i32 {k}' for k in range(lanes))}>", "i32", lanes)
+        return self.binary("add", self.splat(one, lanes), steps)
+
     def prefetch(self, pointer: str, ahead: int) -> None:
         """Ask for the memory `ahead` bytes on. It cannot fault, even past the end of an array."""
         self._declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
@@ -187,6 +214,10 @@ class Writer:
 
     def apply(self, op: str, *args: Value) -> Value:
         a, b = args[0], args[-1]
+        if a.element == "i32":
+            if op in _ON_INTEGERS:
+                return self.binary(_ON_INTEGERS[op], a, b)
+            return self.select(self.compare("sgt" if op == "maximum" else "slt", a, b), a, b)
         if op in _INSTRUCTIONS:
             return self.binary(_INSTRUCTIONS[op], a, b)
         if op in _PREDICATES:

@@ -81,6 +81,9 @@ class Batch:
         flat[tails], flat[tails + 1] = lengths, lengths if shards is None else shards.sizes
         flat.view(np.int32)[2 * tails + 4] = earlier - earlier[::room][launches]
         self._counts = 2 * tails + 5
+        if graph.index is not None:
+            tails = tails - 1
+            flat[tails] = 0 if shards is None else shards.firsts
 
         # One allocation holds each tensor's uniform values, and then each block's totals.
         self._table = (len(lengths), len(graph.nodes))
@@ -88,7 +91,7 @@ class Batch:
         self._room = int(rows + blocks.sum() * reductions)
         self._template[:, Word.UNIFORMS] = 8 * np.arange(0, rows, room * len(graph.nodes))
         self._template[:, Word.PARTIALS] = 8 * (rows + earlier[::room] * reductions)
-        if graph.broadcasts:  # and then its buffers
+        if graph.needs_shapes:  # and then its buffers
             words = _buffer_sizes(graph, grid)
             starts = self._room + words.cumsum().reshape(words.shape) - words
             own = np.hstack([grid, starts - self._template[launches, Word.UNIFORMS, None] // 8])

@@ -17,8 +17,10 @@ from enum import IntEnum
 from functools import lru_cache
 
 from xpoptim._dtypes import FLOATS
+from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
+from xpoptim._ir.integers import BLOCK, SCALES
 from xpoptim._ir.passes import Pass, gather, split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cuda.prelude import PRELUDE
@@ -43,8 +45,8 @@ def header(graph: Graph) -> int:
 
 
 def width(graph: Graph) -> int:
-    grid = len(spanned(graph, ALL_AXES)) + len(buffers(graph)) if graph.broadcasts else 0
-    return len(graph.arrays) + len(graph.outputs) + grid + 3
+    grid = len(spanned(graph, ALL_AXES)) + len(buffers(graph)) if graph.needs_shapes else 0
+    return len(graph.arrays) + len(graph.outputs) + grid + (graph.index is not None) + 3
 
 
 def buffers(graph: Graph) -> list[tuple[int, int]]:
@@ -64,6 +66,21 @@ def capacity(graph: Graph) -> int:
 
 
 _TYPES = {"float16": "Bits", "bfloat16": "Bits", "float32": "float", "float64": "double"}
+_TYPES |= {"int32": "unsigned", "int8": "Byte", SCALES: "Byte"}  # unsigned ones may wrap round
+_ON_INTEGERS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "maximum": "int({0}) > int({1}) ? {0} : {1}",
+    "minimum": "int({0}) < int({1}) ? {0} : {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_left_shift": "{0} << {1}",
+    "bitwise_right_shift": "{0} >> {1}",
+    "bits": "bits_as<unsigned>({0})",
+    "float": "bits_as<float>({0})",
+}
 _EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -112,7 +129,8 @@ def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
         "CAPACITY": capacity(graph),
         "RANK": len(spanned(graph, ALL_AXES)),
         "BUFFERS": len(buffers(graph)),
-        "LANES": 16 // min(FLOATS[node.dtype] for node in arrays if node.axes),
+        "INDEXED": int(graph.index is not None),
+        "LANES": 16 // min(FLOATS.get(node.dtype, 1) for node in arrays if node.axes),
         "THREADS": THREADS,
         "CHUNK": CHUNK,
     }
@@ -192,43 +210,88 @@ def _sweep(graph: Graph, work: Pass) -> list[str]:
     nodes, outputs = graph.nodes, {column: graph.outputs[column][1] for column in work.outputs}
     loads = {f"sources[{nodes[i].value}]": i for i in work.varying if nodes[i].op == "array"}
     stores = {f"targets[{column}]": i for column, i in outputs.items() if nodes[i].axes}
-    addresses = " | ".join(f"bits_as<unsigned long long>(tensor.{x})" for x in (*loads, *stores))
-    is_indexed = work.repeated or any(nodes[index].op in REDUCTIONS for index in work.varying)
-    axes = spanned(graph, work.axes) if is_indexed else []
+    packs = [x for x, i in (loads | stores).items() if nodes[i].dtype != SCALES]
+    addresses = " | ".join(f"bits_as<unsigned long long>(tensor.{x})" for x in packs)
 
-    lane = _element(graph, work, packed=True)
-    lane += [f"y{column}.at[k] = v{index};" for column, index in enumerate(stores.values())]
-    lane += [f"if (k < n) {_buffer(graph, i, work.axes)}[i + k] = v{i};" for i in work.kept]
-    lane += [f"if (k < n) {_accumulated(graph, index)}" for index in work.reductions]
-    if axes:  # past the end, the position wraps round, so it can still be read from
-        carries = " ".join(f"if (++c{axis} == n{axis}) {{ c{axis} = 0;" for axis in axes)
-        lane.append(carries + " }" * len(axes))
     # Every load is above every store, so a target may be its own source.
-    loop = [
-        "const int n = stop - i < LANES ? stop - i : LANES;",
-        "const bool whole = aligned && n == LANES;",
-        *_position(axes, "i"),
-        *(
-            f"const auto x{i} = load<{_TYPES[nodes[i].dtype]}>(tensor.{x}, i, n, whole);"
-            for x, i in loads.items()
-        ),
-        *(f"Pack<{_TYPES[nodes[i].dtype]}> y{column};" for column, i in enumerate(stores.values())),
-        "#pragma unroll",
-        *_block("for (int k = 0; k < LANES; k++)", lane),
-        *(f"store(tensor.{x}, i, n, whole, y{column});" for column, x in enumerate(stores)),
-    ]
+    above, below, results = [], [], []
+    for x, i in loads.items():
+        whole = f"load<{_TYPES[nodes[i].dtype]}>(tensor.{x}, i, n, whole)"
+        scale = f"static_cast<const Byte*>(tensor.{x})[block]"
+        above.append(f"const auto x{i} = {whole if x in packs else scale};")
+    for column, (x, i) in enumerate(stores.items()):
+        above.append(f"Pack<{_TYPES[nodes[i].dtype]}> y{column};")
+        results.append(f"y{column}.at[k] = v{i};")
+        scale = f"static_cast<Byte*>(tensor.{x})[block] = y{column}.at[0];"
+        below.append(f"store(tensor.{x}, i, n, whole, y{column});" if x in packs else scale)
+    results += [f"if (k < n) {_buffer(graph, i, work.axes)}[i + k] = v{i};" for i in work.kept]
+    results += [f"if (k < n) {_accumulated(graph, index)}" for index in work.reductions]
+    loop = [*above, *_block_maxima(graph, work), *_lanes(graph, work, results), *below]
+    by_blocks = graph.has_blocks and work.axes == ALL_AXES
     return [
         *_opening(graph, work),
         *_totals(graph, work),
         f"const long long size = {_size(graph, work.axes)};",
         f"const bool aligned = ({addresses or 0}) % 16 == 0;",
-        "const long long start = (long long)(blockIdx.x - tensor.first_block) * CHUNK;",
-        "const long long stop = start + CHUNK < size ? start + CHUNK : size;",
-        *_block(
-            "for (long long i = start + threadIdx.x * LANES; i < stop; i += THREADS * LANES)", loop
-        ),
+        "const long long chunk = blockIdx.x - tensor.first_block;",
+        *(_for_blocks if by_blocks else _for_chunk)(loop),
         *_block_totals(graph, work),
     ]
+
+
+# A thread's loop over packs, each of `n` elements from `i` on.
+
+
+def _for_chunk(body: list[str]) -> list[str]:
+    pack = [
+        "const int n = stop - i < LANES ? stop - i : LANES;",
+        "const bool whole = aligned && n == LANES;",
+    ]
+    head = "for (long long i = chunk * CHUNK + threadIdx.x * LANES; i < stop; i += THREADS * LANES)"
+    stop = "const long long stop = (chunk + 1) * CHUNK < size ? (chunk + 1) * CHUNK : size;"
+    return [stop, *_block(head, pack + body)]
+
+
+def _for_blocks(body: list[str]) -> list[str]:
+    """Each block of 8 bits is a pack. The last one of a line may be short."""
+    pack = [
+        "const long long line = n0 % LANES ? block / per_line : 0;",
+        "const long long column = (block - line * per_line) * LANES, i = line * n0 + column;",
+        "const int n = n0 % LANES && n0 - column < LANES ? n0 - column : LANES;",
+        "const bool whole = aligned && n == LANES && i % LANES == 0;",
+    ]
+    head = "for (long long block = chunk * THREADS + threadIdx.x; block < blocks; block += step)"
+    return [
+        "const long long per_line = (n0 + LANES - 1) / LANES;",
+        "const long long blocks = n0 % LANES ? size / n0 * per_line : size / LANES;",
+        "const long long step = (size + CHUNK - 1) / CHUNK * THREADS;",
+        *_block(head, pack + body),
+    ]
+
+
+def _lanes(graph: Graph, work: Pass, results: list[str]) -> list[str]:
+    """Compute each element of the pack in hand, and then do as `results` say."""
+    is_indexed = work.repeated or any(graph.nodes[i].op in REDUCTIONS for i in work.varying)
+    axes = spanned(graph, work.axes) if is_indexed else []
+    lane = [*_element(graph, work, packed=True), *results]
+    if axes:  # past the end, the position wraps round, so it can still be read from
+        carries = " ".join(f"if (++c{axis} == n{axis}) {{ c{axis} = 0;" for axis in axes)
+        lane.append(carries + " }" * len(axes))
+    loop = _block("for (int k = 0; k < LANES; k++)", lane)
+    return _block("", [*_position(axes, "i"), "#pragma unroll", *loop])
+
+
+def _block_maxima(graph: Graph, work: Pass) -> list[str]:
+    """Find them in a loop of their own. The compiler keeps what the next one computes again."""
+    tops = {i: graph.nodes[i].args[0] for i in work.varying if graph.nodes[i].op == "int.block_max"}
+    if not tops:
+        return []
+    needed = graph.needed_for(
+        tops.values(), lambda i: i not in work.varying or graph.nodes[i].op in REDUCTIONS
+    )
+    part = work._replace(varying=tuple(i for i in needed if i in work.varying))
+    results = [f"if (k < n && v{x} > top{i}) top{i} = v{x};" for i, x in tops.items()]
+    return [*(f"unsigned top{i} = 0;" for i in tops), *_lanes(graph, part, results)]
 
 
 def _across(graph: Graph, work: Pass) -> list[str]:
@@ -282,7 +345,7 @@ def _opening(graph: Graph, work: Pass) -> list[str]:
 
 
 def _lengths(graph: Graph) -> list[str]:
-    axes = spanned(graph, ALL_AXES) if graph.broadcasts else []
+    axes = spanned(graph, ALL_AXES) if graph.needs_shapes else []
     return [f"const long long n{axis} = tensor.grid[{axis}];" for axis in axes]
 
 
@@ -303,6 +366,10 @@ def _offset(graph: Graph, mask: int) -> str:
     return "".join(f"c{k} + n{k} * (" for k in faster) + f"c{slowest}" + ")" * len(faster)
 
 
+def _block_offset(graph: Graph) -> str:
+    return f"c0 / {BLOCK} + (n0 + {BLOCK - 1}) / {BLOCK} * ({_offset(graph, ALL_AXES - 1)})"
+
+
 def _buffer(graph: Graph, index: int, axes: int) -> str:
     return f"(launch.uniforms + tensor.grid[RANK + {buffers(graph).index((index, axes))}])"
 
@@ -312,10 +379,15 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
     lines = []
     for index in (*work.repeated, *work.varying):
         node = graph.nodes[index]
-        at = _offset(graph, node.axes)
+        at = _offset(graph, node.axes) if node.dtype != SCALES else _block_offset(graph)
         if node.op == "array":
             read = f"static_cast<const {_TYPES[node.dtype]}*>(tensor.sources[{node.value}])[{at}]"
             value = f"x{index}.at[k]" if packed and node.axes == work.axes else read
+            value = f"x{index}" if packed and node.dtype == SCALES else value
+        elif index == graph.index:
+            value = "tensor.first_index + i + k"
+        elif node.op == "int.block_max":
+            value = f"top{index}"
         elif node.axes != work.axes:
             value = f"{_buffer(graph, index, node.axes)}[{at}]"
         elif node.op in REDUCTIONS:
@@ -336,6 +408,9 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
 def _varying(graph: Graph, node: Node) -> str:
     nodes = graph.nodes
     args = [f"v{a}" if nodes[a].axes else f"u{a}_{graph.operand_dtype(node, a)}" for a in node.args]
+    if node.op.startswith(integers.PREFIX):
+        args += [] if node.value is None else [f"{node.value % 2**32}u"]
+        return _ON_INTEGERS.get(node.op.removeprefix(integers.PREFIX), "{0}").format(*args)
     if node.op != "astype":
         return _applied(node.op, node.dtype, *args)
     if FLOATS.get(source := nodes[node.args[0]].dtype) == 2:

@@ -2,12 +2,16 @@
 
 PRELUDE = """
 typedef unsigned short Bits;
+typedef signed char Byte;
 struct Scalar { double value; const double* on_device; };
 struct Tensor {
     const void* sources[SOURCES];
     void* targets[TARGETS];
 #if BUFFERS + RANK > 1
     long long grid[RANK + BUFFERS];  // each axis's length, and each buffer's offset from `uniforms`
+#endif
+#if INDEXED
+    long long first_index;
 #endif
     long long size, whole_size;
     int first_block, count;  // the count itself, or its place among those on the device

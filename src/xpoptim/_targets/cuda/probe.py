@@ -9,15 +9,17 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._ir.graph import Graph
+from xpoptim._ir.graph import Graph, Node
 from xpoptim._ir.grid import merged, spanned
-from xpoptim._ir.shapes import ALL_AXES
+from xpoptim._ir.integers import BLOCK, SCALES, scales_shape
+from xpoptim._ir.shapes import ALL_AXES, shape_of
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.batch import Batch
 from xpoptim._typing import Array, Shape
 
-_GUARD = 24  # elements around each tensor, which must keep their values
+_GUARD = 32  # elements around each tensor, which must keep their values
 _COUNT = 3
+_SCALE = 94  # of a block without a sign, whose codes from -16 to -1 are 0.125 to 0.5
 
 
 def verdict(graph: Graph, name: str, backend: Backend, like: Array) -> str | None:
@@ -55,6 +57,19 @@ def _shapes(rank: int) -> list[Shape]:
     return [*long, (*[2] * (rank - 1), 67)]
 
 
+def _made_up(rng: np.random.Generator, node: Node, size: int) -> Array:
+    """Return values for an array. A slot's are positive, since it may be under a root."""
+    if node.dtype == SCALES:
+        return np.full(size, _SCALE, np.int8)
+    if node.dtype == "int8":
+        return rng.integers(-16, 0, size, np.int8)
+    return rng.uniform(-1 if node.value < 2 else 0.25, 1, size).astype(NUMPY.dtype(node.dtype))
+
+
+def _shape_of(node: Node, shape: Shape) -> Shape:
+    return scales_shape(shape) if node.dtype == SCALES else shape_of(node.axes, shape)
+
+
 def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     """Step tensors that lie in one buffer per array: aligned or not, empty, and of several blocks.
 
@@ -62,16 +77,14 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     """
     graph = merged(graph, [], [])[0]
     rng, nodes = np.random.default_rng(0), [graph.nodes[index] for index in graph.arrays]
-    shapes = _shapes(rank := len(spanned(graph, ALL_AXES)))
+    shapes = _shapes(len(spanned(graph, ALL_AXES)))
+    if graph.has_blocks:
+        whole = [(*x[:-1], x[-1] + -x[-1] % BLOCK) for x in shapes]
+        shapes = whole if graph.broadcasts else [whole[-1], *shapes]
     sizes = np.array([math.prod(shape) for shape in shapes])
     starts = np.cumsum(sizes + _GUARD) - sizes
     scalars = tuple(rng.uniform(0.3, 0.7, graph.inputs["t"]).tolist())
-    expected = [  # a slot may be under a root
-        rng.uniform(-1 if node.value < 2 else 0.25, 1, starts[-1] + sizes[-1] + _GUARD).astype(
-            NUMPY.dtype(node.dtype)
-        )
-        for node in nodes
-    ]
+    expected = [_made_up(rng, node, starts[-1] + sizes[-1] + _GUARD) for node in nodes]
     buffers = [backend.from_host(x, like) for x in expected]
     bases, itemsizes = np.array(backend.addresses(buffers)), [x.itemsize for x in expected]
     located = (bases + starts[:, None] * itemsizes).astype(np.int64)
@@ -84,10 +97,7 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     xp = EagerNamespace(NUMPY, None, "float64" if nodes[0].dtype == "float64" else "float32")
     found = [backend.fetch(x) for x in buffers]
     for start, size, shape in zip(starts.tolist(), sizes.tolist(), shapes, strict=True):
-        owns = [
-            [n if node.axes >> rank - 1 - k & 1 else 1 for k, n in enumerate(shape) if node.axes]
-            for node in nodes
-        ]
+        owns = [_shape_of(node, shape) for node in nodes]
         cuts = [slice(start, start + math.prod(own)) for own in owns]
         arrays = [
             x[cut].reshape(own).copy() for x, cut, own in zip(expected, cuts, owns, strict=True)
@@ -103,6 +113,12 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
             expected[array][cuts[array]] = np.ravel(xp.array(result))
 
     # Half the digits: a device's pow and exp round differently, but a wrong kernel is far off.
-    tolerance = max(float(np.spacing(x.dtype.type(1))) for x in expected) ** 0.5
-    pairs = ((x.astype(float), y.astype(float)) for x, y in zip(found, expected, strict=True))
-    return all(np.allclose(x, y, tolerance, tolerance, equal_nan=True) for x, y in pairs)
+    floats = [x for x in expected if x.dtype != np.int8]
+    tolerance = max(float(np.spacing(x.dtype.type(1))) for x in floats) ** 0.5
+
+    def is_close(x: Array, y: Array) -> bool:
+        if x.dtype == np.int8:  # the last bit of a float now and then decides a code
+            return bool(np.mean(x != y) < 0.02)
+        return np.allclose(x.astype(float), y.astype(float), tolerance, tolerance, equal_nan=True)
+
+    return all(map(is_close, found, expected))

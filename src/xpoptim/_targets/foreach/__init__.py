@@ -34,6 +34,8 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return ""
     if reason := kernel_refusal(leaf, job) or broadcast_refusal(leaf, job):
         return reason
+    if leaf.traced.has_integers:
+        return "8-bit storage and stochastic rounding have no foreach form"
     return Route(Foreach, "foreach", summary(leaf), kernel_of(leaf, job))
 
 

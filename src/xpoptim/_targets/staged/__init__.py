@@ -33,14 +33,20 @@ _Column: TypeAlias = list[Array]
 
 
 def route(leaf: Leaf, job: Job) -> Route | str:
-    if (reason := refusal(leaf, job)) is not None:
+    if reason := refusal(leaf, job):
         return reason
-    param = job.arrays[leaf.index]
-    _, make = planned(leaf, job, param, "axes")
-    if leaf.traced.is_plain and make is not None:  # its own kernel has refused the layout
+    # Only a kernel can work on bits. Here it gets row-major copies, whatever the layout.
+    graph = leaf.traced
+    if reason is not None and not (graph.has_integers and graph.is_plain):
+        return reason
+    _, make = planned(leaf, job, job.arrays[leaf.index], "axes")
+    if graph.has_integers and (make is None or jobs.block_refusal(leaf, job)):
+        return jobs.block_refusal(leaf, job) or ""
+    if graph.is_plain and not graph.has_integers and make is not None:  # it has refused the layout
         return ""
     shapes = tuple(tuple(x.shape) for x in leaf.take(job))
-    return Route(Staged, "staged", summary(make), (jobs.kernel_of(leaf, job), shapes))
+    how = "a kernel on row-major copies" if graph.is_plain and make else summary(make)
+    return Route(Staged, "staged", how, (jobs.kernel_of(leaf, job), shapes))
 
 
 def refusal(leaf: Leaf, job: Job) -> str | None:

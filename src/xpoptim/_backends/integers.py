@@ -1,0 +1,60 @@
+"""The operations of `_ir.integers` on a library's own arrays."""
+
+import math
+from typing import Any
+
+from xpoptim._backends.base import Backend
+from xpoptim._ir.integers import BINARY, BLOCK, lines, scales_shape
+from xpoptim._typing import Array, Shape
+
+
+def computed(backend: Backend, op: str, args: list[Array], constant: int | None) -> Array:
+    x, xp, int32 = args[0], backend.xp, backend.dtype("int32")
+
+    def binary(function: str, x: Array, y: Any) -> Array:
+        y = backend.function("full")((), y, dtype=int32, **backend.at(x)) if type(y) is int else y
+        return backend.function(function)(x, y)
+
+    if op in BINARY:
+        x = binary(op, x, args[1] if constant is None else constant)
+        shift = constant if op == "bitwise_right_shift" else None
+        return binary("bitwise_and", x, (1 << 32 - shift) - 1) if shift else x
+    match op:
+        case "bits" | "float":
+            return backend.reinterpreted(x, "int32" if op == "bits" else "float32")
+        case "widen" | "narrow":
+            return backend.astype(x, int32 if op == "widen" else backend.dtype("int8"))
+        case "index":
+            return indices(backend, xp.arange((*x.shape, 1)[0], dtype=int32, **backend.at(x)), x)
+        case "scales":
+            firsts = _reshaped(xp, x, lines(_shape(x)))[..., ::BLOCK]
+            return backend.astype(firsts, backend.dtype("int8"))
+        case "repeat":
+            return _repeated(xp, backend.astype(x, int32), _shape(args[1]))
+    *leading, count = scales_shape(shape := _shape(x))
+    x = _reshaped(xp, x, lines(shape))
+    if lacking := -x.shape[-1] % BLOCK:
+        x = xp.concat([x, *[x[..., -1:]] * lacking], axis=-1)
+    return _repeated(xp, xp.max(_reshaped(xp, x, (*leading, count, BLOCK)), axis=-1), shape)
+
+
+def indices(backend: Backend, rows: Array, like: Array) -> Array:
+    """Return the index of each element of `like`, whose rows have these numbers in a tensor."""
+    xp, int32, width = backend.xp, backend.dtype("int32"), math.prod(like.shape[1:])
+    starts = backend.astype(rows, int32)[:, None] * width
+    return _reshaped(xp, starts + xp.arange(width, dtype=int32, **backend.at(like)), _shape(like))
+
+
+def _shape(x: Array) -> Shape:
+    """In a TensorFlow graph, a sparse gradient has an unknown number of rows."""
+    return tuple(-1 if length is None else int(length) for length in x.shape)
+
+
+def _reshaped(xp: Any, x: Array, shape: Shape) -> Array:
+    return x if _shape(x) == shape else xp.reshape(x, shape)
+
+
+def _repeated(xp: Any, x: Array, shape: Shape) -> Array:
+    *leading, length = lines(shape)
+    x = _reshaped(xp, xp.stack([x] * BLOCK, axis=-1), (*leading, BLOCK * x.shape[-1]))
+    return _reshaped(xp, x[..., :length] if length % BLOCK else x, shape)

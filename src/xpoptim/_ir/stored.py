@@ -1,0 +1,105 @@
+"""Between the arrays that a state stores for one parameter and the floats that its rule sees.
+
+The names and dtypes of the arrays say all: a step takes no option. A slot in 8 bits is two arrays,
+and neither has the slot's own name, so that nothing can take its codes for its values.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from xpoptim._dtypes import FLOATS
+from xpoptim._ir import codecs
+from xpoptim._typing import Namespace, Slots
+
+CODES, SCALES = "-int8", "-scales"
+"""What is added to the name of a slot in 8 bits. No argument of `update` has such a name."""
+
+SEED = "rounding-seed"
+"""A 0-d float. Where it is among the slots, whatever has 16 bits is rounded at random."""
+
+
+def slot_of(name: str) -> str:
+    """Return the rule's name for a stored array."""
+    return name.removesuffix(CODES).removesuffix(SCALES)
+
+
+def rule_slots(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(slot_of(name) for name in names if name != SEED))
+
+
+class Stored:
+    """Takes the parameter, the arrays of the slots `names`, and any residual after them."""
+
+    def __init__(
+        self, xp: Namespace, param: Any, t: Any, names: Sequence[str], arrays: Sequence[Any]
+    ) -> None:
+        self._xp, self._param, self._t, self._dtype = xp, param, t, xp.dtype_name(param)
+        self._held = dict(zip(names, arrays, strict=False))
+        self._residual = arrays[-1] if len(arrays) > len(names) else None
+        self._has_8_bits = self._residual is not None and xp.dtype_name(self._residual) == "int8"
+        self._is_random = self._has_8_bits or SEED in self._held
+
+    @cached_property
+    def _dither(self) -> codecs.Dither:
+        return codecs.at_random(self._xp, self._param, self._t, self._held.get(SEED))
+
+    def weight(self) -> Any:
+        xp, weight = self._xp, self._xp.astype(self._param, self._xp.working)
+        if self._residual is None:
+            return weight
+        if self._has_8_bits:
+            return codecs.joined(xp, weight, self._residual, self._dtype)
+        # A true residual rounds away. One that does not is from before the parameter was
+        # overwritten by someone else, or is the NaN of an infinite element.
+        exact = weight + xp.astype(self._residual, xp.working)
+        rounded = xp.astype(xp.pin(xp.astype(exact, self._param.dtype)), xp.working)
+        return xp.where(rounded == weight, exact, weight)
+
+    def slots(self) -> Slots:
+        xp, held, slots = self._xp, self._held, {}
+        width = 8 if self._dtype == "float64" else 4
+        for slot in rule_slots(held):
+            is_packed = slot + CODES in held
+            x = (
+                codecs.unpacked(xp, held[slot + CODES], held[slot + SCALES])
+                if is_packed
+                else held[slot]
+            )
+            is_narrow = FLOATS.get(xp.dtype_name(x), 8) < width
+            slots[slot] = xp.hand_over(xp.astype(x, xp.working) if is_narrow else x)
+        return slots
+
+    def written(self, weight: Any, change: Any, slots: Slots, delta: bool) -> list[Any]:
+        """Return each array anew, with the parameter's change in its place if `delta`."""
+        xp, param, rest = self._xp, self._param, list[Any]()
+        exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
+        if self._has_8_bits:
+            exact, *rest = codecs.split(xp, exact, self._dtype, self._dither)
+        elif self._residual is None and self._is_random and FLOATS[self._dtype] == 2:
+            # The change is one that the caller can add to the parameter without rounding.
+            exact = (
+                self._rounded(weight + exact, param) - weight
+                if delta
+                else self._rounded(exact, param)
+            )
+        new = xp.astype(exact, param.dtype)
+        if self._residual is not None and not rest:
+            new = xp.pin(new)
+            rest = [xp.astype(exact - xp.astype(new, xp.working), self._residual.dtype)]
+        arrays = dict(self._held)
+        for slot in rule_slots(arrays):
+            if slot + CODES in arrays:
+                pair = codecs.packed(xp, slots[slot], self._dither)
+                arrays[slot + CODES], arrays[slot + SCALES] = pair
+            else:
+                arrays[slot] = xp.astype(
+                    self._rounded(slots[slot], arrays[slot]), arrays[slot].dtype
+                )
+        return [new, *arrays.values(), *rest]
+
+    def _rounded(self, x: Any, old: Any) -> Any:
+        dtype, is_whole = self._xp.dtype_name(old), tuple(old.shape) == tuple(self._param.shape)
+        if self._is_random and FLOATS.get(dtype) == 2 and is_whole:
+            return codecs.rounded(self._xp, x, dtype, self._dither)
+        return x
