@@ -12,8 +12,8 @@ from xpoptim.adapters.torch import AdamW
 TARGET = 1.3
 
 
-def model(shapes, device="cpu"):
-    params = [torch.randn(shape, device=device) for shape in shapes]
+def model(shapes, device="cpu", dtype="float32"):
+    params = [torch.randn(shape, device=device, dtype=getattr(torch, dtype)) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
     return params

@@ -8,10 +8,12 @@ import math
 import os
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from unittest import mock
 
 from benchmarks.timing import Contender, race
-from benchmarks.workloads import gpt
+from benchmarks.workloads import MODES, gpt
 
 PROBES = {
     "cupy": "import cupy; cupy.zeros(1)",
@@ -27,7 +29,8 @@ def obstacle(backend):
 
 
 def conforms(backend):
-    return succeeds("xpoptim", "conformance", "--backend", backend, "--path", "fused", "jit")
+    command = ("xpoptim", "conformance", "--backend", backend, "--path", "fused", "jit")
+    return all([succeeds(*command), succeeds("benchmarks.gpu_storage", backend)])
 
 
 def succeeds(*command):
@@ -80,6 +83,22 @@ def benchmark(shapes, device, cupy=None, rounds=15):
     show(race({name: finished(x, device) for name, x in contenders.items()}, rounds))
 
 
+def narrow(shapes, device, rounds=15):
+    """Time AdamW with each narrow storage."""
+    import torch
+
+    from benchmarks.foreach import model, show, stepping
+    from xpoptim.adapters import torch as optim
+
+    params = {dtype: model(shapes, device, dtype) for dtype in ("float32", "bfloat16")}
+    optimizers = {"torch AdamW(fused=True)": torch.optim.AdamW(params["float32"], fused=True)}
+    optimizers |= {name: optim.AdamW(params[x], **options) for name, (x, options) in MODES.items()}
+    if find_spec("bitsandbytes"):
+        peer = import_module("bitsandbytes.optim").AdamW8bit
+        optimizers |= {f"AdamW8bit, {dtype}": peer(x) for dtype, x in params.items()}
+    show(race({name: finished(stepping(x), device) for name, x in optimizers.items()}, rounds))
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
@@ -106,6 +125,7 @@ def main(argv=None):
         print(f"\n{torch.cuda.get_device_name()}; the goals are 1.05× fused and 0.5× foreach")
         for shapes in (gpt2 := gpt(width=768, layers=12), gpt(width=2048, layers=layers)):
             benchmark(shapes, "cuda", cupy)
+            narrow(shapes, "cuda")
         against_foreach(gpt2, "cuda")
     else:
         print("benchmark: not run (its peer is torch's fused CUDA AdamW)")

@@ -28,10 +28,11 @@ def trained(opt, put, dtype, options):
     return {k: backend_of(x).fetch(x) for k, x in flatten([params, state]).by_name().items()}, paths
 
 
-def check(like, rules=RULES):
+def check(like, rules=RULES, modes=tuple(MODES)):
     """The random bits are the same, so only a float's last digit can make a code differ."""
     for opt in rules:
-        for mode, (dtype, options) in MODES.items():
+        for mode in modes:
+            dtype, options = MODES[mode]
             found, paths = trained(
                 opt, lambda x: backend_of(like).from_host(x, like), dtype, options
             )

@@ -22,6 +22,11 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
     match op:
         case "bits" | "float":
             return backend.reinterpreted(x, "int32" if op == "bits" else "float32")
+        case "short" | "long":
+            return x
+        case "bfloat16":
+            upper = backend.reinterpreted(binary("bitwise_and", x, -(1 << 16)), "float32")
+            return backend.astype(upper, backend.dtype(op))
         case "widen" | "narrow":
             return backend.astype(x, int32 if op == "widen" else backend.dtype("int8"))
         case "index":
@@ -31,11 +36,16 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
             return backend.astype(firsts, backend.dtype("int8"))
         case "repeat":
             return _repeated(xp, backend.astype(x, int32), _shape(args[1]))
-    *leading, count = scales_shape(shape := _shape(x))
+    low, high = (_block_max(xp, byte) for byte in args)
+    return _repeated(xp, low + high * 256, _shape(x))
+
+
+def _block_max(xp: Any, x: Array) -> Array:
+    shape = _shape(x)
     x = _reshaped(xp, x, lines(shape))
     if lacking := -x.shape[-1] % BLOCK:
         x = xp.concat([x, *[x[..., -1:]] * lacking], axis=-1)
-    return _repeated(xp, xp.max(_reshaped(xp, x, (*leading, count, BLOCK)), axis=-1), shape)
+    return xp.max(_reshaped(xp, x, (*scales_shape(shape), BLOCK)), axis=-1)
 
 
 def indices(backend: Backend, rows: Array, like: Array) -> Array:

@@ -1,10 +1,11 @@
 """The narrow formats. Each is written once, for kernels and eager steps alike.
 
-All of them cut low bits off a float32's magnitude, taken as an integer. Between two neighbouring
+All of them cut low bits off a float32, taken as an integer. Between two neighbouring
 results that integer is linear in the value, so adding random bits first rounds without bias. A
 value that a format holds exactly never changes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ from xpoptim._typing import Namespace
 Dither: TypeAlias = Callable[[int], Word | int]
 """Gives what to add to a number before so many of its low bits are cut off."""
 
-_SIGN, _INFINITY, _NAN = 0x80000000, 0x7F800000, 0x7FC00000
+_SIGN = 1 << 31
 _ODD = 0x915F77F5  # a multiplier whose powers are far from related (Steele and Vigna, 2021)
 
 
@@ -47,8 +48,9 @@ def _bits(xp: Namespace, x: Any) -> Word:
     return Word(xp, "bits", xp.astype(x, xp.dtype("float32")))
 
 
-def _magnitude(bits: Word) -> Word:
-    return (bits & ~_SIGN).at_most(_NAN)  # with room to round up in, so that NaN stays NaN
+def _roundable(xp: Namespace, x: Any) -> Word:
+    """Return the bits of `x`, with a NaN that stays one when it is rounded up."""
+    return _bits(xp, xp.where(x == x, x, math.nan))
 
 
 # Slots in 8 bits.
@@ -58,18 +60,18 @@ def _magnitude(bits: Word) -> Word:
 # sign. With one, codes reach over 16 powers of two, and what is smaller becomes 0. Without, they
 # reach over 32, and what is smaller becomes the least code: such a slot may be divided by.
 
-_CUT = 20
+_CUT, _LEVELS = 20, 1 << 11
 
 
 def packed(xp: Namespace, x: Any, dither: Dither) -> tuple[Any, Any]:
     """Return the codes and the scales of `x`."""
-    magnitude = _magnitude(bits := _bits(xp, x))
-    level = magnitude + dither(_CUT) >> _CUT
-    signed = (bits >> 31).at_most(magnitude).block_max()
-    sign = signed << 7
-    base = (level.block_max() + sign - (255 - 15)).at_least(0) & ~15
-    code = (level - base).at_least(magnitude.at_most(signed ^ 1))
-    return (code | bits >> 24 & sign).to("narrow"), (base >> 3 | signed).to("scales")
+    kept = (_roundable(xp, x) + dither(_CUT) >> _CUT).short()
+    level, upper = kept & _LEVELS - 1, kept >> 4
+    tops = Word(xp, "block_max", (upper & 127).value, upper.value)
+    signed = (tops >> 8) + 127 >> 8  # a block with -0.0 has none
+    start = ((tops & 127) + (signed << 3) - 15).at_least(0)
+    code = (level - (start << 4)).at_least(level.at_most(signed ^ 1))
+    return (code | upper & signed << 7).to("narrow"), (start << 1 | signed).to("scales")
 
 
 def unpacked(xp: Namespace, codes: Any, scales: Any) -> Any:
@@ -77,59 +79,62 @@ def unpacked(xp: Namespace, codes: Any, scales: Any) -> Any:
     scale, code = Word(xp, "repeat", scales, codes), Word(xp, "widen", codes)
     sign = (scale & 1) << 7
     height = code & (sign ^ 255)
-    level = height + ((scale & 254) << 3).at_most(height << 11)  # a code of 0 is 0
-    return (level << _CUT | (code & sign) << 24).to("float")
+    base = (scale & 254) << 3 | (code & sign) << 4
+    return ((height + base * height.at_most(1)).long() << _CUT).to("float")
 
 
-# Floats in 16 bits. A magnitude's *position* is its pattern in that format, with the bits that are
-# too low for it still attached.
+# Floats in 16 bits. A value's *position* is its pattern in that format, followed by the bits that
+# are too low for it, and with its sign where a float32 has it.
 
 _LOW_BITS = {"bfloat16": 16, "float16": 13}
 _LEAST_NORMAL, _ONE_EXPONENT = 113 << 23, 1 << 23  # float16's, as a float32's bits
 
 
-def _position(xp: Namespace, magnitude: Word, dtype: str) -> Word:
+def _position(xp: Namespace, bits: Word, dtype: str) -> Word:
     if dtype == "bfloat16":
-        return magnitude
-    small = magnitude.at_most(_LEAST_NORMAL)  # adding the least normal gives a subnormal's spacing
-    return magnitude - small + (_bits(xp, small.to("float") + 2.0**-14) - _LEAST_NORMAL)
+        return bits
+    small = (bits & ~_SIGN).at_most(_LEAST_NORMAL)  # adding that gives it a subnormal's spacing
+    return bits - small + (_bits(xp, small.to("float") + 2.0**-14) - _LEAST_NORMAL)
 
 
-def _signed_value(xp: Namespace, position: Word, like: Word, dtype: str) -> Any:
+def _value(xp: Namespace, position: Word, dtype: str) -> Any:
     if dtype == "float16":
-        small = position.at_most(_ONE_EXPONENT)
+        small = (position & ~_SIGN).at_most(_ONE_EXPONENT)
         position = position - small + _bits(xp, (small + _LEAST_NORMAL).to("float") - 2.0**-14)
-    return (position | like & _SIGN).to("float")
+    return position.to("float")
+
+
+def _cut(xp: Namespace, position: Word, dtype: str) -> Any:
+    """Drop the low bits, and return an array of `dtype`."""
+    if dtype == "bfloat16":
+        return position.to("bfloat16")
+    return xp.astype(_value(xp, position & -(1 << _LOW_BITS[dtype]), dtype), xp.dtype(dtype))
 
 
 def rounded(xp: Namespace, x: Any, dtype: str, dither: Dither) -> Any:
-    """Return the float32 `x` at one of its two neighbours in a 16-bit dtype, but not cast yet."""
-    bits, low = _bits(xp, x), _LOW_BITS[dtype]
-    position = _position(xp, _magnitude(bits), dtype) + dither(low)
-    return _signed_value(xp, position & -(1 << low), bits, dtype)
-
-
-def _finely(xp: Namespace, bits: Word, dtype: str, dither: Dither) -> Word:
-    """Return a position with just eight of its low bits."""
-    cut = _LOW_BITS[dtype] - 8
-    return _position(xp, _magnitude(bits), dtype) + dither(cut) >> cut
+    """Return `x` in a 16-bit dtype, at one of its two neighbours."""
+    return _cut(xp, _position(xp, _roundable(xp, x), dtype) + dither(_LOW_BITS[dtype]), dtype)
 
 
 def split(xp: Namespace, x: Any, dtype: str, dither: Dither) -> tuple[Any, Any]:
-    """Return the nearest value in a 16-bit dtype, not cast yet, and the next 8 bits of `x`."""
-    fine = _finely(xp, bits := _bits(xp, x), dtype, dither)
-    position = fine + 128 >> 8 << _LOW_BITS[dtype]
-    return _signed_value(xp, position, bits, dtype), fine.to("narrow")
+    """Return the nearest value in a 16-bit dtype, and the next 8 bits of `x`."""
+    low = _LOW_BITS[dtype]
+    position = _position(xp, _roundable(xp, x), dtype) + dither(low - 8)
+    return _cut(xp, position + nearest(low), dtype), (position >> low - 8).to("narrow")
 
 
 def residual_of(xp: Namespace, x: Any, weight: Any, dtype: str) -> Any:
     """Return the 8 bits that bring a `weight` that is given nearest to `x`."""
-    fine, own = (_finely(xp, _bits(xp, y), dtype, nearest) for y in (x, weight))
-    return (fine - own).at_least(-128).at_most(127).to("narrow")
+    cut = _LOW_BITS[dtype] - 8
+    exact, own = (_position(xp, _bits(xp, xp.abs(y)), dtype) for y in (x, weight))
+    return ((exact + nearest(cut) >> cut) - (own >> cut)).at_least(-128).at_most(127).to("narrow")
 
 
 def joined(xp: Namespace, weight: Any, residual: Any, dtype: str) -> Any:
     """Undo `split`. Whatever the residual is, the result would be split into the same weight."""
-    magnitude = _magnitude(bits := _bits(xp, weight))
-    extra = Word(xp, "widen", residual) * (magnitude - _INFINITY >> 31) << _LOW_BITS[dtype] - 8
-    return _signed_value(xp, (_position(xp, magnitude, dtype) + extra).at_least(0), bits, dtype)
+    position = _position(xp, _bits(xp, weight), dtype) + (
+        Word(xp, "widen", residual).long() << _LOW_BITS[dtype] - 8
+    )
+    exact = _value(xp, position, dtype)
+    # What is below a zero or above an infinity comes out as NaN.
+    return xp.where(exact == exact, exact, weight)

@@ -8,10 +8,12 @@ Everything has the parameter's shape, but for the array of a scale per block.
 |---|---|
 | those of `BINARY` | the standard's on int32, but they wrap round, and a right shift adds zeros |
 | `bits`, `float` | a float32 taken for an int32, and back |
-| `widen`, `narrow` | int8 to int32, and back by the low bits |
+| `bfloat16` | the upper half of an int32, taken for one |
+| `short`, `long` | the same number. In between, a kernel may compute in 16 bits, twice as fast |
+| `widen`, `narrow` | int8 to a short number, and back by the low bits |
 | `index` | each element's place in its argument, in row-major order |
-| `block_max` | for each element, the largest in its block. None may be negative |
-| `repeat` | each block's scale, for each element of the second argument |
+| `block_max` | two bytes: the largest in the element's block of each argument, the first lowest |
+| `repeat` | each block's scale as a short number, for each element of the second argument |
 | `scales` | the first element of each block, as its scale |
 """
 
@@ -29,8 +31,11 @@ BINARY = frozenset(
 SCALES = "scales"
 """In a graph, the dtype of an int8 array that has one element for each block."""
 
-RESULTS = {"float": "float32", "narrow": "int8", "scales": SCALES}
-DTYPES = ("int32", "int8", SCALES)
+DTYPES = ("int32", "int16", "int8", SCALES)
+RESULTS = {"float": "float32", "bfloat16": "bfloat16", "narrow": "int8", "scales": SCALES}
+RESULTS |= dict.fromkeys(("short", "widen", "repeat"), "int16")
+RESULTS |= dict.fromkeys(("bits", "long", "index"), "int32")
+"""The dtype of a result, where it is not that of the first argument."""
 
 BLOCK = 16
 """It fills one vector of the CPU kernel, and one thread of the CUDA kernel."""
@@ -78,9 +83,12 @@ class Word(Operand):
     def at_most(self, other: "Word | int") -> "Word":
         return self.operate("minimum", self, other)
 
-    def block_max(self) -> "Word":
-        return Word(self.xp, "block_max", self.value)
+    def short(self) -> "Word":
+        return Word(self.xp, "short", self.value)
+
+    def long(self) -> "Word":
+        return Word(self.xp, "long", self.value)
 
     def to(self, op: str) -> Any:
-        """Leave the integers by "float", "narrow" or "scales"."""
+        """Leave the integers by "float", "bfloat16", "narrow" or "scales"."""
         return self.xp.integer(op, self.value)

@@ -75,31 +75,29 @@ class Stored:
         xp, param, rest = self._xp, self._param, list[Any]()
         exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
         if self._has_8_bits:
-            exact, *rest = codecs.split(xp, exact, self._dtype, self._dither)
-        elif self._residual is None and self._is_random and FLOATS[self._dtype] == 2:
-            # The change is one that the caller can add to the parameter without rounding.
-            exact = (
-                self._rounded(weight + exact, param) - weight
-                if delta
-                else self._rounded(exact, param)
-            )
-        new = xp.astype(exact, param.dtype)
-        if self._residual is not None and not rest:
-            new = xp.pin(new)
+            new, *rest = codecs.split(xp, exact, self._dtype, self._dither)
+        elif self._residual is not None:
+            new = xp.pin(xp.astype(exact, param.dtype))
             rest = [xp.astype(exact - xp.astype(new, xp.working), self._residual.dtype)]
+        elif delta and self._is_dithered(param):  # a change that adding will not round again
+            after = xp.astype(self._cast(weight + exact, param), xp.working)
+            new = xp.astype(after - weight, param.dtype)
+        else:
+            new = self._cast(exact, param)
         arrays = dict(self._held)
         for slot in rule_slots(arrays):
             if slot + CODES in arrays:
                 pair = codecs.packed(xp, slots[slot], self._dither)
                 arrays[slot + CODES], arrays[slot + SCALES] = pair
             else:
-                arrays[slot] = xp.astype(
-                    self._rounded(slots[slot], arrays[slot]), arrays[slot].dtype
-                )
+                arrays[slot] = self._cast(slots[slot], arrays[slot])
         return [new, *arrays.values(), *rest]
 
-    def _rounded(self, x: Any, old: Any) -> Any:
-        dtype, is_whole = self._xp.dtype_name(old), tuple(old.shape) == tuple(self._param.shape)
-        if self._is_random and FLOATS.get(dtype) == 2 and is_whole:
-            return codecs.rounded(self._xp, x, dtype, self._dither)
-        return x
+    def _is_dithered(self, old: Any) -> bool:
+        is_whole = tuple(old.shape) == tuple(self._param.shape)
+        return self._is_random and FLOATS.get(self._xp.dtype_name(old)) == 2 and is_whole
+
+    def _cast(self, x: Any, old: Any) -> Any:
+        if self._is_dithered(old):
+            return codecs.rounded(self._xp, x, self._xp.dtype_name(old), self._dither)
+        return self._xp.astype(x, old.dtype)

@@ -140,7 +140,7 @@ class Tracer:
         return x
 
     def integer(self, op: str, *args: Symbol, constant: int | None = None) -> Symbol:
-        dtype, given = integers.RESULTS.get(op, "int32"), tuple(x.index for x in args)
+        dtype, given = integers.RESULTS.get(op, args[0].node.dtype), tuple(x.index for x in args)
         return self.record(Node(integers.PREFIX + op, given, dtype, ALL_AXES, constant), self.shape)
 
     def cond(self, predicate: Symbol, *branches: Callable[[], Any]) -> Any:

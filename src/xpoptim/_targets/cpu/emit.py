@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
+from xpoptim._dtypes import FLOATS
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
@@ -23,8 +24,10 @@ _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's register
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
+_BLOCKS = 4  # encoded side by side, since each is one long chain of operations
 _SLOW = {"divide", "sqrt", "pow", "int.index"}
-_CONVERSIONS = {"bits": "bitcast", "float": "bitcast", "widen": "sext", "repeat": "sext"}
+_CONVERSIONS = {"bits": "bitcast", "float": "bitcast"}
+_CONVERSIONS |= dict.fromkeys(("widen", "repeat", "long"), "sext")
 
 
 class Field(IntEnum):
@@ -82,6 +85,10 @@ class _Places(NamedTuple):
     totals: list[_Place]
 
 
+def _is_streamed(node: Node) -> bool:
+    return node.op == "array" and node.axes == ALL_AXES and node.dtype != SCALES
+
+
 class _Emitter:
     def __init__(self, writer: Writer, graph: Graph, one: Pass, native_float16: bool) -> None:
         self.w = writer
@@ -127,7 +134,7 @@ class _Emitter:
     def sweep(self, name: str) -> None:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
-        lanes = BLOCK if self.graph.has_blocks else lanes
+        lanes = _BLOCKS * BLOCK if self.by_blocks else lanes
         inner, *outer = axes = spanned(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
@@ -218,6 +225,15 @@ class _Emitter:
         for place in at.reads:
             if not nodes[place.node].axes & fastest:
                 values[place.node] = w.splat(self._load(place, "0", 1), lanes)
+        reads = {place.node: place for place in at.reads}
+
+        def operands(node: Node) -> list[Value]:
+            return [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
+
+        for index in one.varying:  # what is the same throughout, such as a key for random bits
+            args = nodes[index].args
+            if index not in reads and all(a in values or not nodes[a].axes for a in args):
+                values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
         # The total of a line stays in registers. That of a column is in memory.
         folds = {place: REDUCTIONS[nodes[place.node].op] for place in at.totals}
         along = [place for place in at.totals if not nodes[place.node].axes & fastest]
@@ -229,24 +245,15 @@ class _Emitter:
                 left = w.let(f"sub i64 {stop}, {i}")
                 is_short = w.let(f"icmp slt i64 {left}, {lanes}")
                 self.left = w.let(f"select i1 {is_short}, i64 {left}, i64 {lanes}")
-            reads = {place.node: place for place in at.reads}
-            for index in (*one.repeated, *one.varying):
-                node = nodes[index]
+            for index in (index for index in (*one.repeated, *one.varying) if index not in values):
                 if index not in reads:
-                    args = [
-                        values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args
-                    ]
-                    values[index] = self._compute(node, args, is_tail)
-                elif index not in values:
-                    values[index] = self._load(place := reads[index], i, lanes)
-                    if (
-                        ahead
-                        and not is_tail
-                        and node.axes == ALL_AXES
-                        and node.op == "array"
-                        and node.dtype != SCALES
-                    ):
-                        w.prefetch(w.pointer(place.base, place.element, i), ahead)
+                    values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
+                    continue
+                values[index] = self._load(place := reads[index], i, lanes)
+                if ahead and not is_tail and _is_streamed(nodes[index]):
+                    size = lanes * FLOATS.get(nodes[index].dtype, 1)
+                    for line in range(ahead, ahead + size, _VECTOR_BYTES):
+                        w.prefetch(w.pointer(place.base, place.element, i), line)
             # Every load is above every store, so a target may be its own source.
             for place in at.writes:
                 self._store(place, i, w.resize(values[place.node], place.element))
@@ -268,9 +275,11 @@ class _Emitter:
     def _load(self, place: _Place, i: str, lanes: int) -> Value:
         w, node = self.w, self.nodes[place.node]
         if place.node == self.graph.index:
-            return w.counting(w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), lanes)
+            return w.counting(
+                w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), "i32", lanes
+            )
         if node.dtype == SCALES:
-            return w.splat(w.load(place.base, "i8", w.let(f"udiv i64 {i}, {BLOCK}")), lanes)
+            return w.load(place.base, "i8", w.let(f"udiv i64 {i}, {BLOCK}"), -(-lanes // BLOCK))
         if self.left:
             w.copy("%block", w.pointer(place.base, place.element, i), place.element, self.left)
             place, i = place._replace(base="%block"), "0"
@@ -285,7 +294,7 @@ class _Emitter:
     def _store(self, place: _Place, i: str, x: Value) -> None:
         w = self.w
         if self.nodes[place.node].dtype == SCALES:
-            w.store(w.splat(x, 1), place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
+            w.store(x, place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
         elif self.left:
             w.store(x, "%block", 0)
             w.copy(w.pointer(place.base, place.element, i), "%block", place.element, self.left)
@@ -293,15 +302,19 @@ class _Emitter:
             w.store(x, place.base, i)
 
     def _integer(self, node: Node, args: list[Value]) -> Value:
+        """What is the same throughout a block has one lane for it, until it meets an element."""
         w, op, x = self.w, node.op.removeprefix(integers.PREFIX), args[0]
         if op in integers.BINARY:
-            return w.apply(op, x, args[1] if node.value is None else x.constant(node.value))
+            y = args[1] if node.value is None else x.constant(node.value)
+            return w.apply(op, *(w.splat(z, max(x.lanes, y.lanes)) for z in (x, y)))
         if op != "block_max":
+            x = w.binary("lshr", x, 16) if op == "bfloat16" else x
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
+        x = w.binary("or", x, w.binary("shl", args[1], 8))
         if self.left:
-            past = w.counting(w.let(f"sub i64 0, {self.left}"), x.lanes)
+            past = w.counting(w.let(f"sub i64 0, {self.left}"), x.element, x.lanes)
             x = w.select(w.compare("slt", past, 0), x, x.constant(0))
-        return w.splat(w.fold("maximum", x), x.lanes)
+        return w.fold("bytewise_maximum", x, x.lanes // BLOCK)
 
     def _compute(self, node: Node, args: list[Value], is_tail: bool) -> Value:
         w = self.w

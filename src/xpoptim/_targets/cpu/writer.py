@@ -5,7 +5,7 @@ the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE,
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ ELEMENT = {
     "float64": "double",
     "bool": "i1",
     "int32": "i32",
+    "int16": "i16",
     "int8": "i8",
     SCALES: "i8",
 }
@@ -160,17 +161,21 @@ class Writer:
     def convert(self, instruction: str, x: Value, element: str) -> Value:
         return Value(self.let(f"{instruction} {x} to <{x.lanes} x {element}>"), element, x.lanes)
 
-    def fold(self, op: str, x: Value) -> Value:
-        """Combine the lanes of a vector, as a tree."""
-        while (half := x.lanes // 2) > 0:
-            picks = (", ".join(f"i32 {k + i}" for i in range(half)) for k in (0, half))
-            parts = (f"shufflevector {x}, {x.type} poison, <{half} x i32> <{k}>" for k in picks)
-            x = self.apply(op, *(Value(self.let(part), x.element, half) for part in parts))
+    def picked(self, x: Value, lanes: Iterable[int]) -> Value:
+        picks = [f"i32 {lane}" for lane in lanes]
+        mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+        return Value(self.let(f"shufflevector {x}, {x.type} poison, {mask}"), x.element, len(picks))
+
+    def fold(self, op: str, x: Value, results: int = 1) -> Value:
+        """Combine the lanes in each of so many equal parts of a vector, as a tree."""
+        while (half := x.lanes // results // 2) > 0:
+            sides = ([i for i in range(x.lanes) if i // half % 2 == side] for side in (0, 1))
+            x = self.apply(op, *(self.picked(x, side) for side in sides))
         return x
 
     def splat(self, x: Value, lanes: int) -> Value:
-        text = self.let(f"shufflevector {x}, {x.type} poison, <{lanes} x i32> zeroinitializer")
-        return Value(text, x.element, lanes)
+        """Repeat each lane, to make so many."""
+        return self.picked(x, (lane * x.lanes // lanes for lane in range(lanes)))
 
     def pointer(self, base: str, element: str, index: str | int) -> str:
         return self.let(f"getelementptr {element}, ptr {base}, i64 {index}")
@@ -187,12 +192,13 @@ class Writer:
         size = self.let(f"ptrtoint ptr {self.pointer('null', element, count)} to i64")
         self.line(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 0)")
 
-    def counting(self, first: str, lanes: int) -> Value:
-        """Return int32 lanes that count up from the low bits of an i64."""
-        low = self.let(f"trunc i64 {first} to i32")
-        one = Value(self.let(f"bitcast i32 {low} to <1 x i32>"), "i32", 1)
-        steps = Value(f"<{', '.join(f'i32 {k}' for k in range(lanes))}>", "i32", lanes)
-        return self.binary("add", self.splat(one, lanes), steps)
+    def counting(self, first: str, element: str, lanes: int) -> Value:
+        """Return lanes that count up from the low bits of an i64."""
+        low = self.let(
+            f"bitcast {element} {self.let(f'trunc i64 {first} to {element}')} to <1 x {element}>"
+        )
+        steps = Value(f"<{', '.join(f'{element} {k}' for k in range(lanes))}>", element, lanes)
+        return self.binary("add", self.splat(Value(low, element, 1), lanes), steps)
 
     def prefetch(self, pointer: str, ahead: int) -> None:
         """Ask for the memory `ahead` bytes on. It cannot fault, even past the end of an array."""
@@ -214,7 +220,10 @@ class Writer:
 
     def apply(self, op: str, *args: Value) -> Value:
         a, b = args[0], args[-1]
-        if a.element == "i32":
+        if op == "bytewise_maximum":
+            x, y = (self._recut(z, "i8", 2 * z.lanes) for z in args)
+            return self._recut(self.select(self.compare("ugt", x, y), x, y), "i16", a.lanes)
+        if a.element in ("i32", "i16"):
             if op in _ON_INTEGERS:
                 return self.binary(_ON_INTEGERS[op], a, b)
             return self.select(self.compare("sgt" if op == "maximum" else "slt", a, b), a, b)
@@ -245,6 +254,9 @@ class Writer:
         name = f"@llvm.{_INTRINSICS.get(op, op)}.v{a.lanes}f{32 if a.element == 'float' else 64}"
         self._declarations.add(f"declare {a.type} {name}({', '.join(x.type for x in args)})")
         return a._replace(text=self.let(f"call {a.type} {name}({', '.join(map(str, args))})"))
+
+    def _recut(self, x: Value, element: str, lanes: int) -> Value:
+        return Value(self.let(f"bitcast {x} to <{lanes} x {element}>"), element, lanes)
 
     def is_half(self, x: Value) -> str:
         return self.let(f"extractelement {self.compare('oeq', x, 0.5)}, i32 0")

@@ -66,7 +66,7 @@ def capacity(graph: Graph) -> int:
 
 
 _TYPES = {"float16": "Bits", "bfloat16": "Bits", "float32": "float", "float64": "double"}
-_TYPES |= {"int32": "unsigned", "int8": "Byte", SCALES: "Byte"}  # unsigned ones may wrap round
+_TYPES |= {"int32": "unsigned", "int16": "unsigned", "int8": "Byte", SCALES: "Byte"}
 _ON_INTEGERS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -80,6 +80,7 @@ _ON_INTEGERS = {
     "bitwise_right_shift": "{0} >> {1}",
     "bits": "bits_as<unsigned>({0})",
     "float": "bits_as<float>({0})",
+    "bfloat16": "{0} >> 16",
 }
 _EXPRESSIONS = {
     "add": "{0} + {1}",
@@ -283,14 +284,13 @@ def _lanes(graph: Graph, work: Pass, results: list[str]) -> list[str]:
 
 def _block_maxima(graph: Graph, work: Pass) -> list[str]:
     """Find them in a loop of their own. The compiler keeps what the next one computes again."""
-    tops = {i: graph.nodes[i].args[0] for i in work.varying if graph.nodes[i].op == "int.block_max"}
+    nodes, varying = graph.nodes, set(work.varying)
+    tops = [arg for i in work.varying if nodes[i].op == "int.block_max" for arg in nodes[i].args]
     if not tops:
         return []
-    needed = graph.needed_for(
-        tops.values(), lambda i: i not in work.varying or graph.nodes[i].op in REDUCTIONS
-    )
-    part = work._replace(varying=tuple(i for i in needed if i in work.varying))
-    results = [f"if (k < n && v{x} > top{i}) top{i} = v{x};" for i, x in tops.items()]
+    needed = graph.needed_for(tops, lambda i: i not in varying or nodes[i].op in REDUCTIONS)
+    part = work._replace(varying=tuple(filter(varying.__contains__, needed)))
+    results = [f"if (k < n && v{i} > top{i}) top{i} = v{i};" for i in tops]
     return [*(f"unsigned top{i} = 0;" for i in tops), *_lanes(graph, part, results)]
 
 
@@ -387,7 +387,7 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
         elif index == graph.index:
             value = "tensor.first_index + i + k"
         elif node.op == "int.block_max":
-            value = f"top{index}"
+            value = "top{} | top{} << 8".format(*node.args)
         elif node.axes != work.axes:
             value = f"{_buffer(graph, index, node.axes)}[{at}]"
         elif node.op in REDUCTIONS:
