@@ -43,9 +43,10 @@ def in_backward():
             return grads  # so that neither side pays for freeing them
 
         def run(_):  # what the hooks do, in their order, without the backward pass around them
-            for optimizer in reversed(optimizers):
+            for optimizer, group in zip(optimizers[::-1], groups[::-1], strict=True):
                 optimizer.step()
-                optimizer.zero_grad()
+                for _, param in group:
+                    param.grad = None
 
         return Contender(run, feed)
 

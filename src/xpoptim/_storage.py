@@ -128,8 +128,8 @@ def seed_for(name: str, param: Array) -> Array:
 
 def filled(param: Array, value: float, dtype: str) -> Array:
     backend = require_array(param, "a parameter")
-    x = backend.xp.zeros_like(param, dtype=backend.dtype(dtype))
-    return backend.as_state(backend.astype(x + value, x.dtype) if value else x, param)
+    xp = EagerNamespace(backend, param, "float32")
+    return backend.as_state(xp.array(xp.full_like(param, value, dtype=xp.dtype(dtype))), param)
 
 
 def packed_fill(slot: str, param: Array, value: float) -> Slots:

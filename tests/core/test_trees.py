@@ -172,7 +172,7 @@ def test_state_dtype_and_compensation(backend, path):
         assert dtypes(state) == dtypes(after) == [*floats, "int32", "int32"]
         assert new.dtype == w.dtype
     with pytest.raises(TypeError, match="state_dtype"):
-        opt.init(w, state_dtype="int8")
+        opt.init(w, state_dtype="int32")
 
 
 def test_torch_load_accepts_the_state():

@@ -326,6 +326,86 @@ def inplace_step_bumps_the_version(name):
     assert w._version > version
 
 
+# Narrow storage
+
+NARROW = {"state_dtype": "int8", "compensate": "stochastic"}
+STORED = {
+    "rows": (xo.AdamW(0.01), (71, 67), Shard(0), "fused"),
+    "one_row": (xo.AdamW(0.01), (1, 4100), Shard(0), "fused"),
+    "vector": (xo.LAMB(0.01), (4128,), Shard(0), "fused"),
+    "uneven_vector": (xo.AdamW(0.01), (4101,), Shard(0), "fused"),
+    "matrices": (xo.Muon(0.01), (71, 67), Shard(0), "staged"),
+    "eager": (xo.AdamW(0.01), (71, 67), Shard(0), "gathered"),
+}
+
+
+@case(name=STORED)
+def narrow_shards_are_those_of_one_process(name):
+    opt, shape, placement, path = STORED[name]
+    start, *grads = np.random.default_rng(0).normal(size=(4, *shape))
+    options = NARROW | ({"state_dtype": "float32"} if name == "uneven_vector" else {})
+    expected = torch.tensor(start, dtype=torch.bfloat16)
+    found = spread(start, placement, dtype=torch.bfloat16)
+    state, reference = opt.init(found, **NARROW), opt.init(expected, **options)
+    with fusing("0" if name == "eager" else "1"):
+        assert path in xo.explain(opt, found, state=state)
+        for step, grad in enumerate(grads):
+            shards = spread(grad, placement, dtype=torch.bfloat16)
+            found, state = opt.step(found, shards, state, inplace=step > 0)
+            opt.step(expected, torch.tensor(grad, dtype=torch.bfloat16), reference, inplace=True)
+    slots, wanted = state["slots"][""], reference["slots"][""]
+    assert slots.keys() == wanted.keys()
+    for x, y in [(found, expected), *((slots[key], wanted[key]) for key in wanted)]:
+        assert np.mean(whole(x) == whole(y)) > (0.999 if isinstance(opt, xo.Muon) else 0.99999)
+        assert x.ndim == 0 or x.placements == (placement,)
+
+
+@case()
+def columns_of_whole_blocks_are_stored_in_8_bits():
+    opt, start = xo.Adam(0.5), np.ones((64, 64))
+    w, grad = (spread(start, Shard(1), dtype=torch.float32) for _ in range(2))
+    state = opt.init(w, state=opt.step(w, grad, opt.init(w))[1], state_dtype="int8")
+    with collectives(0):
+        opt.step(w, grad, state, inplace=True)
+    assert state["slots"][""]["exp_avg-scales"].to_local().shape == (64, 2)
+    slots = opt.init(w, state=state, state_dtype="float32")["slots"][""]
+    np.testing.assert_allclose(whole(slots["exp_avg"]).mean(), 0.19, rtol=0.02)
+
+
+def wide_network(seed=0):
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(3, 71), torch.nn.Tanh(), torch.nn.Linear(71, 67), torch.nn.Linear(67, 1)]
+    model = torch.nn.Sequential(*layers).bfloat16()
+    model[0].register_forward_pre_hook(lambda _, x: x[0].bfloat16())
+    return model
+
+
+@case(compensate=["stochastic", "int8"])
+def narrow_replicas_stay_bit_equal(compensate):
+    model = DistributedDataParallel(wide_network(seed=dist.get_rank()))
+    optimizer = adapter.AdamW(model.parameters(), state_dtype="int8", compensate=compensate)
+    before = whole(model.module[2].weight)
+    train(model, optimizer, range(8))
+    assert np.mean(whole(model.module[2].weight) != before) > 0.5
+    held = [x for entry in optimizer.state.values() for x in entry.values()]
+    mine, both = [whole(x) for x in (*model.parameters(), *held)], [None] * WORLD
+    dist.all_gather_object(both, mine)
+    np.testing.assert_equal(*both)
+
+
+@case(compensate=["stochastic", "int8"])
+def narrow_fsdp2_resumes_bit_for_bit(compensate):
+    models = [sharded(wide_network(seed)) for seed in (0, 1)]
+    options = {"state_dtype": "int8", "compensate": compensate}
+    first, second = ((x, adapter.AdamW(x.parameters(), **options)) for x in models)
+    train(*first, range(3))
+    resume(*second, *first, f"narrow-{compensate}")
+    assert second[1].state[models[1][2].weight]["exp_avg-int8"].to_local().shape[0] in (33, 34)
+    for pair in (first, second):
+        train(*pair, range(3, 6))
+    np.testing.assert_equal(*(list(map(whole, x.parameters())) for x in models))
+
+
 @case()
 def bad_input_is_refused():
     opt, w, plain = xo.SGD(1.0), spread([1.0, 1.0], Shard(0)), torch.ones(2, dtype=torch.float64)

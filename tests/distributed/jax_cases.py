@@ -108,3 +108,20 @@ def test_the_counters_are_not_tied_to_a_device():
         new, state = opt.step(moved, moved, state)
         assert (new.tolist(), new.devices()) == ([0.5, 0.5], {device})
     assert state["step"] == 5
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_slots_in_8_bits_are_sharded(kind):
+    mesh, places = shardings(kind)
+    opt, start = xo.AdamW(0.01), np.random.default_rng(0).normal(size=(64, 64)).astype(jnp.bfloat16)
+    options, runs = {"state_dtype": "int8", "compensate": "stochastic"}, []
+    with jax.set_mesh(mesh):
+        w = jax.device_put(start, places["w"])
+        state = opt.init(w, **options)
+        compiled = jax.jit(opt.step).lower(w, w, state).compile()
+        runs.append(compiled(w, w, state))
+    assert not COLLECTIVE.search(compiled.as_text())
+    for slots in (state["slots"][""], runs[0][1]["slots"][""]):
+        assert all(x.sharding.is_equivalent_to(places["w"], 2) for x in slots.values() if x.ndim)
+    expected = opt.step(start, start, opt.init(start, **options))[0]
+    assert np.mean(np.asarray(runs[0][0]) == expected) > 0.999

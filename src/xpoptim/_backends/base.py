@@ -273,7 +273,7 @@ class Backend:
         """Return the bits of `x` as another dtype of the same size. The standard cannot."""
         if not hasattr(x, "view"):
             raise LackingError(self.name, "way to take a float's bits for an integer")
-        return x.view(self.dtype(dtype))
+        return x.view(self.dtype(dtype)) if x.shape else x[None].view(self.dtype(dtype))[0]
 
     def copy(self, x: Array) -> Array:
         return self.xp.astype(x, x.dtype, copy=True)

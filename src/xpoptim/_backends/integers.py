@@ -32,20 +32,20 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
         case "index":
             return indices(backend, xp.arange((*x.shape, 1)[0], dtype=int32, **backend.at(x)), x)
         case "scales":
-            firsts = _reshaped(xp, x, lines(_shape(x)))[..., ::BLOCK]
-            return backend.astype(firsts, backend.dtype("int8"))
+            return backend.astype(_blocks(xp, x)[..., 0], backend.dtype("int8"))
         case "repeat":
             return _repeated(xp, backend.astype(x, int32), _shape(args[1]))
-    low, high = (_block_max(xp, byte) for byte in args)
+    low, high = (xp.max(_blocks(xp, byte), axis=-1) for byte in args)
     return _repeated(xp, low + high * 256, _shape(x))
 
 
-def _block_max(xp: Any, x: Array) -> Array:
+def _blocks(xp: Any, x: Array) -> Array:
+    """Give each block an axis. A short one is filled up with its last element."""
     shape = _shape(x)
     x = _reshaped(xp, x, lines(shape))
     if lacking := -x.shape[-1] % BLOCK:
         x = xp.concat([x, *[x[..., -1:]] * lacking], axis=-1)
-    return xp.max(_reshaped(xp, x, (*scales_shape(shape), BLOCK)), axis=-1)
+    return _reshaped(xp, x, (*scales_shape(shape), BLOCK))
 
 
 def indices(backend: Backend, rows: Array, like: Array) -> Array:

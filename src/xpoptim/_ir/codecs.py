@@ -132,9 +132,9 @@ def residual_of(xp: Namespace, x: Any, weight: Any, dtype: str) -> Any:
 
 def joined(xp: Namespace, weight: Any, residual: Any, dtype: str) -> Any:
     """Undo `split`. Whatever the residual is, the result would be split into the same weight."""
-    position = _position(xp, _bits(xp, weight), dtype) + (
-        Word(xp, "widen", residual).long() << _LOW_BITS[dtype] - 8
-    )
-    exact = _value(xp, position, dtype)
-    # What is below a zero or above an infinity comes out as NaN.
-    return xp.where(exact == exact, exact, weight)
+    extra = Word(xp, "widen", residual).long() << _LOW_BITS[dtype] - 8
+    position = _position(xp, _bits(xp, weight), dtype)
+    if dtype == "float16":  # below a zero there would be a number
+        extra = extra.at_least((position & ~_SIGN) * -1)
+    exact = _value(xp, position + extra, dtype)
+    return xp.where(exact == exact, exact, weight)  # below a zero or above an infinity is NaN

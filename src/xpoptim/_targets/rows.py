@@ -63,7 +63,7 @@ class Rows(Runner):
                 backend, indices = leaf.backend, job.sparse[leaf.index].indices
                 for position, new in zip(leaf.written, rows, strict=True):
                     old = job.arrays[position]
-                    if old.shape:
+                    if len(old.shape):
                         with backend.on_device(old):
                             new = backend.put_rows(old, indices, new)
                     elif backend.is_mutable(old):
@@ -81,7 +81,7 @@ def _new_rows(leaf: Leaf, job: Job) -> list[Array]:
         # Repeats of an index all get the same total, so they write the same values.
         totals, positions = _sparse.merged(backend, grad, xp.working)
         param, _, *slots = map(backend.argument, leaf.take(job))
-        rows = [backend.take_rows(x, grad.indices) if x.shape else x for x in (param, *slots)]
+        rows = [backend.take_rows(x, grad.indices) if len(x.shape) else x for x in (param, *slots)]
         rows.insert(1, backend.take_rows(totals, positions))
         graph, scalars = leaf.traced, map(xp.number, job.formula(leaf).scalars)
         given = graph.given(scalars, xp.wrap(rows), t=xp.number(job.counts[leaf.count]))
