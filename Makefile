@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/requirements.txt))
 
-.PHONY: run test test-hosts lint check-install bench bench-tensorflow gpu record clean
+.PHONY: run test test-hosts lint check-install bench bench-quality bench-tensorflow gpu record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -29,6 +29,12 @@ check-install: .venv/ready  ## every way to install, in clean environments outsi
 bench: .venv/bench-ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
 	$(if $(SUITES),,for part in foreach traffic launch; do $(BIN)/python -m benchmarks.$$part || exit; done)
+
+bench-quality: .venv-trainers/ready  ## what 8-bit state and stochastic rounding do to training
+	.venv-trainers/bin/python -m pip install -q -c requirements/bench.txt -c requirements/dev.txt \
+		bitsandbytes matplotlib
+	for part in encodings "quality scratch" "quality distilgpt2"; do \
+		.venv-trainers/bin/python -m benchmarks.$$part || exit; done
 
 bench-tensorflow: .venv-libraries/ready  ## apply_gradients in tf.function against Keras
 	.venv-libraries/bin/python -m benchmarks.in_tensorflow

@@ -24,18 +24,20 @@ def eight_bits():
     fused = {"torch fused": in_torch(partial(torch.optim.AdamW, fused=True), LARGE)}
     timings = race(ours | fused, ROUNDS["large"])
     for name in ours:
-        yield Result(f"large, AdamW, {name}", (name,), "torch fused", 0.7, timings)
+        yield Result(f"large, AdamW, {name}", (name,), "torch fused", 1.5, timings)
     timings = race(fused | {"bitsandbytes": in_torch(AdamW8bit, LARGE)}, 3)
     yield Result("large, AdamW8bit", ("bitsandbytes",), "torch fused", None, timings)
 
 
 def in_backward():
-    """A step for each parameter inside the backward pass, against one step after it."""
+    """The steps of the recipe for the backward pass, against one step after it."""
 
-    def contender(hooked, **options):
-        params = [torch.nn.Parameter(x) for x in arrays("torch", LARGE)]
-        groups = [[pair] for pair in enumerate(params)] if hooked else [list(enumerate(params))]
-        optimizers = [optim.AdamW([(str(i), x) for i, x in group], **options) for group in groups]
+    def contender(is_hooked, **options):
+        params = list(map(torch.nn.Parameter, arrays("torch", LARGE)))
+        groups = [[x] for x in params[::-1] if is_hooked(x)] + [
+            [x for x in params if not is_hooked(x)]
+        ]
+        optimizers = [(optim.AdamW(group, **options), group) for group in groups if group]
 
         def feed():
             for param, grad in zip(params, grads := arrays("torch", LARGE), strict=True):
@@ -43,17 +45,18 @@ def in_backward():
             return grads  # so that neither side pays for freeing them
 
         def run(_):  # what the hooks do, in their order, without the backward pass around them
-            for optimizer, group in zip(optimizers[::-1], groups[::-1], strict=True):
+            for optimizer, group in optimizers:
                 optimizer.step()
-                for _, param in group:
+                for param in group:
                     param.grad = None
 
         return Contender(run, feed)
 
+    hooks = {"matrices": lambda x: x.ndim > 1, "all": lambda x: True, "one step": lambda x: False}
     for label, options in (("", {}), (" in 8 bits", {"state_dtype": "int8"})):
-        both = {"hooks": contender(True, **options), "one step": contender(False, **options)}
+        timings = race({k: contender(x, **options) for k, x in hooks.items()}, ROUNDS["large"])
         work = f"large, AdamW{label} in the backward pass"
-        yield Result(work, ("hooks",), "one step", 1.3, race(both, ROUNDS["large"]))
+        yield Result(work, ("matrices", "all"), "one step", 1.3, timings)
 
 
 _RESUME = """

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
 from functools import partial
@@ -122,7 +123,11 @@ def test_what_a_host_cannot_do_right_is_refused():
 
 def network(dtype=torch.bfloat16):
     torch.manual_seed(0)
-    layers = [torch.nn.Linear(70, 67, bias=False), torch.nn.Tanh(), torch.nn.Linear(67, 2, bias=False)]
+    layers = [
+        torch.nn.Linear(70, 67, bias=False),
+        torch.nn.Tanh(),
+        torch.nn.Linear(67, 2, bias=False),
+    ]
     return torch.nn.Sequential(*layers).to(dtype)
 
 
@@ -145,7 +150,9 @@ def through_a_file(state):
 
 @both_modes
 @pytest.mark.parametrize(
-    "make", [optim.AdamW, partial(optim.SGD, lr=0.01, momentum=0.9), optim.SGD, optim.Muon, optim.Prodigy], ids=repr
+    "make",
+    [optim.AdamW, partial(optim.SGD, lr=0.01, momentum=0.9), optim.SGD, optim.Muon, optim.Prodigy],
+    ids=repr,
 )
 def test_a_resumed_torch_run_is_bit_equal(make, options):
     model = network()
@@ -156,7 +163,9 @@ def test_a_resumed_torch_run_is_bit_equal(make, options):
     for pair in ((model, optimizer), (twin, resumed)):
         train(*pair, range(3, 6))
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(*(x.state_dict()["state"] for x in (resumed, optimizer)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(x.state_dict()["state"] for x in (resumed, optimizer)), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
@@ -164,7 +173,11 @@ def test_torchs_own_run_goes_on_in_8_bits_and_back(dtype):
     w = torch.randn(70, 67, dtype=dtype)
     w.grad, native = torch.randn_like(w), torch.optim.AdamW([w])
     native.step()
-    narrow, wide, back = optim.AdamW([w], state_dtype="int8"), optim.AdamW([w]), torch.optim.AdamW([w])
+    narrow, wide, back = (
+        optim.AdamW([w], state_dtype="int8"),
+        optim.AdamW([w]),
+        torch.optim.AdamW([w]),
+    )
     for source, target in ((native, narrow), (narrow, wide), (wide, back)):
         target.load_state_dict(source.state_dict())
     assert {x.dtype for key, x in narrow.state[w].items() if key != "step"} == {torch.int8}
@@ -188,18 +201,20 @@ def test_a_run_is_adopted_and_wrapped_again(options):
 
 
 def from_numpy(state):
-    return {"state": {0: {k: torch.from_numpy(x.numpy().copy()) for k, x in state["state"][0].items()}}}
+    return {
+        "state": {0: {k: torch.from_numpy(x.numpy().copy()) for k, x in state["state"][0].items()}}
+    }
 
 
 @pytest.mark.parametrize("source", [copy.copy, through_a_file, lambda x: x | from_numpy(x)])
-@pytest.mark.parametrize("writer", ["optimizer", "caller", "the caller's NumPy view"])
+@pytest.mark.parametrize("writer", ["optimizer", "caller", "NumPy", "DLPack"])
 def test_a_loaded_state_is_never_shared(source, writer):
     w = torch.ones(8)
     w.grad, native, optimizer = torch.ones(8), torch.optim.Adam([w]), optim.Adam([w])
     native.step()
     saved = source(native.state_dict())
     theirs = saved["state"][0]["exp_avg"]
-    view = theirs.numpy() if "view" in writer else theirs
+    view = {"NumPy": torch.Tensor.numpy, "DLPack": np.from_dlpack}.get(writer, lambda x: x)(theirs)
     optimizer.load_state_dict(saved)
     if writer != "optimizer":
         view *= 2
@@ -229,3 +244,51 @@ print((resident("VmHWM") - before) / (16 * 8 << 20))
 """
     command = [sys.executable, "-c", script, tmp_path / "state.pt"]
     assert 0.9 < float(subprocess.check_output(command, cwd=ROOT)) < 1.25
+
+
+def test_a_source_that_goes_on_training_leaves_the_copy_alone():
+    w = torch.ones(1 << 17)
+    w.grad, native, optimizer = (
+        torch.ones_like(w),
+        torch.optim.Adam([w], fused=True),
+        optim.Adam([w]),
+    )
+    native.step()
+    native.load_state_dict(through_a_file(native.state_dict()))
+    optimizer.load_state_dict(native.state_dict())
+    native.step()
+    found = [float(x.state[w]["exp_avg"].mean()) for x in (native, optimizer)]
+    assert found == pytest.approx([0.19, 0.1])
+
+
+def test_the_recipe_for_the_backward_pass_frees_each_gradient_and_changes_no_bit():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)
+    exec(blocks[0], names := {})
+    model, twin, held = names["model"], copy.deepcopy(names["model"]), []
+    for param in model.parameters():  # these come before the recipe's own
+        param.register_post_accumulate_grad_hook(
+            lambda _: held.append(sum(x.grad is not None for x in names["matrices"]))
+        )
+    torch.manual_seed(0)
+    exec(next(block for block in blocks if "step_and_free" in block), names)
+    assert max(held) == 1
+
+    optimizer = optim.AdamW(twin.named_parameters(), **names["options"])
+    torch.manual_seed(0)
+    for x in torch.randn(3, 8, 256, dtype=torch.bfloat16):
+        twin(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_a_transformer_learns_as_in_float32(monkeypatch):
+    """The quick form of `make bench-quality`."""
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.quality import MODES, from_scratch
+
+    expected = from_scratch("float32", torch.optim.AdamW, seed=0, steps=80)
+    assert expected < 3  # from log 128
+    for dtype, options in MODES.values():
+        found = from_scratch(dtype, partial(optim.AdamW, **options), seed=0, steps=80)
+        assert found == pytest.approx(expected, rel=0.01)

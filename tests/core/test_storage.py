@@ -41,7 +41,9 @@ class Keep(xo.Rule):
 
 def values(slots, slot):
     """Decode a vector or a matrix as docs/memory.md describes the format."""
-    codes, scales = (np.asarray(slots[slot + x]).view(np.uint8).astype(int) for x in ("-int8", "-scales"))
+    codes, scales = (
+        np.asarray(slots[slot + x]).view(np.uint8).astype(int) for x in ("-int8", "-scales")
+    )
     scales = scales.repeat(16, axis=-1)[..., : codes.shape[-1]]
     negative = (scales % 2 == 1) & (codes >= 128)
     heights = codes - 128 * negative
@@ -62,7 +64,10 @@ def fetched(tree):
 def problem(shapes, dtype, library="numpy", steps=3):
     rng, like = np.random.default_rng(0), LIKE[library]
     return [
-        {str(x): backend_of(like).from_host(np.array(rng.normal(size=x), dtype), like) for x in shapes}
+        {
+            str(x): backend_of(like).from_host(np.array(rng.normal(size=x), dtype), like)
+            for x in shapes
+        }
         for _ in range(1 + steps)
     ]
 
@@ -172,7 +177,12 @@ def test_no_step_is_too_long_beside_a_much_larger_gradient(opt):
 @pytest.mark.usefixtures("path")
 @pytest.mark.parametrize(
     ("dtype", "start", "spacing"),
-    [("bfloat16", 1, 2**-7), ("bfloat16", -2, 2**-7), ("float16", 1, 2**-10), ("float16", 0, 2**-24)],
+    [
+        ("bfloat16", 1, 2**-7),
+        ("bfloat16", -2, 2**-7),
+        ("float16", 1, 2**-10),
+        ("float16", 0, 2**-24),
+    ],
 )
 def test_weights_are_rounded_to_a_neighbour_without_bias(dtype, start, spacing):
     opt, w = xo.SGD(0.3 * spacing), np.full(1 << 18, start, dtype)
@@ -247,7 +257,10 @@ def test_libraries_agree(library, fuse, dtype, options, monkeypatch):
 
 def test_dask_agrees():
     opt, (params, *grads) = xo.AdamW(0.01), problem([(70, 67)], "float32", steps=2)
-    lazy = [{k: dask.array.from_array(x, chunks=(50, 40)) for k, x in y.items()} for y in (params, *grads)]
+    lazy = [
+        {k: dask.array.from_array(x, chunks=(50, 40)) for k, x in y.items()}
+        for y in (params, *grads)
+    ]
     found = dask.compute(trained(opt, lazy[0], lazy[1:], INT8), scheduler="synchronous")[0]
     assert_nearly_all_equal(fetched(found), fetched(trained(opt, params, grads, INT8)))
 
@@ -314,8 +327,12 @@ def test_a_float_run_goes_on_in_8_bits_and_back(library, shape):
     wide, back = fetched(wide), fetched(back)
     assert back.keys() == wide.keys()
     for slot in ("exp_avg", "exp_avg_sq"):
-        np.testing.assert_array_equal(back[key := f"slots.{name}.{slot}"], values(narrow["slots"][name], slot))
-        np.testing.assert_allclose(back[key], wide[key], rtol=1 / 16, atol=2e-4 * abs(wide[key]).max())
+        np.testing.assert_array_equal(
+            back[key := f"slots.{name}.{slot}"], values(narrow["slots"][name], slot)
+        )
+        np.testing.assert_allclose(
+            back[key], wide[key], rtol=1 / 16, atol=2e-4 * abs(wide[key]).max()
+        )
     weights = abs(fetched(params)[name].astype("float32"))
     assert (abs(back[f"residuals.{name}"] - wide[f"residuals.{name}"]) <= weights / 2**15).all()
 
@@ -348,7 +365,9 @@ def test_a_checkpoint_is_transposed_and_widened(tmp_path):
     for slot in ("exp_avg", "exp_avg_sq"):
         found, expected = (values(x["slots"][name], slot) for x in (moved, state))
         np.testing.assert_allclose(found, expected.T, rtol=0, atol=1e-4)
-    bits = params[name].astype("float32").view("int32") + 256 * state["residuals"][name].astype("int32")
+    bits = params[name].astype("float32").view("int32") + 256 * state["residuals"][name].astype(
+        "int32"
+    )
     np.testing.assert_array_equal(turned[name], bits.view("float32").T)
 
 

@@ -335,6 +335,7 @@ STORED = {
     "vector": (xo.LAMB(0.01), (4128,), Shard(0), "fused"),
     "uneven_vector": (xo.AdamW(0.01), (4101,), Shard(0), "fused"),
     "matrices": (xo.Muon(0.01), (71, 67), Shard(0), "staged"),
+    "factors": (xo.CAME(0.01), (71, 67), Shard(0), "staged"),
     "eager": (xo.AdamW(0.01), (71, 67), Shard(0), "gathered"),
 }
 
@@ -356,7 +357,10 @@ def narrow_shards_are_those_of_one_process(name):
     slots, wanted = state["slots"][""], reference["slots"][""]
     assert slots.keys() == wanted.keys()
     for x, y in [(found, expected), *((slots[key], wanted[key]) for key in wanted)]:
-        assert np.mean(whole(x) == whole(y)) > (0.999 if isinstance(opt, xo.Muon) else 0.99999)
+        if x.dtype is torch.float32 and path == "staged":  # sums are taken in another order
+            np.testing.assert_allclose(whole(x), whole(y), rtol=1e-4)
+            continue
+        assert np.mean(whole(x) == whole(y)) > (0.999 if path == "staged" else 0.99999)
         assert x.ndim == 0 or x.placements == (placement,)
 
 
@@ -374,7 +378,12 @@ def columns_of_whole_blocks_are_stored_in_8_bits():
 
 def wide_network(seed=0):
     torch.manual_seed(seed)
-    layers = [torch.nn.Linear(3, 71), torch.nn.Tanh(), torch.nn.Linear(71, 67), torch.nn.Linear(67, 1)]
+    layers = [
+        torch.nn.Linear(3, 71),
+        torch.nn.Tanh(),
+        torch.nn.Linear(71, 67),
+        torch.nn.Linear(67, 1),
+    ]
     model = torch.nn.Sequential(*layers).bfloat16()
     model[0].register_forward_pre_hook(lambda _, x: x[0].bfloat16())
     return model

@@ -8,6 +8,7 @@ from cuda.bindings import nvrtc
 from devices.lowerings import ALONG_AXES, OPERATIONS, RULES, Margins
 
 import xpoptim as xo
+from benchmarks.workloads import MODES
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
 from xpoptim._targets.cuda import driver, emit
@@ -15,9 +16,9 @@ from xpoptim._targets.cuda import driver, emit
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
 
-def source(opt, dtype, shape=6):
+def source(opt, dtype, shape=6, **options):
     param = np.ones(shape, dtype)
-    state = opt.init(param)
+    state = opt.init(param, **options)
     arrays = [param, param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
     graph = traced(opt._template.at(0), tuple(state["slots"][""]), specs)
@@ -48,9 +49,10 @@ def test_every_operation_compiles_in_float32():
         assert b"sweep0" in driver.compiled(source(opt, "float32")[0], 80)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_adamw_moves_128_bits_at_a_time_and_uses_no_local_memory(dtype):
-    program = nvrtc.nvrtcCreateProgram(source(xo.AdamW(), dtype)[0].encode(), b"a.cu", 0, [], [])[1]
+@pytest.mark.parametrize(("dtype", "storage"), [*((x, {}) for x in DTYPES), *MODES.values()])
+def test_adamw_moves_128_bits_at_a_time_and_uses_no_local_memory(dtype, storage):
+    text = source(xo.AdamW(), dtype, 4096, **storage)[0]
+    program = nvrtc.nvrtcCreateProgram(text.encode(), b"a.cu", 0, [], [])[1]
     options = [
         *map(str.encode, driver._OPTIONS),
         b"--gpu-architecture=sm_80",

@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+import torch
 from stand_in import cupy
 from test_runner import plant
+from test_torch import capture
 
 import xpoptim as xo
 from benchmarks import gpu_storage
 from benchmarks.workloads import MODES
 from xpoptim._targets.cuda import emit
+from xpoptim.adapters import torch as optim
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("gpu")]
 
@@ -35,3 +38,27 @@ def test_the_probe_finds_a_wrong_scale(monkeypatch):
     with pytest.warns(RuntimeWarning, match="disagrees with NumPy"):
         path = xo.explain(xo.Adam(), param, state=xo.Adam().init(param, state_dtype="int8"))
     assert "eager" in path
+
+
+@pytest.mark.usefixtures("torch_on_gpu")
+@pytest.mark.parametrize("compensate", ["stochastic", "int8"])
+def test_replays_draw_new_bits_and_an_overflow_changes_nothing(compensate, gpu):
+    def run():
+        w = torch.linspace(-1, 1, 4099).bfloat16()
+        w.grad, options = torch.cos(9 * w), {"state_dtype": "int8", "compensate": compensate}
+        optimizer = optim.SGD([w], 0.01, momentum=0.9, **options)
+        optimizer.param_groups[0]["capturable"], optimizer.found_inf = True, torch.zeros(())
+        optimizer.step()
+        return w, optimizer
+
+    (w, optimizer), (expected, plain) = run(), run()
+    with capture(gpu) as replay:
+        optimizer.step()
+    for overflow in (0, 1, 0):
+        optimizer.found_inf.fill_(overflow)
+        replay()
+    plain.step()
+    plain.step()
+    torch.testing.assert_close(
+        [w, optimizer.state[w]], [expected, plain.state[expected]], rtol=0, atol=0
+    )

@@ -41,7 +41,10 @@ def test_steps(put, compensate):
 @both_modes
 @every_mode
 def test_apply_gradients(compiled, compensate):
-    w, optimizer = tf.Variable(START, name="w"), tl.wrap(OPT, state_dtype="int8", compensate=compensate)
+    w, optimizer = (
+        tf.Variable(START, name="w"),
+        tl.wrap(OPT, state_dtype="int8", compensate=compensate),
+    )
     step = compiled(lambda grad: optimizer.apply_gradients([(grad, w)]))
     for grad in GRADS:
         step(tf.constant(grad))
@@ -54,7 +57,9 @@ def test_sparse_rows_of_an_unknown_number():
     opt, w = xo.Adagrad(0.1), tf.Variable(START, name="w")
     optimizer = tl.wrap(opt, state_dtype="int8", compensate="stochastic")
 
-    @tf.function(input_signature=[tf.TensorSpec([None], "int32"), tf.TensorSpec([None, 67], "float16")])
+    @tf.function(
+        input_signature=[tf.TensorSpec([None], "int32"), tf.TensorSpec([None, 67], "float16")]
+    )
     def step(rows, values):
         optimizer.apply_gradients([(tf.IndexedSlices(values, rows), w)])
 

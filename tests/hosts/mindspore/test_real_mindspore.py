@@ -337,3 +337,21 @@ def test_a_traced_step_is_refused(tmp_path):
     (script := tmp_path / "traced.py").write_text(TRACED)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert "a trace by MindSpore would freeze its step count" in done.stderr
+
+
+def test_8_bit_state_resumes_from_mindspores_checkpoint(tmp_path):
+    def made(start):
+        w = parameter(start, dtype=ms.float16)
+        return w, ours.wrap(xo.Adam(1e-4), [w], state_dtype="int8", compensate="stochastic")
+
+    (w, optimizer), grad = made(np.ones((64, 64))), (ops.ones((64, 64), ms.float16),)
+    for _ in range(10):
+        optimizer(grad)
+    assert 1 - values([w]).mean() == pytest.approx(1e-3, rel=0.05)  # each step alone rounds away
+    ms.save_checkpoint(optimizer, str(tmp_path / "run.ckpt"))
+    twin, resumed = made(w.asnumpy())
+    ms.load_param_into_net(resumed, ms.load_checkpoint(str(tmp_path / "run.ckpt")))
+    for _ in range(3):
+        optimizer(grad)
+        resumed(grad)
+    np.testing.assert_array_equal(values([twin]), values([w]))
