@@ -16,7 +16,7 @@ from rich.text import Text
 import xpoptim as xo
 from xpoptim._rule import PerArray
 from xpoptim.conformance._backends import REFERENCE
-from xpoptim.conformance._subjects import Call, dialect_function
+from xpoptim.conformance._subjects import OWN, Call, dialect_function, function_of
 from xpoptim.conformance._trials import Problem, Verdict, follow
 
 SCALES = (1.0, 1e-2, 1e-4, 1e-6)
@@ -101,8 +101,7 @@ class Side:
 
     @property
     def function(self) -> Callable[..., xo.Optimizer]:
-        function: Callable[..., xo.Optimizer] = getattr(getattr(xo.like, self.dialect), self.name)
-        return function
+        return function_of(self.dialect, self.name)
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -120,7 +119,10 @@ class Side:
 
     @property
     def call(self) -> str:
-        return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.given.items())})"
+        shown = {
+            key: "xo." * isinstance(x, xo.Optimizer) + repr(x) for key, x in self.given.items()
+        }
+        return f"{self.name}({', '.join(map('='.join, shown.items()))})"
 
     @cached_property
     def opt(self) -> xo.Optimizer:
@@ -268,9 +270,14 @@ def drift(first: xo.Optimizer, second: xo.Optimizer, scale: float) -> float:
 def reproduction(source: Side, host: Side) -> list[str]:
     """Return the code that gives `source`'s numbers behind the interface of `host`'s framework."""
     adapter = host.dialect.removesuffix("_nn")
+    opt = (
+        f"xo.{source.call}" if source.dialect == OWN else f"xo.like.{source.dialect}.{source.call}"
+    )
+    if adapter == OWN:
+        return ["import xpoptim as xo", f"opt = {opt}"]
     return [
-        f"from xpoptim import like; from xpoptim.adapters.{adapter} import wrap",
-        f"opt = wrap(like.{source.dialect}.{source.call}{_MODELS.get(adapter, '')})",
+        f"import xpoptim as xo; from xpoptim.adapters.{adapter} import wrap",
+        f"opt = wrap({opt}{_MODELS.get(adapter, '')})",
     ]
 
 

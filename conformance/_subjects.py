@@ -4,7 +4,7 @@ import ast
 import importlib
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import xpoptim as xo
@@ -34,6 +34,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "SOAP": {"eps": 0.1, "precondition_frequency": 8},
 }
 
+OWN = "xo"
+"""In place of a dialect: one of the rules themselves."""
+
 # The dialect of each module in which a framework keeps optimizers.
 _MODULES = {
     "keras.optimizers": "keras",
@@ -42,7 +45,10 @@ _MODULES = {
     "mindspore.nn.optim": "mindspore_nn",
     "mxnet.optimizer": "mxnet",
     "optax.contrib": "optax",
+    "tensorflow.keras.optimizers": "keras",
     "tensorlayer.optimizers": "tensorlayer",
+    "tf.keras": "keras",
+    "tf.keras.optimizers": "keras",
     "torch.optim": "torch",
     "tvm.relax.training.optimizer": "tvm",
 }
@@ -91,7 +97,7 @@ def select(spec: str) -> Subject:
         name = spec.partition(":")[2]
     elif "." in call.name:
         dialect, function = dialect_function(call.name)
-        target, name = getattr(getattr(xo.like, dialect), function), f"{dialect}.{function}"
+        target, name = function_of(dialect, function), f"{dialect}.{function}"
     else:
         subjects = built_in()
         hint = " For your own, write module:Class."
@@ -139,12 +145,24 @@ class Call(NamedTuple):
             node = ast.parse(f"f({rest}", mode="eval").body
             if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
                 raise ValueError(text)
-            keywords = {str(item.arg): ast.literal_eval(item.value) for item in node.keywords}
-            return cls(name.strip(), True, tuple(map(ast.literal_eval, node.args)), keywords)
+            keywords = {str(item.arg): _literal(item.value) for item in node.keywords}
+            args = tuple(map(_literal, node.args))
         except (SyntaxError, TypeError, ValueError):
             raise ValueError(
                 f"cannot read the arguments in {text!r}: expected literals, as in (lr=0.1)"
             ) from None
+        keywords = {key: _built(value) for key, value in keywords.items()}
+        return cls(name.strip(), True, tuple(map(_built, args)), keywords)
+
+
+def _literal(node: ast.expr) -> Any:
+    is_optimizer = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    return node if is_optimizer else ast.literal_eval(node)
+
+
+def _built(value: Any) -> Any:
+    """Make the optimizer that an argument calls for, if it does."""
+    return select(ast.unparse(value)).opt if isinstance(value, ast.Call) else value
 
 
 def match(word: str, choices: Iterable[str], what: str, hint: str = "") -> str:
@@ -161,7 +179,11 @@ def dialect_function(name: str) -> tuple[str, str]:
     """Return the dialect and the function meant by "Keras.rmsprop" or "torch.optim.SGD"."""
     path, dot, function = name.rpartition(".")
     if not dot:
-        raise ValueError(f"expected framework.Optimizer, as in keras.RMSprop, found {name!r}")
+        raise ValueError(
+            f"expected framework.Optimizer, as in keras.RMSprop or xo.RMSprop, found {name!r}"
+        )
+    if path.lower() in (OWN, "xpoptim"):
+        return OWN, match(function, RULES, "rule")
     package = path.lower().removesuffix(f".{function.lower()}")  # as in torch.optim.sgd.SGD
     dialect = _MODULES.get(package) or _MODULES.get(name.lower())
     if dialect is None and "." in path:
@@ -171,6 +193,12 @@ def dialect_function(name: str) -> tuple[str, str]:
     module = getattr(xo.like, dialect)
     functions = [key for key in module.__all__ if inspect.isfunction(getattr(module, key))]
     return dialect, match(function, functions, f"{dialect} optimizer")
+
+
+def function_of(dialect: str, name: str) -> Callable[..., xo.Optimizer]:
+    module = xo if dialect == OWN else getattr(xo.like, dialect)
+    function: Callable[..., xo.Optimizer] = getattr(module, name)
+    return function
 
 
 def _imported(name: str) -> Any:

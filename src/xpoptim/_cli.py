@@ -1,6 +1,7 @@
 """The `xpoptim` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 if a check failed, 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every console has ε or β
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser().parse_args(argv)
         command: Callable[[argparse.Namespace], int] = arguments.command

@@ -1,5 +1,6 @@
 """`xpoptim diff`."""
 
+import io
 import re
 
 import numpy as np
@@ -72,6 +73,10 @@ def test_equal_optimizers_do_not_drift(diff):
         ("torch.optim.Adam", "torch.Adam"),
         ("torch.optim.adamw.AdamW", "torch.AdamW"),
         ("keras.optimizers.Adam", "keras.Adam"),
+        ("tf.keras.optimizers.Adam", "keras.Adam"),
+        ("tensorflow.keras.optimizers.Adam", "keras.Adam"),
+        ("xpoptim.AdamW", "xo.AdamW"),
+        ("xo.soap", "xo.SOAP"),
         ("optax.contrib.muon", "optax.muon"),
         ("mxnet.optimizer.AdaGrad", "mxnet.AdaGrad"),
         ("tensorlayer.optimizers.Adam", "tensorlayer.Adam"),
@@ -80,6 +85,25 @@ def test_equal_optimizers_do_not_drift(diff):
 )
 def test_the_class_that_was_named_is_the_one_compared(named, meant):
     assert str(_diff.Side.parse(named)) == meant
+
+
+def test_a_rule_is_compared_with_a_frameworks(diff):
+    assert re.search(r"eps=1e-08 +epsilon=1e-07", diff("xo.Adam", "keras.Adam"))
+
+
+def test_an_optimizer_may_be_an_argument(diff):
+    text = diff("tensorlayer.LARS(optimizer=tensorlayer.Momentum(0.1, 0.9))", "optax.lars")
+    exec(
+        re.search(r"opt = wrap\((.*tensorlayer.*)\)", text)[1].join(["opt = ", ""]),
+        scope := {"xo": xo},
+    )
+    assert scope["opt"] == xo.like.tensorlayer.LARS(xo.like.tensorlayer.Momentum(0.1, 0.9))
+
+
+def test_a_console_that_is_not_utf_8(monkeypatch):
+    monkeypatch.setattr("sys.stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["diff", "keras.RMSprop", "torch.RMSprop"]) == 0
+    assert b"added under the root" in console.buffer.getvalue()
 
 
 def test_different_rules_are_named(diff):
