@@ -8,15 +8,17 @@ from typing import Any
 
 import keras
 
+import xpoptim as xo
 from xpoptim._backends import backend_of
 from xpoptim._gradients import Clipped
 from xpoptim._groups import Groups
 from xpoptim._host import carried, require_optimizer
 from xpoptim._messages import type_name
-from xpoptim._optimizer import Optimizer, changed
+from xpoptim._optimizer import changed
 from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
+from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.keras._base import Stepped, names_of
 from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, described, kind_of, links, state_of
 from xpoptim.adapters.keras._wrap import Wrapped
@@ -28,7 +30,7 @@ __all__ += _dialect.__all__
 
 
 def wrap(
-    opt: Optimizer,
+    opt: xo.Optimizer,
     *,
     state: State | None = None,
     state_dtype: DType = None,
@@ -53,7 +55,7 @@ def wrap(
     return Wrapped(opt, state, state_dtype, compensate, **options)
 
 
-def adopt(model: Any) -> tuple[Optimizer, dict[str, Array], State]:
+def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     """Return a copy of a compiled model's run as `(opt, params, state)`, to step or to save.
 
     `params` holds the trainable variables, by their paths with dots for slashes. `opt` expects
@@ -121,7 +123,7 @@ def _is_half(x: Array) -> bool:
     return bool(keras.backend.standardize_dtype(x.dtype) == "float16")
 
 
-def _without_decay(opt: Optimizer, names: list[str]) -> Optimizer:
+def _without_decay(opt: xo.Optimizer, names: list[str]) -> xo.Optimizer:
     if not names:
         return opt
     if isinstance(opt, Clipped):
@@ -132,7 +134,7 @@ def _without_decay(opt: Optimizer, names: list[str]) -> Optimizer:
     return Groups(dict.fromkeys(map(glob.escape, names), plain), default=opt)
 
 
-def _clipped(opt: Optimizer, optimizer: Any) -> Optimizer:
+def _clipped(opt: xo.Optimizer, optimizer: Any) -> xo.Optimizer:
     """Put in `opt` the clipping that Keras's base class does before it."""
     if (optimizer.global_clipnorm or 0) > 0:
         return Clipped(opt, optimizer.global_clipnorm)
@@ -184,3 +186,6 @@ class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
 
 
 class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]
+
+
+stand_in(__name__, keras.optimizers, __all__)

@@ -128,16 +128,14 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().apply(grads, trainable_variables)
 
     def update_step(self, gradient: Array, variable: Variable, learning_rate: Any) -> None:
-        self._backend_update_step(
-            [gradient], [variable], learning_rate, len(self._memo.stepped) > 1
-        )
+        self._backend_update_step([gradient], [variable], learning_rate, alone=True)
 
     def _backend_update_step(
         self,
         grads: Sequence[Array],
         variables: Sequence[Variable],
         learning_rate: Any,
-        is_part: bool = False,
+        alone: bool = False,
     ) -> None:
         memo, backend = self._memo, keras.config.backend()
         if backend == "tensorflow":
@@ -150,9 +148,11 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         grads = [_tensor(given.get(i), v) for i, v in zip(memo.stepped, every, strict=True)]
         is_variable = isinstance(learning_rate, keras.Variable)
         opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
-        stepper = bind(opt, names, params, rules=_decaying(opt, names, params, memo.undecayed))
+        # Keras's own `weight_decay` acts in `apply`, and not in `update_step`.
+        undecayed = frozenset(names) if alone and self.weight_decay is not None else memo.undecayed
+        stepper = bind(opt, names, params, rules=_decaying(opt, names, params, undecayed))
         if isinstance(stepper, RuleStepper):
-            stepper.is_part = is_part
+            stepper.is_part = alone and len(names) > 1
         # On JAX, Keras may go back to the old values, and so they must not be donated.
         inplace = backend != "jax" and not in_stateless_scope()
         new = self._step(stepper, params, grads, "inplace" if inplace else "pure")

@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from xpoptim import schedules
 from xpoptim._host import carried, is_per_array, require_optimizer, rules_of
 from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
@@ -27,11 +26,13 @@ from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._storage import Compensate, Storage
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State, Tree
+from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax import _state, contrib
 from xpoptim.adapters.optax._evaluation import eval_params
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
 from xpoptim.like import optax as _dialect
+from xpoptim.schedules import constant
 
 __all__ = ["contrib", "eval_params", "wrap"]
 __all__ += _dialect.__all__  # `adopt` here is this module's own: the optimizer is `contrib.adopt`
@@ -108,7 +109,7 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     if len(steps) > 1:
         raise ValueError(f"the schedules in the optax state are at different steps: {steps}")
     used = opt._schedules()
-    varies = not all(isinstance(schedule, schedules.constant) for schedule in used)
+    varies = not all(isinstance(schedule, constant) for schedule in used)
     if varies and not any(part.count is not None for part in parts):
         raise ValueError(f"the optax state has no count of steps for the schedule of {opt!r}")
     if not used and any(part.kind == "ScaleByScheduleState" for part in parts):
@@ -157,7 +158,7 @@ def _check_holder(opt: Optimizer, part: _state.Part) -> None:
 
 
 def _is_among(found: Array, values: Iterable[Any]) -> bool:
-    numbers = (v(np.int32(0)) if isinstance(v, schedules.constant) else v for v in values)
+    numbers = (v(np.int32(0)) if isinstance(v, constant) else v for v in values)
     known = (0 if v is None else v for v in numbers if not callable(v))
     return any(jnp.asarray(v, found.dtype) == found for v in known)
 
@@ -192,3 +193,5 @@ sign_sgd = Factory(_dialect.sign_sgd)
 signum = Factory(_dialect.signum)
 sm3 = Factory(_dialect.sm3)
 yogi = Factory(_dialect.yogi)
+
+stand_in(__name__, optax, __all__)

@@ -2,6 +2,7 @@
 
 import optax
 
+from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.like import optax as _dialect
 
@@ -24,3 +25,5 @@ schedule_free_sgd = Factory(_dialect.schedule_free_sgd, __name__)
 
 # The named transformations keep optax's own state, so its own function reads it.
 schedule_free_eval_params = optax.contrib.schedule_free_eval_params
+
+stand_in(__name__, optax.contrib, __all__)

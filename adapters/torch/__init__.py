@@ -13,8 +13,10 @@ torch lacks has a class too. Any other name, such as `lr_scheduler` or `LBFGS`, 
 tensor([0.9000, 1.1000])
 """
 
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ from xpoptim._host import Storage, is_per_array, require_optimizer
 from xpoptim._messages import parameter, type_name
 from xpoptim._storage import Compensate
 from xpoptim._typing import State
+from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.torch import _adopt, _extra
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._classes import as_class
@@ -37,7 +40,7 @@ __all__ = ["FTRL", "LAMB", "LARS", "Lion", "adopt", "as_class", "wrap"]
 __all__ += _like.__all__
 
 
-class SGD(Named, dialect=_like.SGD):
+class SGD(Named, torch.optim.SGD, dialect=_like.SGD):  # type: ignore[override]
     _needs_no_count = True
 
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
@@ -46,45 +49,53 @@ class SGD(Named, dialect=_like.SGD):
         return rule.replace(nesterov=True) if group["nesterov"] else rule
 
 
-class Adam(Named, dialect=_like.Adam): ...
+class Adam(Named, torch.optim.Adam, dialect=_like.Adam): ...  # type: ignore[override]
 
 
-class AdamW(Adam, dialect=_like.AdamW):
+class AdamW(Adam, torch.optim.AdamW, dialect=_like.AdamW):  # type: ignore[override]
     def _implied(self) -> Group:
         return {"decoupled_weight_decay": True}
 
 
-class NAdam(Named, dialect=_like.NAdam): ...
+class NAdam(Named, torch.optim.NAdam, dialect=_like.NAdam): ...
 
 
-class Adamax(Named, dialect=_like.Adamax): ...
+class Adamax(Named, torch.optim.Adamax, dialect=_like.Adamax): ...
 
 
-class RAdam(Named, dialect=_like.RAdam): ...
+class RAdam(Named, torch.optim.RAdam, dialect=_like.RAdam): ...
 
 
-class Adagrad(Named, dialect=_like.Adagrad):
+class Adagrad(Named, torch.optim.Adagrad, dialect=_like.Adagrad):  # type: ignore[override]
     def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
         key = "initial_accumulator_value"  # torch reads the constructor's, and never a group's
         return super()._rule_of(group | {key: self.defaults[key]}, names)
 
-
-class Adadelta(Named, dialect=_like.Adadelta): ...
-
-
-class RMSprop(Named, dialect=_like.RMSprop): ...
-
-
-class Rprop(Named, dialect=_like.Rprop): ...
-
-
-class ASGD(Named, dialect=_like.ASGD): ...
+    def share_memory(self) -> None:
+        """Make the state, and move it to shared memory. Each process counts its own steps."""
+        self._view = None
+        self._open(
+            self.param_groups, repeat(True, sum(len(x["params"]) for x in self.param_groups))
+        ).publish(self.state)
+        super().share_memory()
 
 
-class Adafactor(Named, dialect=_like.Adafactor): ...
+class Adadelta(Named, torch.optim.Adadelta, dialect=_like.Adadelta): ...
 
 
-class Muon(Named, dialect=_like.Muon):
+class RMSprop(Named, torch.optim.RMSprop, dialect=_like.RMSprop): ...
+
+
+class Rprop(Named, torch.optim.Rprop, dialect=_like.Rprop): ...
+
+
+class ASGD(Named, torch.optim.ASGD, dialect=_like.ASGD): ...
+
+
+class Adafactor(Named, torch.optim.Adafactor, dialect=_like.Adafactor): ...
+
+
+class Muon(Named, torch.optim.Muon, dialect=_like.Muon):
     """A drop-in for `torch.optim.Muon`. Like that, it iterates in bfloat16."""
 
     _needs_no_count = True
@@ -197,7 +208,9 @@ def adopt(
     return _adopt.export(model, optimizer, step)
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or not hasattr(torch.optim, name):
-        raise AttributeError(f"neither {__name__} nor torch.optim has the name {name!r}")
-    return getattr(torch.optim, name)
+stand_in(__name__, torch.optim, __all__)
+sys.modules[f"{__name__}.optimizer"] = sys.modules["torch.optim.optimizer"]  # which torch hides
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

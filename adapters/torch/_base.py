@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import (
+    ParamsT,
     StateDict,
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
@@ -58,6 +59,14 @@ class Base(torch.optim.Optimizer):
     _pickled: tuple[str, ...] = ()  # torch pickles no attribute but its own three
 
     _evaluating = False
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._past_torchs().__init__(params, defaults)
+
+    def _past_torchs(self) -> Any:
+        """Return `super()`, past a class such as torch's Adam, which is there for `isinstance`."""
+        natives = (x for x in type(self).__mro__[::-1] if x.__module__.startswith("torch.optim"))
+        return super(next((x for x in natives if x is not torch.optim.Optimizer), Base), self)
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -192,7 +201,7 @@ class Base(torch.optim.Optimizer):
         return super().__getstate__() | {key: getattr(self, key) for key in self._pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        self._past_torchs().__setstate__(state)
         self._evaluating = any(map(_is_swapped, self.state.values()))
 
 

@@ -53,4 +53,5 @@ def _is_alone(x: Tensor) -> bool:
         return False
     storage = x.untyped_storage()
     holders: int = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them
-    return holders == 2 and x._use_count() == 1 and storage.nbytes() == x.nbytes
+    owners: int = x._use_count()  # type: ignore[attr-defined]  # DLPack is another
+    return holders == 2 and owners == 1 and storage.nbytes() == x.nbytes

@@ -118,7 +118,10 @@ def record_of(
         count = int(started)  # all that these two need to know
     else:
         raise ValueError(f"the state of {parameter(name)} has no 'step', which {wanted.rule} needs")
-    is_suspect = may_keep is not None and not held.keys() <= wanted.as_in(held).slots.keys()
+    # Other keys may be a wrapper's. They are another optimizer's only if it has taken a step.
+    has_stepped = started or "step" in entry or "momentum_buffer" in map(slot_of, held)
+    has_others = not held.keys() <= wanted.as_in(held).slots.keys()
+    is_suspect = may_keep is not None and has_stepped and has_others
     return fit(
         wanted,
         name,

@@ -228,7 +228,7 @@ def test_a_bad_group_is_not_added(make):
         ("Adam", {"lr": float("nan")}, "lr"),
         ("Adam", {"lr": torch.ones(2)}, "0-d"),
         ("Adam", {"lr": xo.schedules.constant(0.1)}, "wrap"),
-        ("Adam", {"state_dtype": torch.int8}, "state_dtype"),
+        ("Adam", {"state_dtype": torch.int32}, "state_dtype"),
         ("SGD", {"nesterov": True}, "nesterov"),
         ("Muon", {}, "only matrices"),
     ],

@@ -42,7 +42,8 @@ def _row_major(leaf: Leaf, job: Job) -> bool:
 def _rests(leaf: Leaf, job: Job) -> bool:
     """Ask about the rule alone, without the rounding of narrow arrays, which changes no row."""
     (param, _, *slots), names = leaf.take(job), rule_slots(leaf.slot_names)
-    held = dict.fromkeys(names, param) | dict(zip(leaf.slot_names, slots, strict=False))
+    held: dict[str, Array] = dict.fromkeys(names, param)
+    held.update(zip(leaf.slot_names, slots, strict=False))
     shapes = [param.shape, param.shape, *(held[x].shape for x in names)]
     specs = tuple((leaf.backend.working_dtype(param), tuple(shape)) for shape in shapes)
     graph = traced(job.formula(leaf), names, specs, dtypes=leaf.backend)

@@ -1,0 +1,25 @@
+"""Letting an adapter take the place of its framework's whole module."""
+
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+def stand_in(name: str, host: ModuleType, own: Iterable[str]) -> None:
+    """Give the module `name` every public name of `host` but its `own`, submodules included.
+
+    Call it last: what the module has imported for itself under such a name is replaced.
+    """
+    module, public = sys.modules[name], {key for key in dir(host) if not key.startswith("_")}
+    for key in public.difference(own):
+        value = vars(module)[key] = getattr(host, key)
+        if isinstance(value, ModuleType):  # for `from adapter.submodule import ...`
+            sys.modules[f"{name}.{key}"] = value
+
+    def later(key: str) -> Any:
+        if key.startswith("_") or not hasattr(host, key):
+            raise AttributeError(f"neither {name} nor {host.__name__} has the name {key!r}")
+        return getattr(host, key)
+
+    vars(module)["__getattr__"] = later
