@@ -10,7 +10,7 @@ LAYERS = [
     "_typing _messages _dtypes _lists _cache _patterns _process _signals",
     "_ir",
     "_backends",
-    "_sparse _tree _model _fingerprint _state _storage",
+    "_sparse _tree _model _fingerprint _state _storage _records",
     "_targets",
     "_engine",
     "_language _fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"

@@ -12,11 +12,12 @@ from xpoptim._backends import moved, spec_of
 from xpoptim._fingerprint import is_ours
 from xpoptim._host import slots_of
 from xpoptim._messages import parameter
+from xpoptim._records import recoded, slot_of
 from xpoptim._rule import Rule
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.sgd import SGD
-from xpoptim._state import Record, Schema, as_count, fit, recoded, slot_of
+from xpoptim._state import Record, Schema, as_count, fit
 from xpoptim._storage import Storage
 from xpoptim.adapters.torch._copies import copied, copy_on_write
 
@@ -152,9 +153,9 @@ def admitted(
         wanted, like = _schema(member), as_real(param)
         for slot, (dtype, shape) in wanted.slots.items():
             # Older versions of torch saved NAdam's and ASGD's scalars as Python numbers.
-            if not shape and isinstance(x := entry.get(key := key_of(slot)), float | int):
+            if isinstance(x := entry.get(key := key_of(slot)), float | int) and not shape:
                 entry[key] = torch.tensor(x, dtype=getattr(torch, dtype))
-            elif isinstance(x := entry.get(key := key_of(slot)), Tensor):
+            elif isinstance(x, Tensor):
                 entry[key] = x.to_dense()  # torch's SGD keeps sparse buffers
         record = record_of(member, entry, counted, may_keep)
 
@@ -166,11 +167,11 @@ def admitted(
         slots = recoded(wanted, like, record.slots, storage.loaded_dtype, place)
         if (residual := record.residual) is not None:
             residual = storage.residual(like, place(residual, spec_of(residual)[0]))
-        for slot in wanted.as_in(record.slots).slots:
-            entry.pop(key_of(slot), None)
-        entry = {key: x for key, x in entry.items() if key not in _OWN_KEYS}
-        count = torch.from_numpy(np.array(record.updates, count_dtype(record.updates)))
-        own = ({"step": count} if counted else {}) | entry_of(Record(0, slots, residual), param)
+        if counted and (slots or "step" in entry):
+            own["step"] = torch.from_numpy(np.array(record.updates, count_dtype(record.updates)))
+        own |= entry_of(Record(0, slots, residual), param)
+        taken = {*_OWN_KEYS, *map(key_of, wanted.as_in(record.slots).slots)}
+        entry = {key: x for key, x in entry.items() if key not in taken}
     rest = entry.items()
     return own | {
         key: copied(x, None if key == "step" else param.device, lazily) for key, x in rest

@@ -10,7 +10,8 @@ from xpoptim._backends import require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
 from xpoptim._messages import parameter
-from xpoptim._state import Record, fit, recoded, schema
+from xpoptim._records import recoded
+from xpoptim._state import Record, fit, schema
 from xpoptim._storage import USUAL
 from xpoptim._template import Template
 from xpoptim._typing import Array, Namespace, Spec

@@ -13,8 +13,9 @@ from xpoptim._groups import Groups
 from xpoptim._ir.formula import traced
 from xpoptim._messages import parameter, some, type_name
 from xpoptim._optimizer import Optimizer
+from xpoptim._records import completed
 from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
-from xpoptim._state import Record, Schema, completed, pack, schema, unpack
+from xpoptim._state import Record, Schema, pack, schema, unpack
 from xpoptim._stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._storage import USUAL, Storage
 from xpoptim._targets import cuda

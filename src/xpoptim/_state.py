@@ -15,16 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim import _storage
-from xpoptim._backends import NUMPY, Backend, moved, require_array, spec_of
+from xpoptim._backends import NUMPY, Backend, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._dtypes import FLOATS
-from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
+from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
 from xpoptim._ir.stored import CODES, SCALES, SEED
-from xpoptim._ir.stored import slot_of as slot_of
 from xpoptim._messages import parameter, type_name
-from xpoptim._storage import Storage
+from xpoptim._storage import Storage  # noqa: F401  (pickles name it here)
 from xpoptim._typing import Array, Namespace, Slots, Spec, State
 
 LARGEST = 2**31 - 1
@@ -217,7 +215,7 @@ def schema(formula: Formula, name: str, param: Array) -> Schema:
     traced = traced_slots(formula, spec := backend.spec(param), backend)
     if not isinstance(traced, str):
         return Schema(formula.name, spec, traced.specs, formula.wide)
-    slots = {slot: spec_of(x) for slot, x in _new_slots(formula, param).items()}
+    slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
     return Schema(formula.name, spec, slots, formula.wide)
 
 
@@ -273,93 +271,7 @@ def fit(
     return record
 
 
-def completed(
-    formula: Formula, name: str, param: Array, storage: Storage, old: Record | None = None
-) -> Record:
-    """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
-    backend, old = check_parameter(name, param), old or Record(0, {})
-    storage.chosen(backend, backend.dtype_name(param))  # which checks it, even if it goes unused
-    traced = traced_slots(formula, backend.spec(param), backend)
-    slots: Slots = {}
-    real: Slots = {}
-    with backend.untracked(), backend.on_device(param):
-        if isinstance(traced, str):
-            real = _new_slots(formula, param)
-        for slot in list(real if isinstance(traced, str) else traced.specs):
-            wide = slot in formula.wide
-            if held := _arrays_of(slot, old.slots):
-                slots |= held
-            elif filled := _filled(formula, traced, slot, param, storage):
-                slots |= filled
-            else:
-                real = real or _new_slots(formula, param)
-                owner = require_array(x := real[slot], f"slot {slot!r} of {parameter(name)}")
-                # Traced, the rule used only functions that return a new array or their argument.
-                others = [param, *slots.values()]
-                x = owner.copy(x) if isinstance(traced, str) else owner.result(x, others)
-                spec = owner.spec(x)
-                dtype = storage.dtype(param, spec, wide) if spec[0] in FLOATS else spec[0]
-                if dtype == "int8" != spec[0]:
-                    slots |= _storage.packed(slot, x, param)
-                else:
-                    slots[slot] = owner.as_state(owner.astype(x, owner.dtype(dtype)), param)
-        dtypes = (spec_of(x)[0] for x in (param, *slots.values()))
-        if storage.compensate in ("int8", "stochastic") and 2 in map(FLOATS.get, dtypes):
-            seed = old.slots.get(SEED)
-            slots = {SEED: _storage.seed_for(name, param) if seed is None else seed} | slots
-        return Record(old.updates, slots, storage.residual(param, old.residual))
-
-
-def _arrays_of(slot: str, slots: Slots) -> Slots:
-    names = (slot + CODES, slot + SCALES) if slot + CODES in slots else (slot,)
-    return {name: slots[name] for name in names if name in slots}
-
-
-def _filled(
-    formula: Formula, traced: TracedSlots | str, slot: str, param: Array, storage: Storage
-) -> Slots:
-    """Make a narrow slot with no wider copy of it, if all of it has one value that is known."""
-    if isinstance(traced, str) or (node := traced.fills.get(slot)) is None:
-        return {}
-    value = node.value if node.op == "constant" else formula.scalars[node.value]
-    spec = traced.specs[slot]
-    if type(value) is not float or spec[0] not in FLOATS or spec[1] != tuple(param.shape):
-        return {}
-    dtype = storage.dtype(param, spec, slot in formula.wide)
-    if dtype == "int8":
-        return _storage.packed_fill(slot, param, value)
-    return {slot: _storage.filled(param, value, dtype)} if FLOATS[dtype] == 2 else {}
-
-
-def recoded(
-    wanted: Schema,
-    param: Array,
-    slots: Slots,
-    choose: Callable[[Array, Spec, bool], str],
-    place: Callable[[Array, str], Array],
-) -> Slots:
-    """Return what `slots` has of a rule's, each in the dtype that one of `Storage`'s methods gives.
-
-    Args:
-        place: Returns an array beside `param`, in the dtype that is named.
-    """
-    new = {SEED: place(slots[SEED], "float32")} if SEED in slots else {}
-    for slot, (own, shape) in wanted.slots.items():
-        if not (held := _arrays_of(slot, slots)):
-            continue
-        found = spec_of(next(iter(held.values())))[0]
-        dtype = choose(param, (found, shape), slot in wanted.wide) if own in FLOATS else found
-        if (dtype == "int8") == (found == "int8"):
-            new |= {name: place(x, dtype) for name, x in held.items()}
-        elif dtype == "int8":
-            new |= _storage.packed(slot, place(slots[slot], found), param)
-        else:
-            codes, scales = (place(x, found) for x in held.values())
-            new[slot] = moved(_storage.unpacked(codes, scales, param), param, "a slot", dtype)
-    return new
-
-
-def _new_slots(formula: Formula, param: Array) -> Slots:
+def new_slots(formula: Formula, param: Array) -> Slots:
     """Run a rule's `slots`. The arrays that come back may alias each other or `param`."""
     backend = require_array(param, "a parameter")
     xp = EagerNamespace(backend, param, backend.working_dtype(param))

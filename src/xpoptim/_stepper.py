@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from xpoptim import _engine, _signals, _sparse, _state
+from xpoptim import _engine, _records, _signals, _sparse, _state
 from xpoptim._backends import moved, require_array
 from xpoptim._ir.formula import Formula
-from xpoptim._ir.stored import rule_slots
 from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._lists import pick
 from xpoptim._messages import parameter, suggest
@@ -197,9 +195,9 @@ class RuleStepper(Stepper):
         for name, param, formula in self._each(step, params):
             record = old.get(name)
             if record is not None and recycle:
-                record = _recycled(formula, name, param, record, self.storage)
+                record = _records.recycled(formula, name, param, record, self.storage)
             if formula is not None and param is not None:
-                record = _state.completed(formula, name, param, self.storage, record)
+                record = _records.completed(formula, name, param, self.storage, record)
             if record is not None:  # one that is frozen for now may thaw and go on
                 records[name] = record
         return self._packed(step, records, params)
@@ -218,13 +216,15 @@ class RuleStepper(Stepper):
                 wanted, name, saved.get(name), may_keep=lambda _: False, advice=advice
             )
             choose = self.storage.loaded_dtype if convert else lambda _, spec, wide: spec[0]
-            slots = _state.recoded(
+            slots = _records.recoded(
                 wanted, param, record.slots, choose, partial(_placed, param, label)
             )
             residual = None if record.residual is None else moved(record.residual, param, label)
             records[name] = Record(record.updates, slots, residual)
             if convert:
-                records[name] = _state.completed(formula, name, param, self.storage, records[name])
+                records[name] = _records.completed(
+                    formula, name, param, self.storage, records[name]
+                )
         return self._packed(step, records, params)
 
     def borrow(self, state: State) -> list[Array]:
@@ -368,11 +368,6 @@ def _placed(param: Array, label: str, x: Array, dtype: str) -> Array:
     return moved(x, param, label, dtype)
 
 
-def _cast(x: Array, dtype: str) -> Array:
-    backend = require_array(x, "a slot")
-    return backend.astype(x, backend.dtype(dtype))
-
-
 def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
     """Return the template of each different rule, and where each of `rules` is in that list."""
     if rules and rules[0] is not None and all(map(is_, rules, repeat(rules[0]))):
@@ -409,19 +404,3 @@ def _clipped(
         return grads
     replaced = dict(zip(clip.positions, new, strict=True))
     return list(map(replaced.get, range(len(grads)), grads))
-
-
-def _recycled(
-    formula: Formula | None, name: str, param: Array, old: Record, storage: Storage
-) -> Record:
-    """Return what `Optimizer.init` keeps of a record."""
-    keeps = storage.compensate and old.residual is not None and old.residual.shape == param.shape
-    residual = old.residual if keeps else None
-    if formula is None:
-        return old._replace(residual=residual)
-    wanted, slots = _state.schema(formula, name, param), {}
-    with suppress(ValueError):  # one slot of a wrong shape discredits them all
-        _state.fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True)
-        slots = _state.recoded(wanted, param, old.slots, storage.dtype, _cast)
-    goes_on = rule_slots(slots) or not rule_slots(old.slots) or not wanted.slots
-    return Record(old.updates if goes_on else 0, slots, residual)

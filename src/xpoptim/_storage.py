@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xpoptim._backends import Backend, require_array
+from xpoptim._backends import Backend, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._dtypes import FLOATS, working
 from xpoptim._ir import codecs
 from xpoptim._ir.integers import BLOCK, scales_shape
-from xpoptim._ir.stored import CODES, SCALES, Stored
+from xpoptim._ir.stored import CODES, SCALES, SEED, Stored
 from xpoptim._typing import Array, DType, Shape, Slots, Spec
 
 Compensate: TypeAlias = bool | Literal["int8", "stochastic"]
@@ -39,7 +39,7 @@ class Storage(NamedTuple):
 
     def chosen(self, backend: Backend, param: str) -> str | None:
         """Name the dtype of the slots for a parameter of the dtype `param`, if it is prescribed."""
-        if isinstance(self.compensate, str) and self.compensate not in ("int8", "stochastic"):
+        if self._dithers and self.compensate not in ("int8", "stochastic"):
             raise ValueError(
                 f"compensate must be True, False, 'int8' or 'stochastic', found {self.compensate!r}"
             )
@@ -56,9 +56,14 @@ class Storage(NamedTuple):
         )
 
     @property
+    def _dithers(self) -> bool:
+        """Whether 16-bit arrays of the parameter's shape are rounded at random."""
+        return isinstance(self.compensate, str)
+
+    @property
     def is_random(self) -> bool:
         """Whether anything may be rounded at random. `state_dtype` must be a name by now."""
-        return self.state_dtype == "int8" or isinstance(self.compensate, str)
+        return self.state_dtype == "int8" or self._dithers
 
     def dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
         """Name the dtype in which to store a slot of floats that is like `slot` as it comes.
@@ -68,31 +73,38 @@ class Storage(NamedTuple):
         """
         backend = require_array(param, "a parameter")
         (own, shape), found = backend.spec(param), slot[0]
-        chosen, usual = self.chosen(backend, own), working(own)
-        if chosen == "int8":
-            is_bulky = slot[1] == shape and math.prod(shape) >= FEWEST
+        chosen, usual, is_whole = self.chosen(backend, own), working(own), slot[1] == shape
+        if chosen == "int8" or (chosen is None and found == "int8"):
+            is_bulky = is_whole and math.prod(shape) >= FEWEST
             if is_bulky and not (wide or backend.splits_blocks(param)):
-                return chosen
+                return "int8"
             return found if FLOATS.get(found, 0) > 2 else usual
-        if found == "int8":
-            return (
-                found if chosen is None and not wide else self.dtype(param, (usual, slot[1]), wide)
-            )
+        found = usual if found == "int8" else found
         if wide and self.state_dtype is not None and FLOATS.get(chosen or "", 0) < FLOATS[found]:
             return found
-        if isinstance(self.compensate, str) and slot[1] != shape:  # it would not be dithered
-            return max(usual, found if FLOATS[found] > 2 else usual)
         # A 0-d slot costs no memory, and is often a running product that needs its digits.
-        return (chosen if slot[1] or not shape else None) or found
+        stored = (chosen if slot[1] or not shape else None) or found
+        would_stall = self._dithers and FLOATS[stored] == 2 and not is_whole
+        return usual if would_stall else stored
 
     def loaded_dtype(self, param: Array, slot: Spec, wide: bool = False) -> str:
-        """Name the dtype for a saved slot. Loading loses digits only to make 8 bits of them."""
+        """Name the dtype for a saved slot. It loses digits only if it is rounded at random."""
         usual = working(require_array(param, "a parameter").dtype_name(param))
         stored = self.dtype(param, (usual, slot[1]), wide)
-        is_asked_for = slot[0] == "int8" or isinstance(self.compensate, str)
-        return (
-            usual if FLOATS.get(stored) == 2 and stored != slot[0] and not is_asked_for else stored
-        )
+        loses = FLOATS.get(stored) == 2 and slot[0] not in (stored, "int8")
+        return usual if loses and not self._dithers else stored
+
+    def seed(self, name: str, param: Array, slots: Slots, old: Array = None) -> Slots:
+        """Return the slot that has 16-bit arrays rounded at random, if any should be."""
+        backend = require_array(param, "a parameter")
+        dtypes = (spec_of(x)[0] for x in (param, *slots.values()))
+        if not (self._dithers and 2 in map(FLOATS.get, dtypes)):
+            return {}
+        if old is not None:
+            return {SEED: old}
+        number = zlib.crc32(ascii(name).encode()) >> 8  # as a float32, which every host can keep
+        seed = EagerNamespace(backend, param, "float32").array(float(number))
+        return {SEED: backend.as_state(seed, param)}
 
     def residual(self, param: Array, old: Array = None) -> Array:
         """Return the residual for `param`, or None. One that is not asked for is kept."""
@@ -117,13 +129,6 @@ class Storage(NamedTuple):
 
 
 USUAL = Storage()
-
-
-def seed_for(name: str, param: Array) -> Array:
-    """Return a parameter's seed. A float32 holds it exactly, and every host can keep one."""
-    backend, number = require_array(param, "a parameter"), zlib.crc32(ascii(name).encode()) >> 8
-    seed = EagerNamespace(backend, param, "float32").array(float(number))
-    return backend.as_state(seed, param)
 
 
 def filled(param: Array, value: float, dtype: str) -> Array:

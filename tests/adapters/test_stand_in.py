@@ -84,7 +84,8 @@ def test_a_wrappers_key_is_loaded_before_any_step(make):
     w = torch.ones(1)
     w.grad, optimizer = torch.ones(1), make([w])
     optimizer.state[w]["cached"] = w.clone()
-    optimizer.load_state_dict(optimizer.state_dict())
+    for _ in range(2):
+        optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     assert [w.item(), optimizer.state[w]["cached"].item()] == pytest.approx([0.5, 1])
 

@@ -34,9 +34,9 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
         case "scales":
             return backend.astype(_blocks(xp, x)[..., 0], backend.dtype("int8"))
         case "repeat":
-            return _repeated(xp, backend.astype(x, int32), _shape(args[1]))
+            return _repeated(backend, backend.astype(x, int32), _shape(args[1]))
     low, high = (xp.max(_blocks(xp, byte), axis=-1) for byte in args)
-    return _repeated(xp, low + high * 256, _shape(x))
+    return _repeated(backend, low + high * 256, _shape(x))
 
 
 def _blocks(xp: Any, x: Array) -> Array:
@@ -64,7 +64,8 @@ def _reshaped(xp: Any, x: Array, shape: Shape) -> Array:
     return x if _shape(x) == shape else xp.reshape(x, shape)
 
 
-def _repeated(xp: Any, x: Array, shape: Shape) -> Array:
-    *leading, length = lines(shape)
-    x = _reshaped(xp, xp.stack([x] * BLOCK, axis=-1), (*leading, BLOCK * x.shape[-1]))
+def _repeated(backend: Backend, x: Array, shape: Shape) -> Array:
+    xp, (*leading, length) = backend.xp, lines(shape)
+    spread = x[..., None] + xp.zeros((BLOCK,), dtype=x.dtype, **backend.at(x))
+    x = _reshaped(xp, spread, (*leading, BLOCK * x.shape[-1]))
     return _reshaped(xp, x[..., :length] if length % BLOCK else x, shape)
