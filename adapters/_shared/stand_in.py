@@ -1,18 +1,14 @@
 """Letting an adapter take the place of its framework's whole module."""
 
 import sys
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 
-def stand_in(name: str, host: ModuleType, own: Iterable[str]) -> None:
-    """Give the module `name` every public name of `host` but its `own`, submodules included.
-
-    Call it last: what the module has imported for itself under such a name is replaced.
-    """
+def stand_in(name: str, host: ModuleType) -> None:
+    """Give the module `name` every public name of `host` that it lacks, submodules included."""
     module, public = sys.modules[name], {key for key in dir(host) if not key.startswith("_")}
-    for key in public.difference(own):
+    for key in public - vars(module).keys():
         value = vars(module)[key] = getattr(host, key)
         if isinstance(value, ModuleType):  # for `from adapter.submodule import ...`
             sys.modules[f"{name}.{key}"] = value

@@ -188,4 +188,4 @@ class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
 class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]
 
 
-stand_in(__name__, keras.optimizers, __all__)
+stand_in(__name__, keras.optimizers)

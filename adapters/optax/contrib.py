@@ -26,4 +26,4 @@ schedule_free_sgd = Factory(_dialect.schedule_free_sgd, __name__)
 # The named transformations keep optax's own state, so its own function reads it.
 schedule_free_eval_params = optax.contrib.schedule_free_eval_params
 
-stand_in(__name__, optax.contrib, __all__)
+stand_in(__name__, optax.contrib)

@@ -208,7 +208,7 @@ def adopt(
     return _adopt.export(model, optimizer, step)
 
 
-stand_in(__name__, torch.optim, __all__)
+stand_in(__name__, torch.optim)
 sys.modules[f"{__name__}.optimizer"] = sys.modules["torch.optim.optimizer"]  # which torch hides
 
 if TYPE_CHECKING:
