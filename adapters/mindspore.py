@@ -20,7 +20,7 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim._backends.dynamo import untraced
-from xpoptim._host import Storage
+from xpoptim._host import Hosted, Storage
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable
 from xpoptim._storage import Compensate
@@ -185,6 +185,15 @@ class Optimizer(_Made):
         if len(self._built) == 1:
             opt, overrides = self._built[0][1], None
         self._store.apply(opt, params, [grad for grad in grads if grad is not None], overrides)
+
+    @property
+    def grad_norm(self) -> Any:
+        """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
+        return self._store.grad_norm
+
+    def _hosted(self, params: Tree) -> Hosted:
+        variables = list(self.parameters) if params is None else params
+        return self._store.hosted(self._opt, variables, self._overrides())
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Return a context in which the variables hold what `eval_params` gives."""

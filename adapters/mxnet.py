@@ -21,7 +21,7 @@ import xpoptim as xo
 from xpoptim import _sparse
 from xpoptim._backends import require_array
 from xpoptim._backends.dynamo import untraced
-from xpoptim._host import RuleStepper, bind, require_optimizer, warn_of_unmatched
+from xpoptim._host import Hosted, RuleStepper, Storage, bind, require_optimizer, warn_of_unmatched
 from xpoptim._messages import type_name
 from xpoptim._optimizer import map_rules
 from xpoptim._rule import PerArray
@@ -95,6 +95,12 @@ class Optimizer:
     def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
         """Return the array to evaluate and ship, as `xo.Optimizer.eval_params` does."""
         return _value_of(index, weight)
+
+    def _hosted(self, params: Any) -> Hosted:
+        weights = _variables.by_name([] if params is None else params)
+        values = {name: _value_of(name, weight) for name, weight in weights.items()}
+        opt = vars(self).get("_opt") or self._initial  # type: ignore[attr-defined]
+        return Hosted(opt, values, Storage(**vars(self).get("_options", {})))
 
     def _name(self, index: Hashable) -> str:
         return str(self.idx2name.get(index, index))

@@ -19,7 +19,7 @@ from typing import Any, Self
 import xpoptim as xo
 from xpoptim._backends import is_a
 from xpoptim._backends.dynamo import unconverted, untraced
-from xpoptim._host import Storage
+from xpoptim._host import Hosted, Storage
 from xpoptim._messages import type_name
 from xpoptim._optimizer import hashable, refuse_unknown
 from xpoptim._storage import Compensate
@@ -173,6 +173,14 @@ class Optimizer(_Anywhere):
         if grad_clip is not None:
             grad_clip(weights)
         return [weight.grad for weight in weights] if return_grad else None
+
+    @property
+    def grad_norm(self) -> Any:
+        """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
+        return self._store.grad_norm
+
+    def _hosted(self, params: Tree) -> Hosted:
+        return self._store.hosted(self._current(), [] if params is None else params)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Return a context in which the variables hold what `eval_params` gives."""

@@ -20,7 +20,7 @@ import numpy as np
 import xpoptim as xo
 from xpoptim._backends import backend_of, is_a, require_array, spec_of
 from xpoptim._dtypes import FLOATS
-from xpoptim._host import Stepper, Storage, bind, require_optimizer
+from xpoptim._host import Hosted, Stepper, Storage, bind, require_optimizer
 from xpoptim._messages import type_name
 from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
@@ -181,6 +181,9 @@ class Optimizer:
         if name not in values:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return values[name]
+
+    def _hosted(self, params: Tree) -> Hosted:
+        return Hosted(self._opt, params, self._precision, "pure")
 
     def _switches(self) -> dict[str, Any]:
         """Return the fields that `shared_scalars` leaves out, of a single rule."""

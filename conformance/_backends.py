@@ -161,7 +161,9 @@ class _Jax(Library):
         return np.array(x)
 
     def using(self, dtype: str) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self._jax.enable_x64(dtype == "float64")
+        from xpoptim._backends.jax_private import enable_x64
+
+        context: AbstractContextManager[Any] = enable_x64(dtype == "float64")
         return context
 
     def blindly(self, function: Callable[..., Any], *inputs: Mapping[str, Values]) -> None:

@@ -22,8 +22,9 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
     if not is_made_of_rules(opt):
         return dict.fromkeys(params, "it has a step of its own, whose path cannot be seen")
     with blaming(None, f"preparing the {cell.path} path raised "):
-        rules = _host.rules_of(opt, params) or {}
-        routes = _host.routes(opt, params, list(grads.values()), opt.init(params), "inplace")
+        found = _host.routes(_host.Hosted(opt, params), grads).items()
+    rules = {name: rule for name, (rule, _) in found if rule is not None}
+    routes = {name: route for name, (_, route) in found if route is not None}
     eager = {name: reason for name, (path, reason) in routes.items() if path == "eager"}
     for name, reason in eager.items():
         traces = _host.why_untraceable(rules[name], name, params[name]) is None

@@ -12,9 +12,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 @pytest.fixture
 def x64():
-    import jax
+    from xpoptim._backends.jax_private import enable_x64
 
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 

@@ -7,14 +7,14 @@ import pytest
 from test_packaging import SOURCES
 
 LAYERS = [
-    "_typing _messages _dtypes _lists _cache _patterns _process _signals",
+    "_typing _messages _dtypes _lists _cache _patterns _process _signals _versions",
     "_ir",
     "_backends",
     "_sparse _tree _model _fingerprint _state _storage _records",
     "_targets",
     "_engine",
     "_language _fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"
-    " _evaluation _wrappers",
+    " _evaluation _wrappers _complex",
     "_host",
     "_checkpoint _explain _lbfgs _line_search _minimize",
     "xpoptim like",

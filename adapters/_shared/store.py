@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from xpoptim import Optimizer, Rule
 from xpoptim._backends import backend_of, require_array
 from xpoptim._host import (
+    Hosted,
     Stepper,
     Storage,
     bind,
@@ -119,6 +120,18 @@ class Store:
     @property
     def steps(self) -> Array:
         return (self._state or {}).get("step", 0)
+
+    @property
+    def grad_norm(self) -> Any:
+        return self._stepper and self._stepper.grad_norm
+
+    def hosted(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> Hosted:
+        stepper, entries, variables, params = self._open(opt, tree, overrides)
+        overrides = overrides or dict.fromkeys(map(id, variables), opt)
+        in_order = [replace(entry, position=i) for i, entry in enumerate(entries)]
+        rules = self._overruled(overrides, in_order, variables, params)
+        named = dict(zip(stepper.names, params, strict=True))
+        return Hosted(opt, named, self._storage, rules=None if self._whole else rules)
 
     def refit(self, old: Optimizer, new: Optimizer) -> None:
         """Note a change of optimizer, after which the rules may need other slots."""

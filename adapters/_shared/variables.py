@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xpoptim import _versions
 from xpoptim._backends import backend_of, is_a, require_array
 from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
@@ -173,7 +174,8 @@ def base_of(variable: Variable) -> Array:
     if backend_of(variable) is None:
         return None
     if is_a(variable, "torch.Tensor"):  # after detach or .data, only the storage tells
-        return variable._base if memory_of(variable) is None else variable.untyped_storage()
+        is_plain = memory_of(variable) is not None
+        return variable.untyped_storage() if is_plain else _private("torch").viewed(variable)
     base = getattr(variable, "base", None)
     return None if backend_of(base) is None else base
 
@@ -235,18 +237,23 @@ def _is_variable(value: Any) -> bool:
 
 
 @cache
-def _torch_backend() -> Any:
-    return importlib.import_module("xpoptim._backends.torch")
+def _private(framework: str) -> Any:
+    """Return what can look inside a framework, or None if it is too old to take part in a step."""
+    try:
+        _versions.require(framework)
+    except ImportError:
+        return None
+    return importlib.import_module(f"xpoptim._backends.{framework}_private")
 
 
 def active_trace() -> str | None:
     """Name the framework that is recording this call to replay it without Python, if any."""
     loaded = sys.modules.get
-    if (jax := loaded("jax._src.core")) is not None and not jax.trace_state_clean():
+    if loaded("jax") and (jax := _private("jax")) and jax.is_tracing():
         return "JAX"
     if (tf := loaded("tensorflow")) is not None and not tf.executing_eagerly():
         return "TensorFlow"
-    if "torch" in sys.modules and _torch_backend().is_recording():
+    if loaded("torch") and (torch := _private("torch")) and torch.is_recording():
         return "torch"
     if (ms := loaded("mindspore.graph.jit_context")) is not None and ms.jit_context():
         return "MindSpore"

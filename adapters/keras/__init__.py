@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 import xpoptim as xo
+from xpoptim import _versions
 from xpoptim._backends import backend_of
 from xpoptim._gradients import Clipped
 from xpoptim._groups import Groups
@@ -19,6 +20,7 @@ from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
+from xpoptim.adapters.keras import _private
 from xpoptim.adapters.keras._base import Stepped, names_of
 from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, described, kind_of, links, state_of
 from xpoptim.adapters.keras._wrap import Wrapped
@@ -80,20 +82,19 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
         if not model.trainable_variables:  # an optimizer is built only once
             raise ValueError("adopt found no trainable variables: build the model first")
         optimizer.build(model.trainable_variables)
-    variables = dict(
-        zip(names_of(optimizer._trainable_variables), optimizer._trainable_variables, strict=True)
-    )
+    trained = _private.trainables(optimizer)
+    variables = dict(zip(names_of(trained), trained, strict=True))
     refuse(
         "adopt",
         use_ema=optimizer.use_ema,
         gradient_accumulation_steps=optimizer.gradient_accumulation_steps,
         constraint=any(v.constraint is not None for v in variables.values()),
-        overwrite_with_gradient=any(v.overwrite_with_gradient for v in variables.values()),
+        overwrite_with_gradient=any(map(_private.is_overwritten, trained)),
     )
     if kind is Wrapped:
         opt, state = optimizer.current()
     else:
-        rate = optimizer._learning_rate
+        rate = _private.given_rate(optimizer)
         opt = described(
             optimizer, float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
         )
@@ -101,7 +102,7 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     if isinstance(optimizer, Stepped):
         undecayed = optimizer._memo.undecayed
     else:
-        undecayed = frozenset(n for n, v in variables.items() if not optimizer._use_weight_decay(v))
+        undecayed = frozenset(n for n, v in variables.items() if not _private.decays(optimizer, v))
     opt = _clipped(_without_decay(opt, sorted(undecayed)), optimizer)
     params = {name: _copy(variable.value) for name, variable in variables.items()}
     tree = flatten(state)
@@ -176,16 +177,21 @@ class Lamb(Named, keras.optimizers.Lamb): ...  # type: ignore[misc]
 class Lion(Named, keras.optimizers.Lion): ...  # type: ignore[misc]
 
 
-class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]
-
-
 class Nadam(Named, keras.optimizers.Nadam): ...  # type: ignore[misc]
 
 
 class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
 
 
-class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]
+# Older releases lack these, and the first ones of Muon lay out their variables otherwise.
+if _versions.release(keras.__version__) >= (3, 16):
+
+    class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]
+
+    class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]
+
+else:
+    __all__ = [name for name in __all__ if name in globals()]
 
 
 stand_in(__name__, keras.optimizers)

@@ -6,19 +6,20 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import keras
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from xpoptim._backends import backend_of
 from xpoptim._backends.dynamo import unconverted
-from xpoptim._host import Mode, RuleStepper, Stepper, bind, is_per_array
+from xpoptim._fields import host_rates
+from xpoptim._host import Hosted, Mode, RuleStepper, Stepper, Storage, bind, is_per_array
 from xpoptim._lists import pick
 from xpoptim._optimizer import Optimizer, changed, map_rules
 from xpoptim._rule import Rule
 from xpoptim._rules.sgd import SGD
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
+from xpoptim.adapters.keras import _private as private
+from xpoptim.adapters.keras._private import Variable, trainables
 
-Variable = Any
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 _BACKENDS = ("jax", "tensorflow", "torch")
 
@@ -72,7 +73,7 @@ class _Memo:
         self.swapped_at = -1  # the step at which it did so
 
 
-class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
+class Stepped(private.Hooked):
     """Keras still clips, accumulates and averages. The update itself goes to the core."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -101,13 +102,11 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().build(variables)
         memo = self._memo
         memo.names = names_of(variables)
-        memo.stepped = [
-            i for i, v in enumerate(variables) if not self._overwrite_variable_with_gradient(v)
-        ]
+        memo.stepped = [i for i, v in enumerate(variables) if not private.is_overwritten(v)]
         memo.undecayed = frozenset(
             name
             for position, (name, variable) in enumerate(zip(memo.names, variables, strict=True))
-            if not self._use_weight_decay(variable)
+            if not private.decays(self, variable)
             or [position, variable.name] in memo.saved_undecayed
         )
 
@@ -124,13 +123,13 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
             trainable_variables = list(trainable_variables)
             _check_pairs(grads, trainable_variables)
         elif self.built and len(grads):
-            _check_pairs(grads, self._trainable_variables)
+            _check_pairs(grads, trainables(self))
         super().apply(grads, trainable_variables)
 
     def update_step(self, gradient: Array, variable: Variable, learning_rate: Any) -> None:
-        self._backend_update_step([gradient], [variable], learning_rate, alone=True)
+        self._update_all([gradient], [variable], learning_rate, alone=True)
 
-    def _backend_update_step(
+    def _update_all(
         self,
         grads: Sequence[Array],
         variables: Sequence[Variable],
@@ -142,44 +141,55 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
             grads = import_module("xpoptim.adapters._shared.tf_function").gradients(
                 grads, variables
             )
-        given = dict(zip(map(self._get_variable_index, variables), grads, strict=True))
-        names, every = pick(memo.names, memo.stepped), pick(self._trainable_variables, memo.stepped)
+        given = {private.index_of(self, v): g for v, g in zip(variables, grads, strict=True)}
+        names, every = pick(memo.names, memo.stepped), pick(trainables(self), memo.stepped)
         params = [variable.value for variable in every]
         grads = [_tensor(given.get(i), v) for i, v in zip(memo.stepped, every, strict=True)]
         is_variable = isinstance(learning_rate, keras.Variable)
-        opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
+        with host_rates():
+            opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
         # Keras's own `weight_decay` acts in `apply`, and not in `update_step`.
         undecayed = frozenset(names) if alone and self.weight_decay is not None else memo.undecayed
         stepper = bind(opt, names, params, rules=_decaying(opt, names, params, undecayed))
         if isinstance(stepper, RuleStepper):
             stepper.is_part = alone and len(names) > 1
-        # On JAX, Keras may go back to the old values, and so they must not be donated.
-        inplace = backend != "jax" and not in_stateless_scope()
-        new = self._step(stepper, params, grads, "inplace" if inplace else "pure")
+        new = self._step(stepper, params, grads, _mode())
         for variable, grad, value in zip(every, grads, new, strict=True):
             if grad is not None:
                 store(variable, value)
 
+    def _hosted(self, params: Any) -> Hosted:
+        variables = trainables(self) if params is None else list(params)
+        names, values = names_of(variables), [variable.value for variable in variables]
+        opt, mode = self._optimizer(0.0), _mode()
+        rules = _decaying(opt, names, values, self._memo.undecayed)
+        return Hosted(opt, dict(zip(names, values, strict=True)), self._storage, mode, rules)
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(None, False, narrow=True)
+
     @property
     def learning_rate(self) -> Any:
-        return self._get_current_learning_rate()
+        return self._rate_now()
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: Any) -> None:
-        self._check_rate(learning_rate)
+        with host_rates():
+            self._check_rate(learning_rate)
         keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
 
     def _check_rate(self, rate: Any) -> None:
         """Check a number now: in a compiled step it will be out of sight."""
         if isinstance(rate, numbers.Real):
-            SGD._fields["lr"]._replace(label="learning_rate").read(rate)
+            SGD._fields["lr"]._replace(label="learning_rate").accept(rate)
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()
         memo = self._memo
         undecayed = [
             [position, variable.name]
-            for position, variable in enumerate(self._trainable_variables)
+            for position, variable in enumerate(trainables(self))
             if memo.names[position] in memo.undecayed
         ]
         undecayed = undecayed if self.built else memo.saved_undecayed
@@ -220,6 +230,11 @@ class Stepped(keras.optimizers.Optimizer):  # type: ignore[misc]
                 raise ValueError(
                     f"{variable.path} has shape {variable.shape}, found {shape}. {advice}"
                 )
+
+
+def _mode() -> Mode:
+    # On JAX, Keras may go back to the old values, and so they must not be donated.
+    return "pure" if keras.config.backend() == "jax" or private.in_stateless_scope() else "inplace"
 
 
 def _tensor(grad: Any, variable: Variable) -> Array:

@@ -7,36 +7,16 @@ from typing import Any, NamedTuple
 
 import keras
 
+from xpoptim._complex import is_complex
 from xpoptim._host import Mode, Stepper
 from xpoptim._optimizer import Optimizer
 from xpoptim._state import Record, pack
 from xpoptim._typing import Array, Shape, State
 from xpoptim.adapters._shared.binder import Binder
-from xpoptim.adapters.keras._base import Stepped, Variable, store
+from xpoptim.adapters.keras import _private as private
+from xpoptim.adapters.keras._base import Stepped, store
+from xpoptim.adapters.keras._private import Variable
 from xpoptim.like import keras as dialect
-
-_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
-_LISTS = {
-    "SGD": {"momentum_buffer": "momentums"},
-    "Adam": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
-    "AdamW": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
-    "Adamax": {"exp_avg": "_m", "exp_inf": "_u"},
-    "Nadam": _MOMENTS,
-    "Adagrad": {"sum": "_accumulators"},
-    "Adadelta": {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
-    "RMSprop": {
-        "square_avg": "_velocities",
-        "momentum_buffer": "_momentums",
-        "grad_avg": "_average_gradients",
-    },
-    "Ftrl": {"accumulator": "_accumulators", "linear": "_linears"},
-    "Lamb": _MOMENTS,
-    "Lion": {"exp_avg": "_momentums"},
-    "Adafactor": {"variance": "_v"},
-    "Muon": {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"},
-    "ScheduleFreeAdamW": {"z": "_momentums", "exp_avg_sq": "_velocities"},
-}
-"""For each optimizer of Keras, the attribute that lists the variables of each slot."""
 
 LOOP_OPTIONS = (
     *("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor", "name"),
@@ -50,7 +30,7 @@ def kind_of(optimizer: Any) -> str | None:
     natives = (
         base.__name__ for base in type(optimizer).__mro__ if base.__module__.startswith("keras.")
     )
-    return next((name for name in natives if name in _LISTS), None)
+    return next((name for name in natives if name in private.SLOTS), None)
 
 
 @cache
@@ -63,7 +43,7 @@ def described(optimizer: Any, learning_rate: Any, **options: Any) -> Any:
     """Return the dialect's optimizer for the attributes that `optimizer` has now."""
     kind = kind_of(optimizer)
     assert kind is not None
-    arguments = {key: getattr(optimizer, key) for key in _own_arguments(kind)}
+    arguments = {k: getattr(optimizer, k) for k in _own_arguments(kind) if hasattr(optimizer, k)}
     return getattr(dialect, kind)(learning_rate, **arguments, **options)
 
 
@@ -85,21 +65,20 @@ class Link(NamedTuple):
 
 
 def _links(optimizer: Any, kind: str, index: int) -> dict[str, Link]:
-    shape = tuple(optimizer._trainable_variables[index].shape)
-    lists = {slot: getattr(optimizer, key, None) for slot, key in _LISTS[kind].items()}
-    found = {s: Link(held[index]) for s, held in lists.items() if held and held[index] is not None}
+    shape = tuple(private.trainables(optimizer)[index].shape)
+    found = {slot: Link(x) for slot, x in private.slot_variables(optimizer, kind, index).items()}
     if kind == "SGD":  # Keras accumulates the change, and the rule the descent
         return {slot: link._replace(factor=-1.0) for slot, link in found.items()}
     if kind == "Nadam":  # one product serves all variables: the factor gives each its own copy
-        return found | {"mu_product": Link(optimizer._u_product, 1.0)}
+        return found | {"mu_product": found["mu_product"]._replace(factor=1.0)}
     if kind == "Muon" and "exp_avg_sq" not in found:  # Keras sums, and the rule averages
         return {"momentum_buffer": found["exp_avg"]._replace(factor=1 - optimizer.momentum)}
     if kind == "Adafactor" and len(shape) > 1 and 0 not in shape:
         return {
-            "row_var": Link(optimizer._r[index], shape=(*shape[:-1], 1)),
-            "col_var": Link(optimizer._c[index], shape=(*shape[:-2], 1, shape[-1])),
+            "row_var": found["row_var"]._replace(shape=(*shape[:-1], 1)),
+            "col_var": found["col_var"]._replace(shape=(*shape[:-2], 1, shape[-1])),
         }
-    return found
+    return {"variance": found["variance"]} if kind == "Adafactor" else found
 
 
 def links(optimizer: Any, indices: Mapping[str, int]) -> dict[str, dict[str, Link]]:
@@ -144,15 +123,20 @@ class Named(Stepped):
         super().__init__(*args, **kwargs)
         described(self, 0.0)  # for its checks
 
+    def build(self, variables: Sequence[Variable]) -> None:
+        for variable in filter(is_complex, variables):
+            raise TypeError(
+                f"{variable.path} is {variable.dtype}, for which Keras's optimizers have no "
+                "meaning: give an optimizer of xpoptim to wrap"
+            )
+        super().build(variables)
+
     def add_variable(
         self, shape: Shape, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
     ) -> Variable:
         # g² underflows in float16. The base class makes its own variables before it is `built`.
         dtype = "float32" if dtype == "float16" and self.built else dtype
         return super().add_variable(shape, initializer, dtype, *args, **kwargs)
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """Leave the decay to the rule, so that it shares the update's one pass and one rounding."""
 
     def _optimizer(self, learning_rate: Any) -> Optimizer:
         opt: Optimizer = described(self, learning_rate)

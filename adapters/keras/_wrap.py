@@ -14,6 +14,7 @@ import numpy as np
 
 from xpoptim._backends import backend_of, require_array
 from xpoptim._checkpoint.values import Recipe, decode, encode
+from xpoptim._fields import host_rates
 from xpoptim._groups import Groups
 from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, warn_of_unmatched
 from xpoptim._messages import type_name
@@ -23,7 +24,9 @@ from xpoptim._storage import Compensate
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, DType, State
 from xpoptim._wrappers import paced
-from xpoptim.adapters.keras._base import Stepped, Variable, names_of, rescaled, store
+from xpoptim.adapters.keras import _private as private
+from xpoptim.adapters.keras._base import Stepped, names_of, rescaled, store
+from xpoptim.adapters.keras._private import Variable
 
 
 def _main(opt: Optimizer) -> Optimizer:
@@ -80,8 +83,8 @@ class _Variables:
                 lambda shape, dtype, x=x: keras.ops.cast(x, dtype),
                 # Keras's "int" is int32, but for TensorFlow, which cannot put that on a GPU.
                 "int" if key in (("step",), ("counts",)) else backend.dtype_name(x),
-                layout=getattr(owner, "_layout", None) if is_alike else None,
                 name=name.replace("/", "_"),
+                **private.beside(owner if is_alike else None),
             )
             self._variables.append(variable)
 
@@ -144,28 +147,31 @@ class Wrapped(Stepped):
 
     def _build(self, variables: Sequence[Variable]) -> None:
         pairs = zip(names_of(variables), variables, strict=True)
-        owners = {n: v for n, v in pairs if not self._overwrite_variable_with_gradient(v)}
+        owners = {n: v for n, v in pairs if not private.is_overwritten(v)}
         settings = self._settings
         params = [variable.value for variable in owners.values()]
-        storage = Storage(settings.state_dtype, settings.compensate)
         warn_of_unmatched(self.opt, list(owners))
-        stepper = bind(self.opt, list(owners), params, storage=storage)
+        stepper = bind(self.opt, list(owners), params, storage=self._storage)
         state = stepper.export(arrays := start(stepper, params, settings.start))
         super().build(variables)
         if self._memo.undecayed and not is_per_array(self.opt):
             raise ValueError(f"{type(self.opt).__name__} cannot exclude variables from its decay")
         self._held = _Variables(self, stepper, arrays, owners)
         if settings.start is not None and "step" in state:
-            self._iterations.assign(int(state["step"]) * (self.gradient_accumulation_steps or 1))
+            private.calls(self).assign(int(state["step"]) * (self.gradient_accumulation_steps or 1))
         settings.start = None
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(self._settings.state_dtype, self._settings.compensate)
 
     def current(self) -> tuple[Optimizer, State]:
         """Return the optimizer at its present learning rate, and its state."""
         opt = self.opt
         if self._reference is not None:
-            if not isinstance(self._learning_rate, keras.Variable):
+            if not isinstance(given := private.given_rate(self), keras.Variable):
                 raise ValueError("give the schedule to the wrapped optimizer, not to its wrapper")
-            rate = self._learning_rate.numpy()
+            rate = given.numpy()
             if rate != rate.dtype.type(self._reference):
                 opt = rescaled(opt, float(rate), self._reference)
         return opt, flatten(self._held.skeleton).rebuild(self._arrays())
@@ -189,9 +195,10 @@ class Wrapped(Stepped):
             or memo.swapped_at == int(self.iterations)
         ):
             return
-        variables = {memo.names[i]: self._trainable_variables[i] for i in memo.stepped}
+        variables = {memo.names[i]: private.trainables(self)[i] for i in memo.stepped}
         params = {name: keras.ops.stop_gradient(x.value) for name, x in variables.items()}
-        opt = self._optimizer(getattr(rate := self.learning_rate, "value", rate))
+        with host_rates():
+            opt = self._optimizer(getattr(rate := self.learning_rate, "value", rate))
         weights = opt.eval_params(params, flatten(self._held.skeleton).rebuild(self._arrays()))
         memo.training, memo.swapped_at = [], int(self.iterations)
         for name, variable in variables.items():
@@ -234,9 +241,9 @@ class Wrapped(Stepped):
         self._held.write(arrays)
         return params
 
-    def _get_current_learning_rate(self) -> Any:
+    def _rate_now(self) -> Any:
         if self._reference is not None:
-            return super()._get_current_learning_rate()
+            return super()._rate_now()
         main, rate = _main(paced(self.opt)), math.nan
         if "lr" in main._fields:
             step = keras.ops.convert_to_tensor(self.iterations)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from xpoptim._fields import Signed
 from xpoptim._host import carried, is_per_array, rules_of
 from xpoptim._messages import parameter, type_name
 from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer
+from xpoptim._optimizer import Optimizer, map_rules
 from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, State, Tree
@@ -45,7 +46,7 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     """
     params, opt_state = as_jax(params), _unboxed(opt_state)
     if isinstance(ours := getattr(getattr(opt, "update", None), "__self__", None), Named | Wrapped):
-        opt = ours.opt_for(params)
+        opt = map_rules(ours.opt_for(params), _plain_rate)
     if not isinstance(opt, Optimizer):
         raise TypeError(
             f"adopt cannot see the hyperparameters inside a {type_name(opt)}: "
@@ -76,6 +77,13 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
     # optax's own float16 slots would underflow from here on too.
     state["slots"] = jax.tree.map(widened, state["slots"])
     return opt, params, carried(opt, arrays, state)
+
+
+def _plain_rate(member: Optimizer) -> dict[str, Any]:
+    """Leave the adapter's licence to go below zero only to a number that does."""
+    rate = vars(member).get("lr")
+    is_needless = isinstance(rate, Signed) and (callable(rate.rate) or rate.rate >= 0)
+    return {"lr": vars(rate)["rate"]} if is_needless else {}
 
 
 def _unboxed(opt_state: Any) -> Any:
@@ -115,6 +123,7 @@ def _check_holder(opt: Optimizer, part: _state.Part) -> None:
 
 
 def _is_among(found: Array, values: Iterable[Any]) -> bool:
+    values = (v.rate if isinstance(v, Signed) else v for v in values)
     numbers = (v(np.int32(0)) if isinstance(v, constant) else v for v in values)
     known = (0 if v is None else v for v in numbers if not callable(v))
     return any(jnp.asarray(v, found.dtype) == found for v in known)

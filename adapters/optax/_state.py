@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import xpoptim as xo
+from xpoptim._complex import from_pairs, is_complex
+from xpoptim._host import slots_of
 from xpoptim._messages import parameter, type_name
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.schedule_free import ScheduleFree
@@ -181,12 +183,13 @@ def read(opt_state: Any, params: Mapping[str, Array], rules: Mapping[str, xo.Rul
     slots: dict[str, Slots] = {name: {} for name in rules}
     counts = {}
     for part in parts(opt_state):
-        count, scalars = part.count, _scalars(part)
+        count, scalars = part.count, jax.tree.map(jnp.real, _scalars(part))
         for field in part.layout.trees:
             for _, name, slot, x in part.entries(field):
                 if name not in rules:
                     continue
                 held = _slot(part, slot, x, name, params[name], rules[name])
+                held = _real(held, name, params[name], rules[name])
                 if held.keys() & slots[name].keys():
                     raise ValueError(f"the optax state has two {slot!r} for {parameter(name)}")
                 slots[name] |= held | scalars
@@ -237,6 +240,22 @@ def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -
     return {slot: jnp.expand_dims(x, axis) if x.ndim == param.ndim - 1 else x}
 
 
+def _real(slots: Slots, name: str, param: Array, rule: xo.Rule) -> Slots:
+    """optax keeps all slots of a complex parameter as complex, even those of its modulus."""
+    if not is_complex(param):
+        return {slot: x.real if is_complex(x) else x for slot, x in slots.items()}
+    wanted, found = slots_of(rule, name, param).slots, {}
+    for slot, x in slots.items():
+        shape = wanted[slot][1] if slot in wanted else x.shape
+        if (is_pair := shape == (*x.shape, 2)) and not is_complex(x):
+            raise TypeError(
+                f"{parameter(name)} is complex, but its {slot!r} is {x.dtype}, which would lose "
+                "the imaginary part: give the optimizer a complex dtype for it"
+            )
+        found[slot] = jnp.stack([x.real, x.imag], -1) if is_pair else x.real.reshape(shape)
+    return found
+
+
 def _sums_steps(rule: Any) -> bool:
     return isinstance(rule, xo.LARS) or bool(rule.lr_in_momentum)
 
@@ -261,7 +280,7 @@ def write(opt_state: Any, state: State) -> Any:
                     new[leaf] = None  # as in optax: the count no longer describes this parameter
             fields[field] = flatten(getattr(node, field)).updated(new)
         for field, slot in part.layout.scalars.items():
-            fields[field] = stepped.get(slot, getattr(node, field))
+            fields[field] = _field(part, slot, stepped, getattr(node, field))
         return node._replace(**fields)
 
     return jax.tree.map(advanced, opt_state, is_leaf=_is_part)
@@ -269,6 +288,8 @@ def write(opt_state: Any, state: State) -> Any:
 
 def _field(part: Part, slot: str, slots: Slots, old: Array) -> Array:
     x: Array = slots.get(slot, slots.get(_ALIASES.get(slot, slot), old))
+    if is_complex(old):
+        x = (from_pairs(x) if x.shape == (*old.shape, 2) else x).astype(old.dtype)
     if part.kind == "ScaleByRpropState" and slot == "prev":  # optax keeps the step that it led to
         return slots["step_size"] * jnp.sign(x)
     if part.kind == "TraceState" and part.is_last:

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from xpoptim._backends.jax_private import used_inputs
 from xpoptim._cache import Cache
+from xpoptim._complex import is_complex
+from xpoptim._fields import host_rates
 from xpoptim._host import (
+    Hosted,
     Storage,
     bind,
     is_per_array,
@@ -88,7 +91,7 @@ def _reads_parameter(rule: Rule, shape: Shape) -> bool:
         return _changes(unknown, {"": param}, [grad], unknown.init(grad))
 
     jaxpr = jax.make_jaxpr(changes)(_probe(shape), _probe(shape), _probe(())).jaxpr
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][0]
+    return used_inputs(jaxpr)[0]
 
 
 class Named:
@@ -99,17 +102,28 @@ class Named:
         self._arguments = {k: v for k, v in arguments.items() if k not in _DTYPE_ARGUMENTS}
         trees = {k: v for k, v in arguments.items() if k.endswith(("mask", "dimension_numbers"))}
         self._masks = {key: tree for key, tree in trees.items() if is_function(tree)}
-        self._opt = dialect(**self._arguments)
+        self._opt = self._described({})
         home = optax if hasattr(optax, dialect.__name__) else optax.contrib
         self._native_init = getattr(home, dialect.__name__)(**arguments).init
 
     def opt_for(self, tree: Tree) -> Optimizer:
         """Return the optimizer, with each mask function called on the caller's own tree."""
         masks = {key: function(tree) for key, function in self._masks.items()}
-        return self._dialect(**self._arguments | masks) if masks else self._opt
+        return self._described(masks) if masks else self._opt
+
+    def _described(self, masks: Mapping[str, Any]) -> Optimizer:
+        with host_rates():
+            return self._dialect(**self._arguments | dict(masks))
+
+    def _hosted(self, params: Tree) -> Hosted:
+        return Hosted(self.opt_for(params), as_jax(params), Storage(None, False, True), "delta")
 
     def init(self, params: Tree) -> Any:
-        return self._native_init(jax.tree.map(widened, params))
+        state = self._native_init(jax.tree.map(widened, params))
+        if any(map(is_complex, jax.tree.leaves(params))):  # refuse now what a step would
+            arrays = Model.of(params).by_name()
+            _state.read(state, arrays, rules_of(self.opt_for(params), arrays) or {})
+        return state
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -167,6 +181,9 @@ class Wrapped:
 
     def opt_for(self, tree: Tree) -> Optimizer:
         return self._opt
+
+    def _hosted(self, params: Tree) -> Hosted:
+        return Hosted(self._opt, as_jax(params), self._storage, "delta")
 
     def init(self, params: Tree) -> Any:
         params = as_jax(params)

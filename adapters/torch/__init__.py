@@ -95,7 +95,7 @@ class ASGD(Named, torch.optim.ASGD, dialect=_like.ASGD): ...
 class Adafactor(Named, torch.optim.Adafactor, dialect=_like.Adafactor): ...
 
 
-class Muon(Named, torch.optim.Muon, dialect=_like.Muon):
+class Muon(Named, getattr(torch.optim, "Muon", torch.optim.Optimizer), dialect=_like.Muon):  # type: ignore[misc]
     """A drop-in for `torch.optim.Muon`. Like that, it iterates in bfloat16."""
 
     _needs_no_count = True

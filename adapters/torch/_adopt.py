@@ -46,9 +46,6 @@ def export(
     """Implement `adopt`."""
     params: dict[str, Tensor] = dict(model.named_parameters())
     names = {id(param): name for name, param in params.items()}
-    for name, param in params.items():
-        if param.is_complex():
-            raise TypeError(f"cannot adopt {parameter(name)}: only the adapter takes complex ones")
     members, storage, counted = [], optimizer._storage, optimizer._counted
     groups = [{key: _number(x) for key, x in group.items()} for group in optimizer.param_groups]
     for member in optimizer._members(groups):

@@ -8,20 +8,16 @@ from typing import Any, TypeVar, cast, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    ParamsT,
-    StateDict,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import ParamsT, StateDict
 
 from xpoptim._backends import backend_of
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
+from xpoptim._backends.torch_private import is_watched
 from xpoptim._lists import pick
 from xpoptim._messages import parameter
 from xpoptim.adapters.torch._copies import copied
-from xpoptim.adapters.torch._entries import Entry, as_real
+from xpoptim.adapters.torch._entries import Entry
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -40,14 +36,7 @@ def _observable(step: _Method) -> _Method:
 
     @wraps(step)
     def either(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
-        return (observed if watched else step)(self, *args, **kwargs)
+        return (observed if is_watched(self) else step)(self, *args, **kwargs)
 
     vars(either)["hooked"] = True
     return cast(_Method, either)
@@ -75,7 +64,7 @@ class Base(torch.optim.Optimizer):
         return False
 
     def _eval_weights(self) -> dict[Tensor, Tensor]:
-        """Return the weights to evaluate, for the parameters that have them. Complex are pairs."""
+        """Return the weights to evaluate, for the parameters that have them."""
         raise NotImplementedError
 
     def eval(self) -> None:
@@ -89,7 +78,7 @@ class Base(torch.optim.Optimizer):
             weights, self._evaluating = self._eval_weights(), True
             for param in list(weights):
                 self.state[param][_TRAINING] = param.clone()
-                as_real(param).copy_(weights.pop(param))
+                param.copy_(weights.pop(param))
 
     def train(self) -> None:
         """Undo `eval`, exactly. At any other time this does nothing."""

@@ -9,7 +9,8 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from xpoptim._backends.torch_private import NO_CUDA_GRAPH, wants_one_graph
 
 OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -17,7 +18,7 @@ OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def needs_one_graph() -> bool:
     """Otherwise a step runs between two graphs, where all that Python has done is in sight."""
-    return bool(InstructionTranslator.current_tx().one_graph)
+    return wants_one_graph()
 
 
 def step(optimizer: Any) -> None:
@@ -30,9 +31,7 @@ def step(optimizer: Any) -> None:
 
 
 # A replay would skip the Python that counts the steps.
-@torch.library.custom_op(
-    "xpoptim::step", mutates_args=["params"], tags=[torch.Tag.cudagraph_unsafe]
-)
+@torch.library.custom_op("xpoptim::step", mutates_args=["params"], **NO_CUDA_GRAPH)
 def _step(
     params: list[Tensor], grads: list[Tensor | None], rates: list[Tensor | None], handle: int
 ) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xpoptim._backends.torch import TORCH
+from xpoptim._backends.torch_private import has_one_owner, lazy_clone
 
 
 def copied(value: Any, device: torch.device | None = None, lazily: bool = False) -> Any:
@@ -34,7 +35,7 @@ def copy_on_write(x: Tensor) -> Tensor:
     if not _is_alone(x):
         return x.detach().clone()
     try:
-        copy = torch._lazy_clone(x)
+        copy = lazy_clone(x)
     except RuntimeError:  # the memory is NumPy's, or a file's
         return x.clone()
     if x.untyped_storage().resizable():
@@ -42,7 +43,7 @@ def copy_on_write(x: Tensor) -> Tensor:
     # What `torch.load` makes has no allocator to copy with, and would crash. So `x` moves house.
     del copy
     copy = x.clone()
-    x.data = torch._lazy_clone(copy)
+    x.data = lazy_clone(copy)
     return copy
 
 
@@ -51,7 +52,4 @@ def _is_alone(x: Tensor) -> bool:
     is_plain = type(x) is Tensor and x.layout is torch.strided and not x.requires_grad
     if not (is_plain and x.ndim and x.device.type in ("cpu", "cuda")) or x.is_inference():
         return False
-    storage = x.untyped_storage()
-    holders: int = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them
-    owners: int = x._use_count()  # type: ignore[attr-defined]  # DLPack is another
-    return holders == 2 and owners == 1 and storage.nbytes() == x.nbytes
+    return has_one_owner(x) and x.untyped_storage().nbytes() == x.nbytes

@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from xpoptim._backends import moved, spec_of
-from xpoptim._fingerprint import is_ours
+from xpoptim._backends.torch_private import is_fake
+from xpoptim._complex import as_pairs
 from xpoptim._host import slots_of
 from xpoptim._messages import parameter
 from xpoptim._records import recoded, slot_of
 from xpoptim._rule import Rule
-from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.sgd import SGD
 from xpoptim._state import Record, Schema, as_count, fit
@@ -40,12 +39,12 @@ class Member(NamedTuple):
 def as_real(x: Any) -> Any:
     """View a complex tensor as pairs of reals, which is how torch's optimizers treat it."""
     is_complex = isinstance(x, Tensor) and x.is_complex()
-    return torch.view_as_real((x.detach() if x.is_leaf else x).resolve_conj()) if is_complex else x
+    return as_pairs(x.detach() if x.is_leaf else x) if is_complex else x
 
 
 def has_no_values(x: Any) -> bool:
     """Tell whether `x` is a meta tensor, or one of `FakeTensorMode`."""
-    return isinstance(x, FakeTensor) or (isinstance(x, Tensor) and x.is_meta)
+    return is_fake(x) or (isinstance(x, Tensor) and x.is_meta)
 
 
 def key_of(slot: str) -> str:
@@ -65,21 +64,7 @@ def entry_of(record: Record, param: Tensor) -> Entry:
 def _schema(member: Member) -> Schema:
     name, param, rule = member
     assert rule is not None
-    wanted = slots_of(rule, name, as_real(param))
-    if param.is_complex() and _needs_axes(rule, wanted):
-        raise TypeError(
-            f"{parameter(name)} is complex, but {type(rule).__name__} needs the rows and columns "
-            "of a real matrix"
-        )
-    return wanted
-
-
-def _needs_axes(rule: Rule, wanted: Schema) -> bool:
-    """Tell whether a rule of this library would take the pairs of reals for an axis."""
-    if any(isinstance(member, Adafactor | Muon) for member in rule._walk()):
-        return True
-    shapes = {shape for _, shape in wanted.slots.values()} - {(), wanted.param[1]}
-    return bool(shapes) and all(is_ours(type(member)) for member in rule._walk())
+    return slots_of(rule, name, param)
 
 
 def _is_optional(slot: str, member: Member) -> bool:

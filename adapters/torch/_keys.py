@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from xpoptim._fields import Field
+from xpoptim._fields import Field, host_rates
 from xpoptim._optimizer import Optimizer, changed, hashable
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._optimizer import unboxed
@@ -76,4 +76,5 @@ def applied(opt: _Optimizer, group: Group, calls: int, defaults: Mapping[str, An
             raise TypeError(f"{name}: a group's {key} must be a number: put schedules in the rule")
         elif new is not old and (isinstance(new, Tensor) or hashable(new) != hashable(old)):
             changes[key] = new
-    return changed(opt, changes) if changes else opt
+    with host_rates():
+        return changed(opt, changes) if changes else opt

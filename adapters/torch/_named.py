@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from xpoptim._fields import host_rates
 from xpoptim._host import Storage
 from xpoptim._rule import Rule
 from xpoptim._storage import Compensate
@@ -57,5 +58,6 @@ class Named(FromDialect, ByGroup):
                     f"{name}: {key} must be a number, found {value!r}. "
                     "Use one of torch's schedulers, or give an optimizer with a schedule to wrap"
                 )
-        rule: Rule = self._dialect.function(**arguments)
+        with host_rates():
+            rule: Rule = self._dialect.function(**arguments)
         return rule

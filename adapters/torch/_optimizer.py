@@ -7,15 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.optim.optimizer import (
-    ParamsT,
-)
+from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends.base import NO_DERIVATIVE
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
-from xpoptim._host import LossScale, RuleStepper, Stepper, Storage, bind, has_gpu_kernel
+from xpoptim._backends.torch_private import is_fake
+from xpoptim._host import (
+    Hosted,
+    LossScale,
+    Mode,
+    RuleStepper,
+    Stepper,
+    Storage,
+    bind,
+    has_gpu_kernel,
+)
+from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import Rule
 from xpoptim.adapters.torch._base import Base, Group, names_in
@@ -25,13 +33,6 @@ from xpoptim.adapters.torch._view import StateView, same
 _GRAD = attrgetter("grad")
 # No switch turns these off, so one that a rule does not keep comes from another rule.
 _TELLTALES = {"exp_avg_sq", "exp_inf", "mu_product", "square_avg", "acc_delta", "row_var"}
-
-
-def at_rest(group: Group) -> Group:
-    """Return `group` fit to be checked. OneCycleLR leaves a negative rate after its last step."""
-    rate = group.get("lr")
-    overshot = "initial_lr" in group and isinstance(rate, float | Tensor) and rate < 0
-    return group | {"lr": 0.0} if overshot else group
 
 
 def unboxed(value: Any) -> Any:
@@ -118,6 +119,20 @@ class ByGroup(Base):
                 members[unique] = Member(unique, param, rule)
         return list(members.values())
 
+    def _hosted(self, params: Any) -> Hosted:
+        members = self._members(self.param_groups)
+        rules = {member.param: member.rule for member in members}
+        named = {m.name: m.param for m in members} if params is None else Model.of(params).by_name()
+        mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
+        return Hosted(
+            self._source, named, self._storage, mode, list(map(rules.get, named.values()))
+        )
+
+    @property
+    def grad_norm(self) -> Any:
+        """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
+        return self._view and self._view.stepper.grad_norm
+
     def _admit(
         self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
     ) -> dict[Tensor, Entry]:
@@ -133,7 +148,7 @@ class ByGroup(Base):
         may_keep: Callable[[str], bool],
         lazily: bool = False,
     ) -> dict[Tensor, Entry]:
-        members = [m for m in self._members(list(map(at_rest, groups))) if m.param in saved]
+        members = [m for m in self._members(groups) if m.param in saved]
         options = (self._storage, self._counted, may_keep, lazily)
         entries = {m.param: admitted(m, saved[m.param], *options) for m in members}
         return {param: entry for param, entry in entries.items() if entry}
@@ -154,7 +169,7 @@ class ByGroup(Base):
         view, grads = self._prepare(grads, found_inf)
         params, arrays, stepper = params or self._params, view.arrays, view.stepper
         if view.is_complex:
-            params, grads, arrays = (list(map(as_real, x)) for x in (params, grads, arrays))
+            arrays = list(map(as_real, arrays))
         if (calls := self._calls()) is not None:
             view.step.fill_(calls)
         if self.defaults.get("differentiable"):
@@ -194,9 +209,7 @@ class ByGroup(Base):
             volatile = any(type(group.get(k)) is list for group in groups for k in self.defaults)
             self._rules, self._values = rules, (None,) if volatile else values
             capturable = (group["params"] for group in groups if group.get("capturable"))
-            first = next(
-                chain(*capturable, (x for x in self._params[:1] if isinstance(x, FakeTensor))), None
-            )
+            first = next(chain(*capturable, filter(is_fake, self._params[:1])), None)
             self._device = None if first is None else first.device
 
         grads = list(map(_GRAD, self._params)) if grads is None else grads

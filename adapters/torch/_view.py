@@ -17,7 +17,6 @@ from xpoptim.adapters.torch._entries import (
     RESIDUAL,
     Entry,
     Member,
-    as_real,
     count_dtype,
     entry_of,
     key_of,
@@ -108,7 +107,7 @@ class StateView:
             self.covered.append(rule is None or is_needed or bool(entry))
             if rule is not None and self.covered[-1]:
                 old = record_of(member, entry, counted)
-                records[name] = record_for(rule, name, as_real(param), stepper.storage, old)
+                records[name] = record_for(rule, name, param, stepper.storage, old)
                 new = entry_of(records[name], param).items()
                 self._unpublished[name] = param, {k: x for k, x in new if entry.get(k) is None}
         self.covers_all = all(self.covered)

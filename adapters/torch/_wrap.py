@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends import moved
 from xpoptim._gradients import Clipped
-from xpoptim._host import Storage, bind, eval_weights, record_for, warn_of_unmatched
+from xpoptim._host import Hosted, Storage, bind, eval_weights, record_for, warn_of_unmatched
 from xpoptim._messages import parameter, suggest
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
@@ -25,7 +25,7 @@ from xpoptim.adapters.torch._entries import (
     has_no_values,
     record_of,
 )
-from xpoptim.adapters.torch._optimizer import ByGroup, at_rest
+from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._view import StateView
 
 
@@ -112,16 +112,16 @@ class Wrapped(ByGroup):
     def _split(self, group: Group, names: list[str]) -> list[tuple[Rule | None, Group]]:
         if isinstance(self._source, Rule):
             return [(self._source, group)]
-        shares: dict[Rule | None, list[int]] = {}
+        shares: dict[tuple[Any, Any], list[int]] = {}  # equal rules may differ in `complex_mode`
         for position, rule in enumerate(self._source._assign(names, group["params"])):
-            shares.setdefault(rule, []).append(position)
+            shares.setdefault((rule, getattr(rule, "complex_mode", None)), []).append(position)
             self._bases[group["params"][position]] = rule
         if len(shares) < 2:
-            return [(next(iter(shares), None), group)]
+            return [(next(iter(shares), (None,))[0], group)]
         lists = ("params", "param_names")
         return [
             (rule, group | {key: [group[key][i] for i in share] for key in lists})
-            for rule, share in shares.items()
+            for (rule, _), share in shares.items()
         ]
 
     def _base(self, group: Group, names: Sequence[str]) -> Rule | None:
@@ -169,12 +169,12 @@ class Wrapped(ByGroup):
 
     def _eval_weights(self) -> dict[Tensor, Tensor]:
         weights, calls = {}, self._calls() or 0
-        for member in self._members(list(map(at_rest, self.param_groups))):
+        for member in self._members(self.param_groups):
             name, param, rule = member
             if rule is not None and rule._has_eval_weights() and self.state.get(param):
-                real, old = as_real(param), record_of(member, self.state[param], counted=True)
-                record = record_for(rule, name, real, self._storage, old)
-                weights[param] = eval_weights(rule, name, real, record, calls)
+                old = record_of(member, self.state[param], counted=True)
+                record = record_for(rule, name, param, self._storage, old)
+                weights[param] = eval_weights(rule, name, param, record, calls)
         return weights
 
     def _is_priming(self) -> bool:
@@ -267,6 +267,9 @@ class WholeModel(Base):
         if not param_group["params"]:
             raise ValueError("optimizer got an empty parameter list")
 
+    def _hosted(self, params: Any) -> Hosted:
+        return Hosted(self._source, self.param_groups[0]["params"])
+
     def _update(self) -> None:
         (group,), (names,) = self.param_groups, names_in(self.param_groups)
         opt = keys.applied(self._source, group, group["step"], self.defaults)
@@ -288,7 +291,7 @@ class WholeModel(Base):
         if not (entry := self.state.get(group["params"][0])):
             return {}
         params = dict(zip(names, group["params"], strict=True))
-        opt = keys.applied(self._source, at_rest(group), group["step"], self.defaults)
+        opt = keys.applied(self._source, group, group["step"], self.defaults)
         weights = opt.eval_params(params, entry["state"])
         return {x: weights[name] for name, x in params.items() if weights[name] is not x}
 

@@ -8,6 +8,9 @@ from xpoptim._typing import DType
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 """The dtypes that a parameter may have, with their sizes in bytes."""
 
+COMPLEX = {"float32": "complex64", "float64": "complex128"}
+"""The complex dtype that a pair of reals makes."""
+
 
 def working(dtype: str) -> str:
     """Name the dtype in which a parameter of `dtype` is computed."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from xpoptim._backends import require_array
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._complex import from_pairs, viewed
 from xpoptim._ir.formula import advance
 from xpoptim._messages import parameter
 from xpoptim._records import recoded
@@ -23,10 +24,16 @@ def _as_floats(param: Array, slot: Spec, wide: bool) -> str:
     return "float32" if slot[0] == "int8" else slot[0]
 
 
-def evaluated(
+def evaluated(rule: Any, name: str, param: Array, record: Record | None, step: Array) -> Array:
+    """Return a new array with what a rule's `eval_param` gives after `step` steps."""
+    rule, real = viewed(rule, name, param)
+    weights = _evaluated(rule._template, name, real, record, step)
+    return weights if real is param else from_pairs(weights)
+
+
+def _evaluated(
     template: Template, name: str, param: Array, record: Record | None, step: Array
 ) -> Array:
-    """Return a new array with what a rule's `eval_param` gives after `step` steps."""
     # Schedules stand where the last update left them, since that is what made the weights.
     counter = require_array(step, "state['step']").xp
     last = counter.asarray(step - counter.astype(counter.asarray(step > 0), step.dtype))

@@ -9,6 +9,9 @@ import re
 import sys
 import types
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
@@ -51,6 +54,30 @@ class Interval(NamedTuple):
         )
 
 
+_FINITE = Interval.parse("(-inf, inf)")
+_SIGNS_ARE_FREE = ContextVar("signs are free", default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Signed:
+    """A number, an array or a schedule that may be below zero as a learning rate."""
+
+    rate: Any
+
+    def __call__(self, step: Array) -> Any:
+        return self.rate(step)
+
+
+@contextmanager
+def host_rates() -> Iterator[None]:
+    """Let the optimizers made here have a rate of any sign: a host's scheduler may overshoot 0."""
+    token = _SIGNS_ARE_FREE.set(True)
+    try:
+        yield
+    finally:
+        _SIGNS_ARE_FREE.reset(token)
+
+
 class Field(NamedTuple):
     """What an annotation says about one argument."""
 
@@ -70,6 +97,7 @@ class Field(NamedTuple):
         return self.optional and (value is None or (type(value) in (int, float) and value == 0))
 
     def is_schedule(self, value: Any) -> bool:
+        value = value.rate if type(value) is Signed else value
         return self.interval is not None and callable(value) and backend_of(value) is None
 
     def accept(self, value: Any) -> Any:
@@ -84,6 +112,20 @@ class Field(NamedTuple):
             return value
         if self.is_off(value) or isinstance(value, Operand):
             return value
+        if type(value) is Signed or self._may_be_negative(value):
+            rate = value.rate if type(value) is Signed else value
+            return Signed(self._signed()._accepted(rate))
+        return self._accepted(value)
+
+    def _may_be_negative(self, value: Any) -> bool:
+        if not (self.spec.name == "lr" and _SIGNS_ARE_FREE.get()):
+            return False
+        return not (isinstance(value, numbers.Real) and float(value) >= 0)
+
+    def _signed(self) -> "Field":
+        return self._replace(interval=_FINITE)
+
+    def _accepted(self, value: Any) -> Any:
         if self.is_schedule(value):
             return value
         number = self.read(value)
@@ -103,6 +145,8 @@ class Field(NamedTuple):
 
     def at(self, value: Any, step: Array) -> Any:
         """Return a scalar after `step` steps, as `read` does. The step may be an int."""
+        if type(value) is Signed:
+            return self._signed().at(value.rate, step)
         if not self.is_schedule(value):
             return self.read(value)
         backend = backend_of(step)

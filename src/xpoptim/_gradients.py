@@ -11,10 +11,12 @@ from xpoptim import _sparse
 from xpoptim._backends import NUMPY, Backend, backend_of, require_array
 from xpoptim._backends.dynamo import unconverted
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._complex import as_pairs, from_pairs, is_complex
 from xpoptim._dtypes import FLOATS
 from xpoptim._engine.norms import Norms, norms_for
 from xpoptim._fields import Scalar
 from xpoptim._messages import parameter, type_name
+from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
 from xpoptim._rule import PerArray, Rule
 from xpoptim._rules import wrappers
@@ -43,8 +45,9 @@ def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     limit = _MAX_NORM.read(max_norm)
     found = _measured(tree.leaves, limit)
     if (products := found and found.kernels.scaled(found.arrays, found.factor)) is None:
-        clipped, norm = _clipped(tree.names, tree.leaves, limit, widen=False)
-        return tree.rebuild(clipped), norm
+        real, norm = _clipped(tree.names, list(map(as_pairs, tree.leaves)), limit, widen=False)
+        pairs = zip(real, tree.leaves, strict=True)
+        return tree.rebuild([from_pairs(x) if is_complex(old) else x for x, old in pairs]), norm
     assert found is not None
     scaled, norm = iter(products), found.kernels.as_array(found.norm, found.arrays[0])
     return tree.rebuild([leaf if leaf is None else next(scaled) for leaf in tree.leaves]), norm
@@ -62,7 +65,7 @@ def all_finite(grads: Tree) -> Array:
     arrays = [leaf for leaf in tree.leaves if leaf is not None]
     if (kernels := norms_for(arrays)) and (verdict := kernels.all_finite(arrays)) is not None:
         return verdict
-    backend, found = _present(tree.names, tree.leaves)
+    backend, found = _present(tree.names, list(map(as_pairs, tree.leaves)))
     arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
     if not arrays:
         return np.array(True)
@@ -72,14 +75,20 @@ def all_finite(grads: Tree) -> Array:
 class Clipped(PerArray):
     """Applies `clip_by_global_norm` to the gradients before each step of `inner`.
 
+    Args:
+        keep_norm: Put the norm before clipping in `state["grad_norm"]`, as a 0-d float32. This must
+            be the outermost optimizer.
+
     >>> import numpy as np, xpoptim as xo
-    >>> opt, w = xo.Clipped(xo.SGD(1.0), 2.5), np.zeros(2)
-    >>> opt.step(w, np.array([3.0, 4.0]), opt.init(w))[0]
-    array([-1.5, -2. ])
+    >>> opt, w = xo.Clipped(xo.SGD(1.0), 2.5, keep_norm=True), np.zeros(2)
+    >>> w, state = opt.step(w, np.array([3.0, 4.0]), opt.init(w))
+    >>> w, float(state["grad_norm"])
+    (array([-1.5, -2. ]), 5.0)
     """
 
     inner: Optimizer
     max_norm: Annotated[Scalar, "[0, inf]"]
+    keep_norm: bool = False
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "max_norm")
     _clips_together: ClassVar[bool] = True
@@ -113,15 +122,17 @@ class Clipped(PerArray):
 
     def _clip(
         self, names: Sequence[str], grads: list[Any], step: Array, last: bool, loss_scale: Array
-    ) -> tuple[list[Any], Any]:
+    ) -> tuple[list[Any], Any, Any]:
         limit = self._limit(step)
         is_read = type(limit) is float and type(self.max_norm) not in (int, float)
         if is_read and require_array(step, "the step").is_capturing(step):
             raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
         limit = limit if loss_scale is None else limit * loss_scale
         if last and (found := _measured(grads, limit)) is not None:
-            return grads, found.factor
-        return _clipped(names, grads, limit, widen=True)[0], None
+            factor, norm = found.factor, found.norm
+        else:
+            factor, (grads, norm) = None, _clipped(names, grads, limit, widen=True)
+        return grads, factor, norm if loss_scale is None else norm / loss_scale
 
     def _steps_itself(self) -> bool:
         return type(self).step is not Clipped.step
@@ -137,15 +148,27 @@ class Clipped(PerArray):
         state_dtype: DType = None,
         compensate: Compensate = True,
     ) -> State:
-        return self.inner.init(params, state=state, state_dtype=state_dtype, compensate=compensate)
+        state = self.inner.init(params, state=state, state_dtype=state_dtype, compensate=compensate)
+        return state | self._shown(0.0, params)
+
+    def _shown(self, norm: Any, params: Tree) -> State:
+        if not self.keep_norm:
+            return {}
+        like = next(iter(Model.of(params).params), np.zeros(()))
+        backend = require_array(like, "a parameter")
+        if type(norm) is float or backend_of(norm) is not backend:
+            return {"grad_norm": backend.from_host(np.array(norm, "float32"), like)}
+        return {"grad_norm": backend.astype(norm, backend.dtype("float32"))}
 
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
     ) -> tuple[Tree, State]:
         if self.inner._in_engine:
             return super().step(params, grads, state, inplace=inplace)
-        clipped = clip_by_global_norm(grads, self._limit(state.get("step")))[0]
-        return self.inner.step(params, clipped, state, inplace=inplace)
+        clipped, norm = clip_by_global_norm(grads, self._limit(state.get("step")))
+        params, state = self.inner.step(params, clipped, state, inplace=inplace)
+        state.update(self._shown(norm, params))
+        return params, state
 
     def eval_params(self, params: Tree, state: State) -> Tree:
         return self.inner.eval_params(params, state)

@@ -2,28 +2,44 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpoptim._backends import backend_of, moved, require_array, spec_of
+from xpoptim._complex import stepper_for, viewed
 from xpoptim._dtypes import FLOATS
 from xpoptim._evaluation import evaluated
 from xpoptim._groups import Groups
 from xpoptim._ir.formula import traced
 from xpoptim._messages import parameter, some, type_name
+from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer
 from xpoptim._records import completed
-from xpoptim._rule import PerArray, Rule, is_made_of_rules, is_per_array
+from xpoptim._rule import Rule, is_made_of_rules, is_per_array
 from xpoptim._state import Record, Schema, pack, schema, unpack
 from xpoptim._stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._storage import USUAL, Storage
 from xpoptim._targets import cuda
 from xpoptim._targets.job import Mode
 from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State
+from xpoptim._typing import Array, DType, State, Tree
 
 __all__ = ["LossScale", "Mode", "RuleStepper", "Stepper", "Storage", "is_per_array"]
+
+
+class Hosted(NamedTuple):
+    """How a host steps some parameters. An adapter's optimizer returns it from `_hosted(params)`.
+
+    Attributes:
+        rules: As in `bind`.
+    """
+
+    opt: Optimizer
+    params: Tree
+    storage: Storage = USUAL
+    mode: Mode = "inplace"
+    rules: Sequence[Rule | None] | None = None
 
 
 def require_optimizer(opt: Any) -> Optimizer:
@@ -54,7 +70,7 @@ def bind(
     known = list(map(str, range(len(params)))) if names is None else names
     stepper: Stepper
     if is_per_array(opt):
-        stepper = RuleStepper(known, storage, aliases, host_counts)
+        stepper = stepper_for(known, params, storage, aliases, host_counts)
     else:
         stepper = _OwnStepper(known, storage, as_list=names is None)
     stepper.assign(opt, params, rules)
@@ -79,6 +95,7 @@ def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, Rule] | N
 
 def slots_of(rule: Rule, name: str, param: Array, step: int = 0) -> Schema:
     """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
+    rule, param = viewed(rule, name, param)
     return schema(rule._template.at(step), name, param)
 
 
@@ -89,6 +106,7 @@ def has_gpu_kernel(param: Array) -> bool:
 
 def why_untraceable(rule: Rule, name: str, param: Array) -> str | None:
     """Say why no kernel can take `rule` for a parameter like this one, if none can."""
+    rule, param = viewed(rule, name, param)
     wanted, backend = slots_of(rule, name, param), require_array(param, parameter(name))
     specs = (wanted.param, wanted.param, *wanted.slots.values())
     graph = traced(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
@@ -99,6 +117,7 @@ def record_for(
     rule: Rule, name: str, param: Array, storage: Storage, old: Record | None = None
 ) -> Record:
     """Return the record that `rule` needs: what `old` has of that, and the rest new."""
+    rule, param = viewed(rule, name, param)
     return completed(rule._template.at(0), name, param, storage, old)
 
 
@@ -106,16 +125,23 @@ def eval_weights(rule: Rule, name: str, param: Array, record: Record, step: int)
     """Return what `eval_params` does for one parameter, after `step` steps."""
     if not rule._has_eval_weights():
         return param
-    return evaluated(rule._template, name, param, record, np.array(step))
+    return evaluated(rule, name, param, record, np.array(step))
 
 
 def routes(
-    opt: PerArray, params: Mapping[str, Array], grads: Arrays, state: State, mode: Mode
-) -> dict[str, tuple[str, str]]:
-    """Return the path that each parameter's rule would take, and why. No step is taken."""
-    arrays = list(params.values())
-    stepper = opt._stepper(list(params), arrays, USUAL)
-    return stepper.routes(arrays, grads, stepper.borrow(state), mode)
+    hosted: Hosted, grads: Tree = None, state: State | None = None
+) -> dict[str, tuple[Rule | None, tuple[str, str] | None]]:
+    """Return each parameter's rule, and the path that it would take and why. No step is taken."""
+    (opt, _, storage, mode, rules), model = hosted, Model.of(hosted.params)
+    assert is_made_of_rules(opt)
+    stepper, arrays = stepper_for(model.names, model.params, storage), model.params
+    stepper.assign(opt, arrays, rules)
+    if state is None and rules is None:
+        opt._check_model(model.names, arrays)
+    held = stepper.init(arrays) if state is None else stepper.borrow(state)
+    taken = stepper.routes(arrays, arrays if grads is None else model.gradients(grads), held, mode)
+    chosen = opt._assign(model.names, arrays) if rules is None else rules
+    return {name: (rule, taken.get(name)) for name, rule in zip(model.names, chosen, strict=True)}
 
 
 def start(stepper: Stepper, params: Arrays, state: State | None) -> list[Array]:

@@ -226,7 +226,8 @@ class Optimizer:
         return hash((type(self), self._identity()))
 
     def _identity(self) -> tuple[Any, ...]:
-        return tuple(_comparable(f, self.__dict__[key]) for key, f in self._fields.items())
+        compared = ((key, field) for key, field in self._fields.items() if field.spec.compare)
+        return tuple(_comparable(field, self.__dict__[key]) for key, field in compared)
 
     def __repr__(self) -> str:
         shown = (

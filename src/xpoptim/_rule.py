@@ -11,6 +11,7 @@ import numpy as np
 
 from xpoptim._backends.dynamo import untraced
 from xpoptim._cache import Cache
+from xpoptim._complex import stepper_for
 from xpoptim._evaluation import evaluated
 from xpoptim._model import Model
 from xpoptim._optimizer import Optimizer, changed, map_rules
@@ -65,6 +66,10 @@ class PerArray(Optimizer):
         """Whether its steps may depend on which parameters it is given together."""
         return any(x._clips_together or x._takes_any_change() for x in self._walk())
 
+    def _shown(self, norm: Any, params: Tree) -> State:
+        """Return what a step that clipped by this norm adds to the state."""
+        return {}
+
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         """Raise if this optimizer was evidently written for another whole model."""
 
@@ -75,7 +80,7 @@ class PerArray(Optimizer):
         return self._takes_any_change() or any(x._has_eval_weights() for x in self._inner())
 
     def _stepper(self, names: Sequence[str], params: Arrays, storage: Storage) -> RuleStepper:
-        stepper = RuleStepper(names, storage)
+        stepper = stepper_for(names, params, storage)
         stepper.assign(self, params)
         return stepper
 
@@ -102,7 +107,7 @@ class PerArray(Optimizer):
         rules, (step, records) = self._assign(model.names, model.params), unpack(state)
         step = state["step"] if type(state["step"]) is not int else np.array(step)
         new = [
-            evaluated(rule._template, name, param, records.get(name), step)
+            evaluated(rule, name, param, records.get(name), step)
             if rule is not None and rule._has_eval_weights()
             else param
             for name, param, rule in zip(model.names, model.params, rules, strict=True)
@@ -124,7 +129,12 @@ def _step(
     model = Model.of(params)
     stepper, mode = opt._stepper(model.names, model.params, USUAL), "inplace" if inplace else "pure"
     new, after = stepper.step_state(model.params, model.gradients(grads), state, mode)  # type: ignore[arg-type]
-    return (params, state) if after is state else (model.rebuild(new), {**state, **after})
+    if after is not state:
+        params, state = model.rebuild(new), {**state, **after}
+    if shown := opt._shown(stepper.grad_norm, params):
+        state = state if inplace else dict(state)
+        state.update(shown)
+    return params, state
 
 
 def is_made_of_rules(opt: Optimizer) -> TypeGuard[PerArray]:
@@ -172,6 +182,8 @@ class Rule(PerArray):
     wide_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that `state_dtype` must not narrow, such as those that hold weights."""
 
+    _complex_modes: ClassVar[tuple[str, ...]] = ("pairs",)  # those that mean something for it
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         """Return the initial state of one parameter, by name. The default is no state."""
         return {}
@@ -183,7 +195,7 @@ class Rule(PerArray):
 
         Args:
             xp: The Array API namespace to compute with.
-            param: The parameter, in float32 or float64.
+            param: The parameter, in float32 or float64. A complex one has a last axis of 2.
             grad: Its gradient, of the same shape and dtype.
             t: This parameter's count of updates, from 1, as a 0-d floating value.
             **slots: What `slots` or the last update returned.

@@ -38,11 +38,11 @@ class Clip(NamedTuple):
 
     Attributes:
         apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
-            gradients, and a factor for them if it may leave that to the rules.
+            gradients, a factor for them if it may leave that to the rules, and their norm.
         last: Whether no other clip follows for any of them.
     """
 
-    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any]]
+    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any, Any]]
     positions: Sequence[int]
     last: bool
 
@@ -64,7 +64,12 @@ class Stepper:
 
     Parameters and gradients are lists in the order of `names`. A gradient of None skips its
     parameter, whose arrays are then not looked at.
+
+    Attributes:
+        grad_norm: The norm by which the last step clipped all gradients, if it did: a float or 0-d.
     """
+
+    grad_norm: Any = None
 
     def __init__(self, names: Sequence[str], storage: Storage) -> None:
         self.names, self.storage = tuple(names), storage
@@ -154,15 +159,9 @@ class RuleStepper(Stepper):
         if rules is None and (template := getattr(opt, "_template", None)) is not None:
             self._templates, self._choices = [template], (0,) * len(params)
             return
-        known, aliases = [i for i, param in enumerate(params) if param is not None], self._aliases
-        if is_part := len(known) < len(params):
-            aliases, params = pick(aliases, known), pick(params, known)
-        clips = opt._clips(aliases, params)
-        if rules is None:
-            rules = opt._assign(aliases, params)
-            if is_part:
-                rules = list(map(dict(zip(known, rules, strict=True)).get, range(len(self.names))))
-        self._templates, choices = _distinct(rules)
+        known, *model = self._known(params)
+        clips, is_part = opt._clips(*model), len(known) < len(params)
+        self._templates, choices = _distinct(self._rules(opt, params) if rules is None else rules)
         for clip in clips:
             positions = pick(known, clip.positions) if is_part else clip.positions
             own: dict[int, int] = {}
@@ -176,6 +175,20 @@ class RuleStepper(Stepper):
                     choices[i] = own.get(choices[i], IDLE)
             self._clips.append((clip._replace(positions=positions), set(own.values())))
         self._choices = tuple(choices)
+
+    def _known(self, params: Arrays) -> tuple[list[int], Sequence[str], Arrays]:
+        """Return the positions, aliases and arrays of the parameters that are not None."""
+        known = [i for i, param in enumerate(params) if param is not None]
+        if len(known) == len(params):
+            return known, self._aliases, params
+        return known, pick(self._aliases, known), pick(params, known)
+
+    def _rules(self, opt: Any, params: Arrays) -> Sequence[Any]:
+        known, *model = self._known(params)
+        rules: Sequence[Any] = opt._assign(*model)
+        if len(known) == len(params):
+            return rules
+        return list(map(dict(zip(known, rules, strict=True)).get, range(len(params))))
 
     def _each(self, step: Any, params: Arrays) -> Iterator[tuple[str, Array, Formula | None]]:
         """List each parameter with its name and its formula, which is None if it is frozen."""
@@ -345,7 +358,11 @@ class RuleStepper(Stepper):
             job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
             job.complete = job.choices == self._choices and all(x is not None for x in params)
         for clip, scaled in self._clips:
-            grads = _clipped(clip, scaled, self.names, grads, arrays[0], formulas, scaler)
+            grads, norm = _clipped(clip, scaled, self.names, grads, arrays[0], formulas, scaler)
+            if clip is self._clips[0][0] and len(clip.positions) == sum(
+                x is not None for x in params
+            ):
+                self.grad_norm = norm
         job.arrays[size : 2 * size] = grads
         for i, grad in enumerate(() if is_dense or RowSparse not in map(type, grads) else grads):
             if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
@@ -393,14 +410,15 @@ def _clipped(
     step: Array,
     formulas: list[Formula],
     scaler: LossScale | None,
-) -> Arrays:
-    """Return the gradients after one clip, or else put its factor into the `scaled` formulas."""
+) -> tuple[Arrays, Any]:
+    """Return the gradients and their norm after one clip, which the `scaled` formulas may make."""
     is_part = len(clip.positions) < len(grads)
     some_names, some = (pick(x, clip.positions) if is_part else x for x in (names, grads))
-    new, factor = clip.apply(some_names, list(some), step, clip.last, scaler and scaler.scale)
+    scale = scaler and scaler.scale
+    new, factor, norm = clip.apply(some_names, list(some), step, clip.last, scale)
     if factor is not None:
         for choice in scaled:
             formulas[choice] = formulas[choice].scaled(factor)
-        return grads
+        return grads, norm
     replaced = dict(zip(clip.positions, new, strict=True))
-    return list(map(replaced.get, range(len(grads)), grads))
+    return list(map(replaced.get, range(len(grads)), grads)), norm

@@ -49,7 +49,8 @@ class Template:
             else:
                 self._fields[key] = _GAP
                 self._scalars.append((field, value))
-        for key in () if self._is_ours else sorted(vars(rule).keys() - self._fields.keys()):
+        derived = vars(rule).keys() - self._fields.keys()
+        for key in derived & {"_paired"} if self._is_ours else sorted(derived):
             if key not in rule._MEMOS:  # so `__post_init__` has derived it
                 self._fields[key] = self._static(vars(rule)[key])
         self._key: Hashable = None

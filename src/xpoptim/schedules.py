@@ -1,7 +1,8 @@
 """Values that change with the number of completed steps, for any `Scalar` hyperparameter.
 
 Each schedule is a frozen, picklable value. Call it with a Python int or a 0-d integer array of any
-library, traced ones included. Past its last step, a schedule keeps its last value.
+library, traced ones included. Past its last step, a schedule keeps its last value, unless it
+goes in cycles.
 
 >>> from xpoptim import schedules
 >>> lr = schedules.warmup(schedules.cosine(1.0, steps=100), steps=10)
@@ -31,11 +32,14 @@ __all__ = [
     "cosine_restarts",
     "exponential",
     "inverse_sqrt",
+    "inverse_time",
     "join",
     "linear",
     "one_cycle",
     "piecewise",
     "polynomial",
+    "product",
+    "repeat",
     "table",
     "warmup",
 ]
@@ -69,7 +73,7 @@ class _Schedule:
                     label = f"{type(self).__name__}: {field.name}"
                     raise TypeError(f"{label} must be a list, found {value!r}")
                 self.__dict__[field.name] = tuple(self._plain(field.name, item) for item in value)
-            elif not isinstance(value, bool):
+            elif not (isinstance(value, bool) or value is field.default):
                 self.__dict__[field.name] = self._plain(field.name, value)
         # Less than one step is a rate that has changed places with the steps.
         if not getattr(self, "steps", 1) >= 1 and not isinstance(self, warmup):
@@ -94,7 +98,7 @@ class _Schedule:
         """Whether there is no array or function anywhere inside."""
         values = (getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
         items = (x for value in values for x in (value if type(value) is tuple else [value]))
-        return all(isinstance(x, int | float) or getattr(x, "_is_plain", False) for x in items)
+        return all(getattr(x, "_is_plain", isinstance(x, int | float | None)) for x in items)
 
     def _refuse(self, problem: str) -> None:
         raise ValueError(f"{type(self).__name__}: {problem}")
@@ -119,6 +123,12 @@ class _Schedule:
 
 def _progress(xp: Namespace, step: Array, steps: float) -> Array:
     return xp.minimum(xp.maximum(step / steps, 0.0), 1.0)
+
+
+def _laps(xp: Namespace, step: Array, steps: float) -> Array:
+    """⌊step/steps⌋. The slack keeps a division that a compiler made inexact from missing one."""
+    slack = 0.5 if steps % 1 == 0 else xp.minimum(1e-6 * step, 0.5)
+    return xp.floor((step + slack) / steps)
 
 
 def _blend(start: Array, end: Array, share: Array) -> Array:
@@ -170,31 +180,42 @@ class linear(_Schedule):
 
 
 class polynomial(_Schedule):
-    """end + (start − end)·(1 − step/steps)^power."""
+    """end + (start − end)·(1 − step/steps)^power.
+
+    With `cycle`, `steps` stands for its smallest multiple that the step has not passed.
+    """
 
     start: float
     end: float
     power: float
     steps: int
+    _: KW_ONLY
+    cycle: bool = False
 
     def _check(self) -> None:
         if isinstance(self.power, int | float) and self.power < 0:
             self._refuse(f"power must not be negative, found {self.power}")
 
     def _at(self, xp: Namespace, step: Array) -> Array:
-        return _blend(self.end, self.start, (1 - _progress(xp, step, self.steps)) ** self.power)
+        laps = 1 + _laps(xp, xp.maximum(step - 1, 0.0), self.steps) if self.cycle else 1
+        steps = laps * self.steps
+        return _blend(self.end, self.start, (1 - _progress(xp, step, steps)) ** self.power)
 
 
 class cosine(_Schedule):
-    """Half a cosine wave from `start` to `end` over `steps` steps."""
+    """Half a cosine wave from `start` to `end` over `steps` steps, whose height has a `power`."""
 
     start: float
     steps: int
     _: KW_ONLY
     end: float = 0.0
+    power: float = 1.0
 
     def _at(self, xp: Namespace, step: Array) -> Array:
-        return _half_cosine(xp, self.start, self.end, _progress(xp, step, self.steps))
+        progress = _progress(xp, step, self.steps)
+        if isinstance(self.power, int | float) and self.power == 1:
+            return _half_cosine(xp, self.start, self.end, progress)
+        return _blend(self.end, self.start, _half_cosine(xp, 1.0, 0.0, progress) ** self.power)
 
 
 class cosine_restarts(_Schedule):
@@ -229,7 +250,30 @@ class cosine_restarts(_Schedule):
 
 
 class exponential(_Schedule):
-    """start·rate^(step/steps). With `staircase`, the exponent is rounded down."""
+    """start·rate^(step/steps), as far as `end`. With `staircase`, step/steps is rounded down."""
+
+    start: float
+    steps: int
+    rate: float
+    _: KW_ONLY
+    staircase: bool = False
+    end: float | None = None
+
+    def _check(self) -> None:
+        if isinstance(self.rate, int | float) and self.rate < 0:
+            self._refuse(f"rate must not be negative, found {self.rate}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        laps = _laps(xp, step, self.steps) if self.staircase else step / self.steps
+        value = self.start * self.rate**laps
+        if self.end is None:
+            return value
+        end, falls = _number(xp, self.end), _number(xp, self.rate) < 1
+        return xp.where(falls, xp.maximum(value, end), xp.minimum(value, end))
+
+
+class inverse_time(_Schedule):
+    """start / (1 + rate·step/steps). With `staircase`, step/steps is rounded down."""
 
     start: float
     steps: int
@@ -237,16 +281,9 @@ class exponential(_Schedule):
     _: KW_ONLY
     staircase: bool = False
 
-    def _check(self) -> None:
-        if isinstance(self.rate, int | float) and self.rate < 0:
-            self._refuse(f"rate must not be negative, found {self.rate}")
-
     def _at(self, xp: Namespace, step: Array) -> Array:
-        if not self.staircase:
-            return self.start * self.rate ** (step / self.steps)
-        # The slack keeps a division that a compiler made inexact from missing a stair.
-        slack = 0.5 if self.steps % 1 == 0 else xp.minimum(1e-6 * step, 0.5)
-        return self.start * self.rate ** xp.floor((step + slack) / self.steps)
+        laps = _laps(xp, step, self.steps) if self.staircase else step / self.steps
+        return self.start / (1 + self.rate * laps)
 
 
 class inverse_sqrt(_Schedule):
@@ -356,6 +393,28 @@ class join(_Schedule):
 
     def _at(self, xp: Namespace, step: Array) -> Array:
         return _joined(self.schedules, self.boundaries, xp, step)
+
+
+class repeat(_Schedule):
+    """The first `steps` steps of `schedule`, again and again."""
+
+    schedule: _Piece
+    steps: int
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _piece_at(self.schedule, xp, step - self.steps * _laps(xp, step, self.steps))
+
+
+class product(_Schedule):
+    """`plus` + the product of `schedules`. A number stands for a constant."""
+
+    schedules: Sequence[_Piece]
+    _: KW_ONLY
+    plus: float = 0.0
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        values = (_piece_at(piece, xp, step) for piece in self.schedules)
+        return _number(xp, self.plus) + math.prod(values)
 
 
 class warmup(_Schedule):

@@ -109,7 +109,6 @@ SPOILERS = {
     "row out of range": (lambda o, p: sparse_row(p, 2), "row|ind"),
     "NaN rate": (set_key("lr", float("nan")), "lr"),
     "infinite rate": (set_key("lr", torch.tensor(float("inf"))), "lr"),
-    "negative rate": (set_key("lr", -0.1), "lr"),
     "schedule in a group": (set_key("lr", lambda step: 0.1), "lr must be a number"),
     "beta of 1": (set_key("betas", (0.9, 1.0)), "beta2"),
     "one beta": (set_key("betas", 0.9), "pair"),

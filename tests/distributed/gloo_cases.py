@@ -192,6 +192,29 @@ def zero_takes_any_rule():
     assert_same_moves(moves(model), alone(make, 4), TOLERANCE)
 
 
+@case()
+def zero_takes_a_rule_s_class_with_decay_groups_a_scheduler_and_a_checkpoint():
+    def make(kind, params, **options):
+        params = list(params)
+        matrices, biases = ([x for x in params if x.ndim == n] for n in (2, 1))
+        groups = [{"params": matrices, "weight_decay": 0.5}, {"params": biases, "weight_decay": 0}]
+        optimizer = kind(groups, lr=0.02, **options)
+        torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+        return optimizer
+
+    kind, model = adapter.as_class(xo.AdamW(beta2=0.9)), DistributedDataParallel(network())
+    first, second = (
+        make(ZeroRedundancyOptimizer, model.parameters(), optimizer_class=kind) for _ in range(2)
+    )
+    train(model, first, range(2))
+    for rank in range(2):
+        first.consolidate_state_dict(rank)
+    second.load_state_dict(first.state_dict())
+    train(model, second, range(2, 4))
+    expected = alone(partial(make, torch.optim.AdamW, betas=(0.9, 0.9)), 4)
+    assert_same_moves(moves(model), expected, TOLERANCE)
+
+
 # DTensors, given to the core
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from xpoptim import _versions
 from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._messages import type_name
@@ -73,6 +74,7 @@ def _identify(value: Any) -> Backend | None:
 
 
 def _load(module: str) -> Backend:
+    _versions.require(module)
     backend: Backend = importlib.import_module(f"{__name__}.{module}").BACKEND
     return backend
 

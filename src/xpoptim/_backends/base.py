@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends.facade import LackingError
-from xpoptim._dtypes import FLOATS, working
+from xpoptim._dtypes import COMPLEX, FLOATS, working
 from xpoptim._typing import Array, DType, Namespace, Shape, Spec
 
 _DTYPES = (
@@ -274,6 +274,18 @@ class Backend:
         if not hasattr(x, "view"):
             raise LackingError(self.name, "way to take a float's bits for an integer")
         return x.view(self.dtype(dtype)) if x.shape else x[None].view(self.dtype(dtype))[0]
+
+    def as_pairs(self, x: Array) -> Array:
+        """Return the real and imaginary parts of `x` along a new last axis."""
+        return self.xp.stack([self.xp.real(x), self.xp.imag(x)], axis=-1)
+
+    def views_pairs(self, x: Array) -> bool:
+        """Tell whether `as_pairs` shares the memory of `x`."""
+        return False
+
+    def from_pairs(self, x: Array) -> Array:
+        wide = self.astype(x, self.dtype(COMPLEX[self.dtype_name(x)]))
+        return wide[..., 0] + 1j * wide[..., 1]
 
     def copy(self, x: Array) -> Array:
         return self.xp.astype(x, x.dtype, copy=True)

@@ -11,14 +11,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from xpoptim._backends.torch_private import pending_type
 from xpoptim._ir.integers import BLOCK, lines, scales_shape
 from xpoptim._typing import Array, Shape
 
 Split = tuple[Any, tuple[bool, ...]]
 """A device mesh, and whether a tensor is cut along each of its dimensions."""
+
+_PENDING = pending_type()
 
 
 def local(x: Array) -> Array:
@@ -26,7 +28,7 @@ def local(x: Array) -> Array:
     if not isinstance(x, DTensor):
         return x
     part = x._local_tensor
-    return part.wait() if isinstance(part, AsyncCollectiveTensor) else part
+    return part.wait() if isinstance(part, _PENDING) else part
 
 
 def placement(x: Array) -> tuple[Any, tuple[Any, ...]] | None:

@@ -18,8 +18,9 @@ def untraced(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
     torch = sys.modules["torch"]
     # Asking whether Dynamo is compiling is not enough: it may skip this frame and enter the next.
-    frames = torch._C._dynamo.eval_frame
-    if not torch.compiler.is_dynamo_compiling() and frames.get_eval_frame_callback() is None:
+    # A torch that is too old for a step must not get in the way of other libraries' steps.
+    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    if hook is None or (not torch.compiler.is_dynamo_compiling() and hook() is None):
         return function(*args)
     if not _disabled:
         _disabled.append(torch.compiler.disable(_call))

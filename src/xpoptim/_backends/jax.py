@@ -123,6 +123,9 @@ class Jax(Backend):
     def reinterpreted(self, x: Array, dtype: str) -> Array:
         return _bits(x) if dtype == "int32" else x.view(dtype)
 
+    def from_pairs(self, x: Array) -> Array:
+        return jax.lax.complex(x[..., 0], x[..., 1])
+
     def copy(self, x: Array) -> Array:
         return jnp.array(x, copy=True)
 
@@ -193,7 +196,8 @@ class Jax(Backend):
         sharding = getattr(like, "sharding", None) if placed else None
         if sharding is not None and values.shape != like.shape and len(sharding.device_set) > 1:
             mesh = getattr(sharding, "mesh", None)
-            sharding = None if mesh is None else jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
+            whole = jax.sharding.PartitionSpec()  # type: ignore[no-untyped-call]
+            sharding = None if mesh is None else jax.NamedSharding(mesh, whole)
         return jax.device_put(values, sharding)
 
     def put_parameter(self, values: Host, like: Array) -> Array:

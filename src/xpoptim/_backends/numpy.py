@@ -11,7 +11,7 @@ import array_api_compat.numpy
 import numpy as np
 
 from xpoptim._backends.base import Backend, Guard, Host, Layout
-from xpoptim._dtypes import in_numpy
+from xpoptim._dtypes import COMPLEX, in_numpy
 from xpoptim._typing import Array, DType
 
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
@@ -54,6 +54,16 @@ class WithNumPyDtypes(Backend):
 
     def widest_float(self, x: Array) -> DType:
         return np.dtype("float64")
+
+    def as_pairs(self, x: Array) -> Array:
+        return x[..., None].view(x.real.dtype)
+
+    def views_pairs(self, x: Array) -> bool:
+        return True
+
+    def from_pairs(self, x: Array) -> Array:
+        pairs = x if x.strides[-1] == x.itemsize else x.copy(order="C")
+        return pairs.view(COMPLEX[self.dtype_name(x)])[..., 0]
 
 
 class NumPy(WithNumPyDtypes):

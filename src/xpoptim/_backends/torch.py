@@ -16,26 +16,17 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from xpoptim._backends import torch_private as private
 from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
+from xpoptim._backends.torch_private import is_recording
 from xpoptim._typing import Array, DType, Shape
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
 _HUGE = 1 << 22  # bytes
-_autocasts = torch._C._is_any_autocast_enabled
 _LAYOUT = attrgetter("layout")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
-
-
-def is_recording() -> bool:
-    """Tell whether something is recording operations, and so would miss a raw kernel's."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    )
 
 
 def _has_dtensor(arrays: Sequence[Array]) -> bool:
@@ -120,24 +111,18 @@ class Torch(Backend):
         return _FACTS(x), x.layout is torch.strided and x.stride(), x.is_neg()
 
     def guard(self, arrays: Sequence[Array]) -> Guard | None:
-        """Use Dynamo's C++ check of types, dtypes, devices, shapes, strides and dispatch keys."""
         if not _PLAIN.issuperset(map(type, arrays)):
             return None
         try:
-            sizes, strides = [list(x.shape) for x in arrays], [list(x.stride()) for x in arrays]
-            guards: Any = torch._C._dynamo.guards
-            check: Guard = guards.TensorGuards(
-                *arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-            ).check
+            return private.guard(arrays)
         except (AttributeError, RuntimeError, TypeError):  # it is private, so it may change
             return None
-        return check
 
     def modes(self) -> Hashable:
         return (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            _autocasts(),
+            private.autocasts(),
             is_recording(),
         )
 
@@ -203,7 +188,7 @@ class Torch(Backend):
 
     def is_freed(self, x: Array) -> bool:
         x = _parts([x])[0]
-        return not (x.is_meta or x._is_zerotensor()) and x.untyped_storage().nbytes() == 0
+        return not (x.is_meta or private.is_zero(x)) and x.untyped_storage().nbytes() == 0
 
     def host_view(self, x: Array) -> Host | None:
         if type(x) not in _PLAIN or not x.is_cpu or is_recording():
@@ -236,7 +221,7 @@ class Torch(Backend):
         return f"there is no kernel for {'ROCm' if x.is_cuda else x.device.type} devices"
 
     def stream(self, gpu: int) -> int:
-        return int(torch._C._cuda_getCurrentRawStream(gpu))  # as Inductor does, for speed
+        return private.raw_stream(gpu)
 
     def is_capturing(self, x: Array) -> bool:
         cuda: Any = torch.cuda  # wherever `x` is: a replay would leave out work on the host
@@ -252,6 +237,15 @@ class Torch(Backend):
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{NO_DERIVATIVE} with inplace=True or torch.no_grad()")
         return x.view(self.dtype(dtype))
+
+    def as_pairs(self, x: Array) -> Array:
+        return torch.view_as_real(x.resolve_conj())
+
+    def views_pairs(self, x: Array) -> bool:
+        return not x.is_conj()
+
+    def from_pairs(self, x: Array) -> Array:
+        return torch.complex(x[..., 0], x[..., 1])
 
     def copy(self, x: Array) -> Array:
         return x.clone()
@@ -295,21 +289,18 @@ class Torch(Backend):
         return _dtensor().total(arrays, lambda parts: (~self.all_finite(parts)).float()) == 0
 
     def version(self, x: Array) -> Hashable:
-        return None if x.is_inference() else x._version
+        return None if x.is_inference() else private.writes(x)
 
     @contextmanager
     def exact(self, x: Array) -> Iterator[None]:
         with ExitStack() as stack:
-            if _autocasts() and torch.amp.is_autocast_available(x.device.type):
+            if private.autocasts() and torch.amp.is_autocast_available(x.device.type):
                 stack.enter_context(torch.autocast(x.device.type, enabled=False))
-            matmul = getattr(torch.backends, "cuda" if x.is_cuda else "mkldnn").matmul
-            if matmul.fp32_precision in ("tf32", "bf16"):
-                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "ieee"
+            private.multiply_exactly(stack, x.is_cuda)
             yield
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
-        return x.clone() if x._base is not None or any(x is y for y in others) else x
+        return x.clone() if private.viewed(x) is not None or any(x is y for y in others) else x
 
     def untracked(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
@@ -356,7 +347,8 @@ class Torch(Backend):
 
     def sparse_rows(self, x: Array) -> tuple[Array, Array] | Array:
         if x.layout is torch.sparse_coo and x.sparse_dim() == 1:
-            return x._indices()[0], x._values()
+            indices, values = private.sparse_parts(x)
+            return indices[0], values
         return x.to_dense()
 
     def as_indices(self, indices: Array, values: Array) -> Array:

@@ -30,6 +30,9 @@ DTYPES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _NAMES = {code: name for name, code in DTYPES.items()}
+# safetensors lacks this dtype. Such an array is written as pairs, and the metadata lists its key.
+_PAIRED = "complex128"
+DTYPES[_PAIRED] = "F64"
 
 # The header of every version starts with this and its own checksum, so that a damaged version
 # number is told apart from a newer one.
@@ -112,10 +115,13 @@ def _chunks(x: Host) -> Iterator[Host]:
 
 def _header(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], sums: list[int]) -> bytes:
     own = {"xpoptim_crc32": "0" * 8, "version": str(VERSION), **metadata}
+    paired = [key for key, tensor in tensors.items() if tensor.dtype == _PAIRED]
+    own |= {_PAIRED: to_json(paired)} if paired else {}
     entries: dict[str, Any] = {"__metadata__": own | {"crc32": " ".join(f"{s:08x}" for s in sums)}}
     end = 0
     for key, (dtype, shape, _) in tensors.items():
         start, end = end, end + _size(dtype, shape)
+        shape = (*shape, 2) if dtype == _PAIRED else shape
         entries[key] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = to_json(entries).encode()
     text += b" " * (-len(text) % 8)
@@ -157,6 +163,11 @@ class Reader:
             for (key, entry), checksum in zip(entries.items(), checksums, strict=True):
                 self.tensors[key] = _stored(key, entry, len(header), end, int(checksum, 16))
                 end += self.tensors[key].size
+            for key in json.loads(self.metadata.get(_PAIRED, "[]")):
+                dtype, shape, *place = self.tensors[key]
+                if (dtype, shape[-1:]) != ("float64", (2,)):
+                    raise ValueError(f"{key} does not hold pairs")
+                self.tensors[key] = Stored(_PAIRED, shape[:-1], *place)
         if end != self.size:
             cause = "truncated" if self.size < end else "damaged"
             raise self.error(f"is {cause}: it has {self.size} bytes, expected {end}")

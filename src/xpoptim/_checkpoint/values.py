@@ -16,6 +16,7 @@ import numpy as np
 
 from xpoptim import schedules
 from xpoptim._backends import backend_of
+from xpoptim._fields import Signed
 from xpoptim._groups import Groups
 from xpoptim._optimizer import Optimizer
 from xpoptim._typing import Array
@@ -26,7 +27,8 @@ def _built_in() -> dict[tuple[str, str], type]:
     """Return the classes that a file may name, by kind and name."""
     package = sys.modules["xpoptim"]
     exported = {name: getattr(package, name) for name in package.__all__}
-    return {("schedule", name): getattr(schedules, name) for name in schedules.__all__} | {
+    curves = [Signed, *(getattr(schedules, name) for name in schedules.__all__)]
+    return {("schedule", kind.__name__): kind for kind in curves} | {
         ("optimizer", name): kind
         for name, kind in exported.items()
         if isinstance(kind, type) and issubclass(kind, Optimizer)

@@ -64,6 +64,8 @@ class Adafactor(Descent):
     min_factored_size: int | None = None
     momentum: Beta | None = None
 
+    _complex_modes = ("modulus",)
+
     def __post_init__(self) -> None:
         if not isinstance(size := self.min_factored_size, int | float | None):
             raise TypeError(f"Adafactor: min_factored_size must be a size or None, found {size!r}")
@@ -79,16 +81,18 @@ class Adafactor(Descent):
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         slots = {} if self.momentum is None else {"exp_avg": xp.zeros_like(param)}
-        if (axes := self._factored_axes(param.shape)) is None:
-            return {"variance": xp.zeros_like(param)} | slots
-        row, col = (xp.zeros_like(xp.sum(param, axis=axis, keepdims=True)) for axis in axes)
+        each = self._each(xp, param)
+        if (axes := self._factored_axes(self._shape(param))) is None:
+            return {"variance": xp.zeros_like(each)} | slots
+        row, col = (xp.zeros_like(xp.sum(each, axis=axis, keepdims=True)) for axis in axes)
         return {"row_var": row, "col_var": col} | slots
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         age = t if self.step_offset is None else xp.maximum(t - self.step_offset, 1.0)
-        axes, limits = self._factored_axes(param.shape), xp.finfo(param.dtype)
+        axes, limits = self._factored_axes(self._shape(param)), xp.finfo(param.dtype)
         grad = squarable(xp, grad, 1 if axes is None else max(param.shape))
-        beta, square, floor = 1 - age**self.beta2_decay, grad * grad, float(limits.smallest_normal)
+        beta, square = 1 - age**self.beta2_decay, self._square(xp, grad)
+        floor = float(limits.smallest_normal)
         if self.eps_mode == "floor":
             floor = float(limits.eps) if self.eps1 is None else xp.maximum(self.eps1, floor)
         elif self.eps1 is not None:
@@ -107,14 +111,13 @@ class Adafactor(Descent):
 
         rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
         if self.scale_by_param:
-            rate = rate * xp.maximum(self.eps2, _rms(xp, param))
+            rate = rate * xp.maximum(self.eps2, self._rms(xp, param))
         if self.d is not None:
-            rate = rate / xp.maximum(1.0, _rms(xp, u) / self.d)
+            rate = rate / xp.maximum(1.0, self._rms(xp, u) / self.d)
         if self.momentum is None:
             return -rate * u, slots
         slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
         return -slots["exp_avg"], slots
 
-
-def _rms(xp: Namespace, x: Array) -> Array:
-    return norm(xp, x) / math.sqrt(max(math.prod(x.shape), 1))
+    def _rms(self, xp: Namespace, x: Array) -> Array:
+        return norm(xp, x) / math.sqrt(max(math.prod(self._shape(x)), 1))

@@ -1,6 +1,15 @@
 """Adagrad and Adadelta."""
 
-from xpoptim._rules.shared import Descent, Fraction, NonNegative, Update, average, root, zeros
+from xpoptim._rules.shared import (
+    EITHER,
+    Descent,
+    Fraction,
+    NonNegative,
+    Update,
+    average,
+    root,
+    zeros,
+)
 from xpoptim._typing import Array, Namespace, Slots
 
 
@@ -33,11 +42,13 @@ class Adagrad(Descent):
     eps_root: NonNegative | None = None
     accumulate: bool = True
 
+    _complex_modes = EITHER
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return {"sum": xp.full_like(param, self.initial_accumulator_value)}
+        return {"sum": xp.full_like(self._each(xp, param), self.initial_accumulator_value)}
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, sum: Array) -> Update:
-        total = sum + grad * grad if self.accumulate else sum
+        total = sum + self._square(xp, grad) if self.accumulate else sum
         rate = self.lr / (1 + (t - 1) * self.lr_decay)
         return -rate * grad / root(xp, total, self.eps, self.eps_root), {"sum": total}
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from xpoptim._fields import Scalar
 from xpoptim._rule import bias_correction
 from xpoptim._rules.shared import (
+    EITHER,
     Beta,
     DecayMode,
     Descent,
@@ -41,16 +42,18 @@ class Moments(Descent):
     eps_before_debias: bool = False
     decoupled_weight_decay: bool = False
 
+    _complex_modes = EITHER
+
     @property
     def _decay_mode(self) -> str | None:
         mode = super()._decay_mode
         return "decoupled" if mode and self.decoupled_weight_decay else mode
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return zeros(xp, param, "exp_avg", "exp_avg_sq")
+        return zeros(xp, param, "exp_avg") | zeros(xp, self._each(xp, param), "exp_avg_sq")
 
-    def _moments(self, grad: Array, exp_avg: Array, exp_avg_sq: Array) -> tuple[Array, Array]:
-        return average(self.beta1, exp_avg, grad), average(self.beta2, exp_avg_sq, grad * grad)
+    def _moments(self, xp: Namespace, grad: Array, m: Array, v: Array) -> tuple[Array, Array]:
+        return average(self.beta1, m, grad), average(self.beta2, v, self._square(xp, grad))
 
     def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
         return v * (1 / bias_correction(xp, self.beta2, t))
@@ -71,6 +74,8 @@ class Adam(Moments):
         amsgrad: Use the running maximum of v in place of v.
         debiased_max: Take that maximum of v̂, not of v.
         nesterov: Use β₁m + (1 − β₁)g in place of m. `NAdam` also corrects its bias.
+        debias_mean: Without it, m stands for m̂.
+        debias_square: Without it, v stands for v̂.
 
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
 
@@ -83,9 +88,14 @@ class Adam(Moments):
     amsgrad: bool = False
     debiased_max: bool = False
     nesterov: bool = False
+    debias_mean: bool = True
+    debias_square: bool = True
+
+    def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
+        return super()._debiased(xp, v, t) if self.debias_square else v
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        extra = zeros(xp, param, "max_exp_avg_sq") if self.amsgrad else {}
+        extra = zeros(xp, self._each(xp, param), "max_exp_avg_sq") if self.amsgrad else {}
         return super().slots(xp, param) | extra
 
     def descend(
@@ -98,7 +108,7 @@ class Adam(Moments):
         exp_avg_sq: Array,
         max_exp_avg_sq: Array = None,
     ) -> Update:
-        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         slots = {"exp_avg": m, "exp_avg_sq": v}
         v_hat = self._debiased(xp, v, t)
         if self.amsgrad:
@@ -107,7 +117,7 @@ class Adam(Moments):
             v_hat = peak if self.debiased_max else self._debiased(xp, peak, t)
         if self.nesterov:
             m = average(self.beta1, m, grad)
-        rate = self.lr / bias_correction(xp, self.beta1, t)
+        rate = self.lr / bias_correction(xp, self.beta1, t) if self.debias_mean else self.lr
         return -rate * m / self._denominator(xp, v_hat, t), slots
 
 
@@ -163,7 +173,7 @@ class NAdam(Moments):
         exp_avg_sq: Array,
         mu_product: Array = None,
     ) -> Update:
-        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         slots = {"exp_avg": m, "exp_avg_sq": v}
         if self.warm_up:
             mu, mu_next = (
@@ -202,7 +212,7 @@ class RAdam(Moments):
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
-        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         if self.nesterov:
             m_hat = debiased_nesterov(xp, self.beta1, t, m, grad)
         else:
@@ -259,14 +269,16 @@ class Adamax(Descent):
     eps: NonNegative = 1e-8
     eps_outside_max: bool = False
 
+    _complex_modes = EITHER
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return zeros(xp, param, "exp_avg", "exp_inf")
+        return zeros(xp, param, "exp_avg") | zeros(xp, self._each(xp, param), "exp_inf")
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_inf: Array
     ) -> Update:
         m = average(self.beta1, exp_avg, grad)
-        magnitude = xp.abs(grad) if self.eps_outside_max else xp.abs(grad) + self.eps
+        magnitude = self._abs(xp, grad) if self.eps_outside_max else self._abs(xp, grad) + self.eps
         u = xp.maximum(self.beta2 * exp_inf, magnitude)
         rate = self.lr / bias_correction(xp, self.beta1, t)
         change = -rate * m / (u + self.eps if self.eps_outside_max else u)

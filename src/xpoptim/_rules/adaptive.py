@@ -7,6 +7,7 @@ means divided by 1 − βᵗ.
 from xpoptim._rule import bias_correction
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.shared import (
+    EITHER,
     Beta,
     DecayMode,
     Descent,
@@ -58,7 +59,7 @@ class AdEMAMix(Moments):
         exp_avg_sq: Array,
         exp_avg_slow: Array,
     ) -> Update:
-        m, v = self._moments(grad, exp_avg, exp_avg_sq)
+        m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         n = average(self.beta3, exp_avg_slow, grad)
         mix = self.lr / bias_correction(xp, self.beta1, t) * m + self.lr * self.alpha * n
         change = -mix / self._denominator(xp, self._debiased(xp, v, t), t)
@@ -94,15 +95,16 @@ class AdaBelief(Descent):
     eps_root: NonNegative = 1e-16
     nesterov: bool = False
 
+    _complex_modes = EITHER
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return zeros(xp, param, "exp_avg", "exp_avg_var")
+        return zeros(xp, param, "exp_avg") | zeros(xp, self._each(xp, param), "exp_avg_var")
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_var: Array
     ) -> Update:
         m = average(self.beta1, exp_avg, grad)
-        surprise = grad - m
-        s = average(self.beta2, exp_avg_var, surprise * surprise) + self.eps_root
+        s = average(self.beta2, exp_avg_var, self._square(xp, grad - m)) + self.eps_root
         if self.nesterov:
             step = self.lr * debiased_nesterov(xp, self.beta1, t, m, grad)
         else:
@@ -132,14 +134,14 @@ class Yogi(Moments):
     initial_accumulator_value: NonNegative = 1e-6
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        start = xp.full_like(param, self.initial_accumulator_value)
+        start = xp.full_like(self._each(xp, param), self.initial_accumulator_value)
         return {"exp_avg": xp.zeros_like(param), "exp_avg_sq": start}
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
         grad = squarable(xp, grad)
-        m, square = average(self.beta1, exp_avg, grad), grad * grad
+        m, square = average(self.beta1, exp_avg, grad), self._square(xp, grad)
         v = exp_avg_sq - (1 - self.beta2) * xp.sign(exp_avg_sq - square) * square
         rate = self.lr / bias_correction(xp, self.beta1, t)
         change = -rate * m / self._denominator(xp, self._debiased(xp, v, t), t)

@@ -52,6 +52,8 @@ class CAME(Descent):
     clip_threshold: Limit | None = 1.0
     decay_mode: DecayMode = "decoupled"
 
+    _complex_modes = ()
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         if param.ndim < 2 or 0 in param.shape:
             return zeros(xp, param, "exp_avg", "exp_avg_sq")

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 from xpoptim._rule import Rule, bias_correction
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.shared import (
+    EITHER,
     DecayMode,
     Descent,
     Limit,
@@ -84,7 +85,7 @@ class LAMB(Moments):
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
-        m, v = self._moments(squarable(xp, grad), exp_avg, exp_avg_sq)
+        m, v = self._moments(xp, squarable(xp, grad), exp_avg, exp_avg_sq)
         m_hat, v_hat = m * (1 / bias_correction(xp, self.beta1, t)), self._debiased(xp, v, t)
 
         def direction(denominator: Array) -> Array:
@@ -136,6 +137,8 @@ class LARS(Descent):
     guard_zero_norms: bool = True
     clip_ratio: bool = False
     inner: Rule | None = None
+
+    _complex_modes = EITHER
 
     def __post_init__(self) -> None:
         if not isinstance(self.inner, Rule | None):

@@ -95,6 +95,10 @@ class Muon(Descent):
         for key in ("row_axes", "column_axes"):
             self.__dict__[key] = as_axes(f"{name}: {key}", self.__dict__[key])
 
+    @property
+    def _complex_modes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("modulus",) if self.ns_norm == "frobenius" and self.ns_dtype is None else ()
+
     def _matrices(self, shape: Shape) -> Matrices:
         name, rank = type(self).__name__, len(shape)
         if rank < 2:
@@ -119,7 +123,7 @@ class Muon(Descent):
         return Matrices(rest, tuple(named[: len(rows)]), tuple(named[len(rows) :]))
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        self._matrices(param.shape)
+        self._matrices(self._shape(param))
         if self.ns_dtype is not None and not hasattr(xp, self.ns_dtype):
             raise ValueError(
                 f"{type(self).__name__}: this array library has no {self.ns_dtype}, "
@@ -137,8 +141,8 @@ class Muon(Descent):
             x = m / bias_correction(xp, self.momentum, t)
         if 0 in param.shape:
             return x, slots
-        matrices = self._matrices(param.shape)
-        step = self._orthogonalised(xp, x, matrices)
+        matrices = self._matrices(self._shape(param))
+        step = (self._unitary if self._paired else self._orthogonalised)(xp, x, matrices)
         if self.scale_by_dual_norm:
             step = xp.sum(x * step) * step
         return self._scaled(xp, step, matrices, slots)
@@ -169,13 +173,28 @@ class Muon(Descent):
             x, gram = matrices.of(xp, xp.astype(start / nonzero(xp, size), dtype)), None
         else:
             x, gram = (xp.astype(y, dtype) for y in self._normalised_by_gram(xp, start, matrices))
+        x = self._iterated(x, gram, is_tall)
+        return xp.astype(matrices.back(xp, x, start.shape), start.dtype)
+
+    def _unitary(self, xp: Namespace, start: Array, matrices: Matrices) -> Array:
+        """Iterate on P + iQ as on the real matrix [[P, −Q], [Q, P]], which multiplies alike."""
+        rows, columns = matrices.size(shape := self._shape(start))
+        whole = matrices._replace(columns=(*matrices.columns, len(shape)))
+        unit = start / nonzero(xp, self._guarded(xp, _norms(xp, start, whole)))
+        p, q = matrices.of(xp, unit[..., 0]), matrices.of(xp, unit[..., 1])
+        x = xp.concat([xp.concat([p, -q], axis=-1), xp.concat([q, p], axis=-1)], axis=-2)
+        x = self._iterated(x, None, rows > columns)
+        parts = x[..., :rows, :columns], x[..., rows:, :columns]
+        return xp.stack([matrices.back(xp, part, shape) for part in parts], axis=-1)
+
+    def _iterated(self, x: Array, gram: Array, is_tall: bool) -> Array:
         given: Any = self.ns_coefficients
         for a, b, c in given if isinstance(given[0], tuple) else [given] * self.ns_steps:
             if gram is None:
                 gram = x.mT @ x if is_tall else x @ x.mT
             factor = b * gram + c * (gram @ gram)
             x, gram = a * x + (x @ factor if is_tall else factor @ x), None
-        return xp.astype(matrices.back(xp, x, start.shape), start.dtype)
+        return x
 
     def _guarded(self, xp: Namespace, size: Array) -> Array:
         return xp.maximum(size, self._ns_eps) if self.eps_mode == "floor" else size + self._ns_eps
@@ -232,6 +251,8 @@ class NorMuon(Muon):
     eps: NonNegative = 1e-10
     ns_eps: NonNegative = 1e-7
     update_scale: Literal["preserve_norm", "match_rms"] = "preserve_norm"
+
+    _complex_modes = ()
 
     @property
     def _ns_eps(self) -> Array:

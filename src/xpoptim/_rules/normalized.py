@@ -6,6 +6,7 @@ from typing import ClassVar
 from xpoptim._rules.inner_decay import InnerDecay
 from xpoptim._rules.layerwise import _ratio_or_one
 from xpoptim._rules.shared import (
+    EITHER,
     Beta,
     Descent,
     NonNegative,
@@ -45,6 +46,8 @@ class NovoGrad(InnerDecay):
     eps: NonNegative = 1e-6
     eps_root: NonNegative | None = 0.0
 
+    _complex_modes = EITHER
+
     wide_slots: ClassVar[tuple[str, ...]] = ("exp_avg_sq",)
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
@@ -80,6 +83,8 @@ class Fromage(Descent):
 
     lr: NonNegative = 1e-2
     min_norm: NonNegative = 1e-6
+
+    _complex_modes = EITHER
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array) -> Update:
         weight, size = (xp.maximum(norm(xp, x), self.min_norm) for x in (param, grad))

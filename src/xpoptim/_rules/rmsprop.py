@@ -2,6 +2,7 @@
 
 from xpoptim._rule import bias_correction
 from xpoptim._rules.shared import (
+    EITHER,
     Descent,
     Fraction,
     NonNegative,
@@ -52,6 +53,8 @@ class RMSprop(Descent):
     nesterov: bool = False
     lr_in_momentum: bool = False
 
+    _complex_modes = EITHER
+
     @property
     def wide_slots(self) -> tuple[str, ...]:  # type: ignore[override]
         """Under a steady gradient, the variance is a small difference of these two."""
@@ -63,9 +66,8 @@ class RMSprop(Descent):
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         extra = ["momentum_buffer"] * (self.momentum is not None) + ["grad_avg"] * self.centered
-        return {"square_avg": xp.full_like(param, self.initial_square_avg)} | zeros(
-            xp, param, *extra
-        )
+        start = xp.full_like(self._each(xp, param), self.initial_square_avg)
+        return {"square_avg": start} | zeros(xp, param, *extra)
 
     def descend(
         self,
@@ -81,12 +83,12 @@ class RMSprop(Descent):
             return mean / bias_correction(xp, self.alpha, t) if self.debias else mean
 
         grad = squarable(xp, grad) if self.centered else grad
-        slots = {"square_avg": average(self.alpha, square_avg, grad * grad)}
+        slots = {"square_avg": average(self.alpha, square_avg, self._square(xp, grad))}
         variance = debiased(slots["square_avg"])
         if self.centered:
             slots["grad_avg"] = average(self.alpha, grad_avg, grad)
             # Under a steady gradient, rounding can take the difference below zero.
-            variance = xp.maximum(variance - debiased(slots["grad_avg"]) ** 2, 0.0)
+            variance = xp.maximum(variance - self._square(xp, debiased(slots["grad_avg"])), 0.0)
         direction = grad / root(xp, variance, self.eps, self.eps_root)
         if self.momentum is None:
             return -self.lr * direction, slots

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 from xpoptim._fields import Scalar
 from xpoptim._rule import bias_correction
 from xpoptim._rules.inner_decay import InnerDecay
-from xpoptim._rules.shared import Beta, NonNegative, Update, average, nonzero, root, zeros
+from xpoptim._rules.shared import EITHER, Beta, NonNegative, Update, average, nonzero, root, zeros
 from xpoptim._typing import Array, Namespace, Slots
 
 Interpolation: TypeAlias = Annotated[Scalar, "(0, 1]"]  # at 0, y would say nothing about x
@@ -31,6 +31,8 @@ class ScheduleFree(InnerDecay):
     r: Scalar = 0.0
     weight_lr_power: NonNegative = 2.0
     weight_lr: NonNegative | None = None
+
+    _complex_modes = EITHER
 
     wide_slots: ClassVar[tuple[str, ...]] = ("z", "lr_max", "weight_sum")
 
@@ -143,9 +145,9 @@ class ScheduleFreeAdamW(ScheduleFree):
         return self.beta1
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
-        return super().slots(xp, param) | zeros(xp, param, "exp_avg_sq")
+        return super().slots(xp, param) | zeros(xp, self._each(xp, param), "exp_avg_sq")
 
     def _direction(self, xp: Namespace, grad: Array, t: Array, exp_avg_sq: Array) -> Update:
-        v = average(self.beta2, exp_avg_sq, grad * grad)
+        v = average(self.beta2, exp_avg_sq, self._square(xp, grad))
         v_hat = v * (1 / bias_correction(xp, self.beta2, t))
         return grad / root(xp, v_hat, self.eps, self.eps_root), {"exp_avg_sq": v}

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from xpoptim._fields import Scalar
-from xpoptim._rules.shared import Descent, NonNegative, Update, heavy_ball, zeros
+from xpoptim._rules.shared import EITHER, Descent, NonNegative, Update, heavy_ball, zeros
 from xpoptim._typing import Array, Namespace, Slots
 
 
@@ -33,6 +33,8 @@ class SGD(Descent):
     nesterov: bool = False
     dampen_first_step: bool = False
     lr_in_momentum: bool = False
+
+    _complex_modes = EITHER
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {} if self.momentum is None else zeros(xp, param, "momentum_buffer")

@@ -77,6 +77,8 @@ class Shampoo(InnerDecay):
     graft_eps: NonNegative = 1e-10
     matrix_eps: Annotated[Scalar, "(0, inf)"] = 1e-6
 
+    _complex_modes = ()
+
     wide_slots: ClassVar[tuple[str, ...]] = (
         "graft_sum",
         *(f"{kind}_{i}" for kind in ("statistics", "root") for i in range(_MOST_FACTORS)),

@@ -1,18 +1,20 @@
 """What the rules have in common: gradient conditioning, weight decay and a few formulas."""
 
 import math
-from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal, TypeAlias
+from dataclasses import KW_ONLY, field
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from xpoptim._fields import Scalar
 from xpoptim._rule import Rule, bias_correction
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._typing import Array, Namespace, Shape, Slots
 
 NonNegative: TypeAlias = Annotated[Scalar, "[0, inf)"]
 Limit: TypeAlias = Annotated[Scalar, "[0, inf]"]
 Beta: TypeAlias = Annotated[Scalar, "[0, 1)"]
 Fraction: TypeAlias = Annotated[Scalar, "[0, 1]"]
 DecayMode: TypeAlias = Literal["l2", "decoupled", "unscaled", "shrink"]
+
+EITHER = ("pairs", "modulus")
 
 Update: TypeAlias = tuple[Array, Slots]
 
@@ -29,6 +31,8 @@ class Descent(Rule):
         weight_decay: The decay rate λ.
         decay_mode: "l2" is w − S(w, g + λw). "decoupled" is w − S(w, g) − ηλw, and "unscaled" the
             same without η. "shrink" is w′ − S(w′, g) with w′ = w − ηλw.
+        complex_mode: "pairs" takes the two parts of a complex number for two numbers, as torch
+            does. "modulus" takes |g|² for g², and g / |g| for its sign, as optax does.
     """
 
     lr: NonNegative = 1e-3
@@ -39,6 +43,10 @@ class Descent(Rule):
     grad_scale: Scalar | None = None
     clip_norm: Limit | None = None
     clip_value: Limit | None = None
+    # An optimizer that was stored without it must stay equal to the call that made it.
+    complex_mode: Literal["pairs", "modulus"] = field(default="pairs", compare=False)
+
+    _paired: ClassVar[bool] = False  # whether the last axis holds a number whose modulus counts
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
@@ -49,6 +57,22 @@ class Descent(Rule):
     @property
     def _decay_mode(self) -> str | None:
         return None if self.weight_decay is None else self.decay_mode
+
+    def _shape(self, x: Array) -> Shape:
+        return tuple(x.shape[:-1] if self._paired else x.shape)
+
+    def _each(self, xp: Namespace, x: Array) -> Array:
+        """An array with one element for each number in `x`, which is their sum."""
+        return xp.sum(x, axis=-1, keepdims=True) if self._paired else x
+
+    def _square(self, xp: Namespace, x: Array) -> Array:
+        return self._each(xp, x * x)
+
+    def _abs(self, xp: Namespace, x: Array) -> Array:
+        return xp.linalg.vector_norm(x, axis=-1, keepdims=True) if self._paired else xp.abs(x)
+
+    def _sign(self, xp: Namespace, x: Array) -> Array:
+        return x / nonzero(xp, self._abs(xp, x)) if self._paired else xp.sign(x)
 
     def update(
         self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from xpoptim._fields import Scalar
 from xpoptim._rules.shared import (
+    EITHER,
     Beta,
     DecayMode,
     Descent,
@@ -40,11 +41,13 @@ class Lion(Descent):
     weight_decay: NonNegative | None = 1e-3
     decay_mode: DecayMode = "decoupled"
 
+    _complex_modes = EITHER
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "exp_avg")
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array) -> Update:
-        change = -self.lr * xp.sign(average(self.beta1, exp_avg, grad))
+        change = -self.lr * self._sign(xp, average(self.beta1, exp_avg, grad))
         return change, {"exp_avg": average(self.beta2, exp_avg, grad)}
 
 

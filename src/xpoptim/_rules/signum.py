@@ -1,6 +1,6 @@
 """Signum."""
 
-from xpoptim._rules.shared import Beta, DecayMode, Descent, Update, average, zeros
+from xpoptim._rules.shared import EITHER, Beta, DecayMode, Descent, Update, average, zeros
 from xpoptim._typing import Array, Namespace, Slots
 
 
@@ -24,6 +24,8 @@ class Signum(Descent):
     decay_mode: DecayMode = "decoupled"
     beta: Beta | None = 0.9
 
+    _complex_modes = EITHER
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return {} if self.beta is None else zeros(xp, param, "exp_avg")
 
@@ -31,6 +33,6 @@ class Signum(Descent):
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array = None
     ) -> Update:
         if self.beta is None:
-            return -self.lr * xp.sign(grad), {}
+            return -self.lr * self._sign(xp, grad), {}
         m = average(self.beta, exp_avg, grad)
-        return -self.lr * xp.sign(m), {"exp_avg": m}
+        return -self.lr * self._sign(xp, m), {"exp_avg": m}

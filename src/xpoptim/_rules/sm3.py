@@ -31,6 +31,8 @@ class SM3(Descent):
     momentum: Beta | None = 0.9
     eps: NonNegative = 1e-8
 
+    _complex_modes = ()
+
     wide_slots: ClassVar[tuple[str, ...]] = tuple(f"sum_{axis}" for axis in range(64))
 
     def slots(self, xp: Namespace, param: Array) -> Slots:

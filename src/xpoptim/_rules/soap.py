@@ -60,6 +60,8 @@ class SOAP(Descent):
     precondition_1d: bool = False
     debias: bool = True
 
+    _complex_modes = ()
+
     wide_slots: ClassVar[tuple[str, ...]] = tuple(
         f"{kind}_{axis}" for kind in ("statistics", "basis") for axis in range(64)
     )

@@ -2,7 +2,7 @@
 
 `learning_rate` is a number, a function of the step such as a Keras schedule, or a function of
 nothing. `use_ema` and `gradient_accumulation_steps` belong to the training loop and raise here;
-`xpoptim.adapters.keras` has them.
+`xpoptim.adapters.keras` has them. Keras's schedules are under `schedules`.
 
 >>> import xpoptim as xo
 >>> xo.like.keras.Adam(0.1)
@@ -20,6 +20,7 @@ import xpoptim as xo
 from xpoptim._fields import Scalar
 from xpoptim._optimizer import Optimizer, refuse_unknown
 from xpoptim._typing import Array
+from xpoptim.like import _keras_schedules
 from xpoptim.like._options import kept_on, refuse
 
 __all__ = [
@@ -38,6 +39,8 @@ __all__ = [
     "RMSprop",
     "ScheduleFreeAdamW",
 ]
+
+schedules = _keras_schedules
 
 
 def _common(

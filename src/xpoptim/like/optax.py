@@ -2,26 +2,32 @@
 
 A mask is a tree of booleans that is named like the parameters, or a function that returns one.
 Those of `optax.contrib` are here beside the others, and also under `contrib`.
+So are its schedules, under `schedules`.
 
 >>> import xpoptim as xo
 >>> xo.like.optax.rmsprop(0.1)
 RMSprop(lr=0.1, alpha=0.9, eps=0.0, eps_root=1e-08, lr_in_momentum=True)
 """
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
 import xpoptim as xo
-from xpoptim import Groups, Optimizer, Rule, Scalar, schedules
+from xpoptim import Groups, Optimizer, Rule, Scalar
+from xpoptim._fields import Signed
 from xpoptim._rule import PerArray
 from xpoptim._typing import Array, DType
+from xpoptim.like import _optax_schedules
 from xpoptim.like._masks import by_axes, masked
-from xpoptim.like._options import Pair, halves, kept_on, refuse
+from xpoptim.like._optax_schedules import *  # noqa: F403
+from xpoptim.like._options import Pair, halves, kept_on
 
 __all__ = [
     "adabelief",
@@ -57,7 +63,30 @@ __all__ = [
     "yogi",
 ]
 
+_P = ParamSpec("_P")
+_NO_RATE = Signed(-1.0)  # optax then leaves out its scale(-rate), for the caller to add
+_RATE_IS_NO_FACTOR = (
+    *("adafactor", "fromage", "prodigy", "rprop", "sm3"),
+    *("schedule_free_adamw", "schedule_free_sgd"),
+)
 
+
+def _as_in_optax(function: Callable[_P, Optimizer]) -> Callable[_P, Optimizer]:
+    """Give `function` optax's meaning for complex parameters, and for a rate of None."""
+    signature = inspect.signature(function)
+    may_lack_rate = function.__name__ not in _RATE_IS_NO_FACTOR
+
+    @functools.wraps(function)
+    def described(*args: _P.args, **keywords: _P.kwargs) -> Optimizer:
+        call = signature.bind(*args, **keywords)
+        if call.arguments.get("learning_rate", 0) is None and may_lack_rate:
+            call.arguments["learning_rate"] = _NO_RATE
+        return function(*call.args, **call.kwargs).replace(complex_mode="modulus")
+
+    return described
+
+
+@_as_in_optax
 def sgd(
     learning_rate: Scalar,
     momentum: Scalar | None = None,
@@ -65,10 +94,11 @@ def sgd(
     accumulator_dtype: DType = None,
 ) -> Optimizer:
     """`optax.sgd`."""
-    refuse("optax.sgd", accumulator_dtype=accumulator_dtype is not None)
+    _refuse_narrow("optax.sgd", accumulator_dtype=accumulator_dtype)
     return xo.SGD(learning_rate, momentum=kept_on(momentum), nesterov=nesterov)
 
 
+@_as_in_optax
 def adam(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -80,11 +110,12 @@ def adam(
     nesterov: bool = False,
 ) -> Optimizer:
     """`optax.adam`."""
-    refuse("optax.adam", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.adam", mu_dtype=mu_dtype)
     rule = xo.NAdam(warm_up=False) if nesterov else xo.Adam()
     return rule.replace(lr=learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
 
 
+@_as_in_optax
 def nadam(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -99,6 +130,7 @@ def nadam(
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
 
 
+@_as_in_optax
 def adamw(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -112,12 +144,13 @@ def adamw(
     nesterov: bool = False,
 ) -> Optimizer:
     """`optax.adamw`."""
-    refuse("optax.adamw", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.adamw", mu_dtype=mu_dtype)
     rule = xo.NAdam(warm_up=False, decay_mode="decoupled") if nesterov else xo.AdamW()
     rule = rule.replace(lr=learning_rate, beta1=b1, beta2=b2, eps=eps, eps_root=eps_root)
     return _decayed(rule, weight_decay, mask)
 
 
+@_as_in_optax
 def nadamw(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -136,6 +169,7 @@ def nadamw(
     )
 
 
+@_as_in_optax
 def amsgrad(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -147,15 +181,16 @@ def amsgrad(
     bias_correction_nu: bool = True,
 ) -> Optimizer:
     """`optax.amsgrad`, which takes the running maximum after correcting the bias."""
-    asked = {
-        "mu_dtype": mu_dtype is not None,
-        "bias_correction_mu=False": not bias_correction_mu,
-        "bias_correction_nu=False": not bias_correction_nu,
-    }
-    refuse("optax.amsgrad", **asked)
-    return adam(learning_rate, b1, b2, eps, eps_root).replace(amsgrad=True, debiased_max=True)
+    _refuse_narrow("optax.amsgrad", mu_dtype=mu_dtype)
+    return adam(learning_rate, b1, b2, eps, eps_root).replace(
+        amsgrad=True,
+        debiased_max=True,
+        debias_mean=bias_correction_mu,
+        debias_square=bias_correction_nu,
+    )
 
 
+@_as_in_optax
 def adamax(
     learning_rate: Scalar, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8
 ) -> Optimizer:
@@ -163,6 +198,7 @@ def adamax(
     return xo.Adamax(learning_rate, beta1=b1, beta2=b2, eps=eps)
 
 
+@_as_in_optax
 def adamaxw(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -176,6 +212,7 @@ def adamaxw(
     return _decayed(rule, weight_decay, mask)
 
 
+@_as_in_optax
 def radam(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -199,6 +236,7 @@ def radam(
     )
 
 
+@_as_in_optax
 def adagrad(
     learning_rate: Scalar, initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7
 ) -> Optimizer:
@@ -210,6 +248,7 @@ def adagrad(
     )
 
 
+@_as_in_optax
 def adadelta(
     learning_rate: Scalar | None = None,
     rho: Scalar = 0.9,
@@ -218,15 +257,11 @@ def adadelta(
     weight_decay_mask: Any = None,
 ) -> Optimizer:
     """`optax.adadelta`. With no learning rate it climbs: optax expects a `scale(-lr)` to follow."""
-    if learning_rate is not None:
-        return _decayed(
-            xo.Adadelta(learning_rate, rho=rho, eps=eps), weight_decay, weight_decay_mask
-        )
-    decays = not (isinstance(weight_decay, int | float) and weight_decay == 0)
-    refuse("optax.adadelta", **{"weight_decay without a learning_rate": decays})
-    return xo.Adadelta(1.0, rho=rho, eps=eps, maximize=True)
+    rate = _NO_RATE if learning_rate is None else learning_rate
+    return _decayed(xo.Adadelta(rate, rho=rho, eps=eps), weight_decay, weight_decay_mask)
 
 
+@_as_in_optax
 def rmsprop(
     learning_rate: Scalar,
     decay: Scalar = 0.9,
@@ -253,6 +288,7 @@ def rmsprop(
     )
 
 
+@_as_in_optax
 def rprop(
     learning_rate: Scalar,
     eta_minus: Scalar = 0.5,
@@ -272,6 +308,7 @@ def rprop(
     )
 
 
+@_as_in_optax
 def lion(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -281,10 +318,11 @@ def lion(
     mask: Any = None,
 ) -> Optimizer:
     """`optax.lion`."""
-    refuse("optax.lion", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.lion", mu_dtype=mu_dtype)
     return _decayed(xo.Lion(learning_rate, beta1=b1, beta2=b2), weight_decay, mask)
 
 
+@_as_in_optax
 def lamb(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -299,6 +337,7 @@ def lamb(
     return _decayed(rule, weight_decay, mask)
 
 
+@_as_in_optax
 def lars(
     learning_rate: Scalar,
     weight_decay: Scalar = 0.0,
@@ -320,6 +359,7 @@ def lars(
     )
 
 
+@_as_in_optax
 def adafactor(
     learning_rate: Scalar | None = None,
     min_dim_size_to_factor: int = 128,
@@ -335,8 +375,7 @@ def adafactor(
     weight_decay_mask: Any = None,
 ) -> Optimizer:
     """`optax.adafactor`, whose weight decay is not scaled by the learning rate."""
-    narrow = dtype_momentum is not None and np.dtype(dtype_momentum).itemsize < 4
-    refuse("optax.adafactor", dtype_momentum=narrow)
+    _refuse_narrow("optax.adafactor", dtype_momentum=dtype_momentum)
     rule = xo.Adafactor(
         1.0 if learning_rate is None else learning_rate,
         min_factored_size=_count("min_dim_size_to_factor", min_dim_size_to_factor),
@@ -354,6 +393,7 @@ def adafactor(
     return _decayed(rule, weight_decay_rate, weight_decay_mask)
 
 
+@_as_in_optax
 def adabelief(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -372,6 +412,7 @@ def adabelief(
     return _decayed(rule, weight_decay, weight_decay_mask)
 
 
+@_as_in_optax
 def adan(
     learning_rate: Scalar,
     b1: Scalar = 0.98,
@@ -387,6 +428,7 @@ def adan(
     return _decayed(rule, weight_decay, mask)
 
 
+@_as_in_optax
 def yogi(
     learning_rate: Scalar, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-3
 ) -> Optimizer:
@@ -394,6 +436,7 @@ def yogi(
     return xo.Yogi(learning_rate, beta1=b1, beta2=b2, eps=eps)
 
 
+@_as_in_optax
 def novograd(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -408,27 +451,32 @@ def novograd(
     )
 
 
+@_as_in_optax
 def fromage(learning_rate: Scalar, min_norm: Scalar = 1e-6) -> Optimizer:
     """`optax.fromage`."""
     return xo.Fromage(learning_rate, min_norm=min_norm)
 
 
+@_as_in_optax
 def sm3(learning_rate: Scalar, momentum: Scalar = 0.9, eps: Scalar = 1e-8) -> Optimizer:
     """`optax.sm3`."""
     return xo.SM3(learning_rate, momentum=kept_on(momentum), eps=eps)
 
 
+@_as_in_optax
 def signum(learning_rate: Scalar, beta: Scalar = 0.9, accumulator_dtype: DType = None) -> Optimizer:
     """`optax.signum`."""
-    refuse("optax.signum", accumulator_dtype=accumulator_dtype is not None)
+    _refuse_narrow("optax.signum", accumulator_dtype=accumulator_dtype)
     return xo.Signum(learning_rate, beta=kept_on(beta))
 
 
+@_as_in_optax
 def sign_sgd(learning_rate: Scalar) -> Optimizer:
     """`optax.sign_sgd`."""
     return xo.Signum(learning_rate, beta=None)
 
 
+@_as_in_optax
 def ademamix(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -442,7 +490,7 @@ def ademamix(
     mask: Any = None,
 ) -> Optimizer:
     """`optax.contrib.ademamix`."""
-    refuse("optax.ademamix", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.ademamix", mu_dtype=mu_dtype)
     rule = xo.AdEMAMix(
         learning_rate, beta1=b1, beta2=b2, beta3=b3, alpha=alpha, eps=eps, eps_root=eps_root
     )
@@ -453,6 +501,7 @@ def _fourth_root(count: Array) -> Array:
     return count**0.25
 
 
+@_as_in_optax
 def adopt(
     learning_rate: Scalar,
     b1: Scalar = 0.9,
@@ -465,7 +514,7 @@ def adopt(
     clip_value_fn: Scalar = _fourth_root,
 ) -> Optimizer:
     """`optax.contrib.adopt`."""
-    refuse("optax.adopt", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.adopt", mu_dtype=mu_dtype)
     rule = xo.ADOPT(learning_rate, beta1=b1, beta2=b2, eps=eps, nesterov=nesterov)
     if not use_clipping:
         return rule.replace(clip_coef=None)
@@ -474,6 +523,7 @@ def adopt(
     return rule.replace(clip_coef=kept_on(clip_value_fn), clip_exp=0.0)
 
 
+@_as_in_optax
 def prodigy(
     learning_rate: Scalar = 1.0,
     betas: Pair = (0.9, 0.999),
@@ -502,6 +552,7 @@ def prodigy(
     return _decayed(rule, weight_decay, weight_decay_mask)
 
 
+@_as_in_optax
 def schedule_free_sgd(
     learning_rate: Scalar = 1.0,
     warmup_steps: int | None = None,
@@ -511,7 +562,7 @@ def schedule_free_sgd(
     state_dtype: DType = None,
 ) -> Optimizer:
     """`optax.contrib.schedule_free_sgd`, which weights its average by the next step's rate."""
-    refuse("optax.schedule_free_sgd", state_dtype=state_dtype is not None)
+    _refuse_narrow("optax.schedule_free_sgd", state_dtype=state_dtype)
     return xo.ScheduleFreeSGD(
         momentum=b1,
         weight_decay=weight_decay,
@@ -520,6 +571,7 @@ def schedule_free_sgd(
     )
 
 
+@_as_in_optax
 def schedule_free_adamw(
     learning_rate: Scalar = 0.0025,
     warmup_steps: int | None = None,
@@ -531,7 +583,7 @@ def schedule_free_adamw(
     state_dtype: DType = None,
 ) -> Optimizer:
     """`optax.contrib.schedule_free_adamw`, which weights its average by the next step's rate."""
-    refuse("optax.schedule_free_adamw", state_dtype=state_dtype is not None)
+    _refuse_narrow("optax.schedule_free_adamw", state_dtype=state_dtype)
     return xo.ScheduleFreeAdamW(
         beta1=b1,
         beta2=b2,
@@ -554,6 +606,7 @@ _NS_PRESETS = {
 }
 
 
+@_as_in_optax
 def muon(
     learning_rate: Scalar,
     ns_coeffs: Any = _NS_PRESETS["standard"],
@@ -576,7 +629,7 @@ def muon(
     consistent_rms: Scalar | None = None,
 ) -> Optimizer:
     """`optax.contrib.muon`: Muon for matrices, stored as (in, out), and AdamW for the rest."""
-    refuse("optax.muon", mu_dtype=mu_dtype is not None)
+    _refuse_narrow("optax.muon", mu_dtype=mu_dtype)
     if isinstance(ns_coeffs, str):
         if ns_coeffs not in _NS_PRESETS:
             raise ValueError(
@@ -611,6 +664,7 @@ def muon(
     return by_axes(muon_weight_dimension_numbers, matrices, rest)
 
 
+schedules = _optax_schedules
 contrib = SimpleNamespace(
     ademamix=ademamix,
     adopt=adopt,
@@ -630,8 +684,8 @@ def _rates_now_and_next(rate: Scalar, warmup_steps: int | None) -> dict[str, Any
             "warmup_steps must be None, or positive beside a learning_rate that is a number, "
             f"found {steps} and {rate!r}"
         )
-    ahead = schedules.warmup(rate, steps - 1, start=rate / steps)
-    return {"lr": schedules.warmup(rate, steps), "weight_lr": ahead}
+    ahead = xo.schedules.warmup(rate, steps - 1, start=rate / steps)
+    return {"lr": xo.schedules.warmup(rate, steps), "weight_lr": ahead}
 
 
 @dataclass(frozen=True)
@@ -646,6 +700,15 @@ class _Next:
 
 def _decayed(rule: Rule, weight_decay: Scalar | None, mask: Any) -> PerArray:
     return masked(mask, rule.replace(weight_decay=weight_decay), rule.replace(weight_decay=None))
+
+
+def _refuse_narrow(owner: str, **dtypes: DType) -> None:
+    for name, dtype in dtypes.items():
+        if dtype is not None and np.dtype(dtype).itemsize < 4:
+            raise ValueError(
+                f"{owner}: {name} of fewer than 32 bits is not supported in a dialect: give init "
+                "state_dtype=, or use xpoptim.adapters.optax"
+            )
 
 
 def _count(name: str, value: Any) -> int:

@@ -1,7 +1,7 @@
 """`torch.optim` 2.13: its names, arguments, defaults and numbers, without `params`.
 
 `foreach`, `fused`, `capturable` and `differentiable` only select an implementation in torch, so
-they are accepted and change nothing.
+they are accepted and change nothing. The schedulers are under `lr_scheduler`.
 
 >>> import xpoptim as xo
 >>> xo.like.torch.Adam(3e-4, betas=(0.9, 0.95))
@@ -13,6 +13,7 @@ from typing import Literal
 
 import xpoptim as xo
 from xpoptim import Scalar
+from xpoptim.like import _torch_schedules
 from xpoptim.like._options import Pair, forwarded, halves, kept_on
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "RMSprop",
     "Rprop",
 ]
+
+lr_scheduler = _torch_schedules
 
 
 def SGD(

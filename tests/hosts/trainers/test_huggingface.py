@@ -72,7 +72,15 @@ def reference(tmp_path_factory):
     return train_tiny(torch.optim.AdamW, folder, save_strategy="steps", save_steps=4), folder
 
 
-@pytest.mark.parametrize("kind", [optim.AdamW, GROUPS], ids=["class", "wrap"])
+class Mine(xo.AdamW):
+    """A user's rule, whose decay is Trainer's to set."""
+
+    weight_decay: xo.Scalar | None = None
+
+
+@pytest.mark.parametrize(
+    "kind", [optim.AdamW, GROUPS, optim.as_class(Mine())], ids=["class", "wrap", "as_class"]
+)
 def test_follows_torch_with_trainers_decay_schedule_and_clipping(kind, reference, tmp_path):
     assert error(train_tiny(kind, tmp_path), reference[0]) < 1e-7
 

@@ -1,0 +1,98 @@
+"""All that is used of Keras's private names, and of those that differ between its releases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+from xpoptim import _versions
+from xpoptim._typing import Array
+
+__all__ = ["in_stateless_scope"]
+
+_versions.require("keras")
+
+Variable = Any
+
+_MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
+SLOTS = {
+    "SGD": {"momentum_buffer": "momentums"},
+    "Adam": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "AdamW": _MOMENTS | {"max_exp_avg_sq": "_velocity_hats"},
+    "Adamax": {"exp_avg": "_m", "exp_inf": "_u"},
+    "Nadam": _MOMENTS | {"mu_product": "_u_product"},
+    "Adagrad": {"sum": "_accumulators"},
+    "Adadelta": {"square_avg": "_accumulated_grads", "acc_delta": "_accumulated_delta_vars"},
+    "RMSprop": {
+        "square_avg": "_velocities",
+        "momentum_buffer": "_momentums",
+        "grad_avg": "_average_gradients",
+    },
+    "Ftrl": {"accumulator": "_accumulators", "linear": "_linears"},
+    "Lamb": _MOMENTS,
+    "Lion": {"exp_avg": "_momentums"},
+    "Adafactor": {"variance": "_v", "row_var": "_r", "col_var": "_c"},
+    "Muon": {"exp_avg": "momentums", "exp_avg_sq": "adam_velocities"},
+    "ScheduleFreeAdamW": {"z": "_momentums", "exp_avg_sq": "_velocities"},
+}
+"""For each optimizer of Keras, the attribute with the variables of each slot."""
+
+
+def slot_variables(optimizer: Any, kind: str, index: int) -> dict[str, Variable]:
+    """Return the variable of each slot that a trainable variable has. One may serve them all."""
+    held = {slot: getattr(optimizer, key, None) for slot, key in SLOTS[kind].items()}
+    each = {s: x if isinstance(x, keras.Variable) else x and x[index] for s, x in held.items()}
+    return {slot: x for slot, x in each.items() if isinstance(x, keras.Variable)}
+
+
+def trainables(optimizer: Any) -> list[Variable]:
+    return optimizer._trainable_variables  # type: ignore[no-any-return]
+
+
+def index_of(optimizer: Any, variable: Variable) -> int:
+    return optimizer._get_variable_index(variable)  # type: ignore[no-any-return]
+
+
+def decays(optimizer: Any, variable: Variable) -> bool:
+    return bool(optimizer._use_weight_decay(variable))
+
+
+def is_overwritten(variable: Variable) -> bool:
+    """Tell whether Keras assigns the gradient to `variable`, in place of a step."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def given_rate(optimizer: Any) -> Any:
+    """Return the rate's variable, or the schedule or function that stands for it."""
+    return optimizer._learning_rate
+
+
+def calls(optimizer: Any) -> Variable:
+    """Return the count of calls, which under accumulation is more than `iterations`."""
+    return optimizer._iterations
+
+
+def beside(owner: Variable) -> dict[str, Any]:
+    """Return the options of `add_variable` for one that is distributed as `owner` is."""
+    layout = getattr(owner, "_layout", None)
+    return {} if layout is None else {"layout": layout}
+
+
+class Hooked(keras.optimizers.Optimizer):  # type: ignore[misc]
+    """Sends the private methods that Keras calls to those of a subclass."""
+
+    def _update_all(self, grads: Sequence[Array], variables: Sequence[Variable], rate: Any) -> None:
+        raise NotImplementedError
+
+    def _rate_now(self) -> Any:
+        return super()._get_current_learning_rate()
+
+    def _backend_update_step(self, *arguments: Any) -> None:
+        self._update_all(*arguments)
+
+    def _get_current_learning_rate(self) -> Any:
+        return self._rate_now()
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """Leave the decay to the rule, so that it shares the update's one pass and one rounding."""

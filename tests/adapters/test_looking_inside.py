@@ -1,0 +1,98 @@
+"""What a user can see of an adapter's steps: their paths, and the gradients' norm."""
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+import torch
+from support import host, on
+
+import xpoptim as xo
+import xpoptim.adapters.torch as optim
+from xpoptim.adapters import keras as optimizers
+from xpoptim.adapters import mindspore, mxnet, optax, tensorlayer, tvm
+
+CLIPPED = xo.Clipped(xo.SGD(1.0), 2.5)
+
+
+def rows(text):
+    return [" ".join(line.partition(":")[0].split()) for line in text.splitlines()]
+
+
+def test_explain_takes_a_torch_optimizer_with_or_without_its_parameters():
+    w, b, other = (torch.ones(6, requires_grad=True) for _ in range(3))
+    optimizer = optim.AdamW([("w", w), ("b", b.detach()[::2])])
+    assert rows(xo.explain(optimizer)) == ["w AdamW fused", "b AdamW eager"]
+    assert rows(xo.explain(optimizer, {"x": w, "y": other})) == ["x AdamW fused", "y - frozen"]
+    assert not optimizer.state
+    grouped = optim.wrap(xo.Groups({"w": xo.Lion()}, default=xo.SGD()), {"w": w, "b": b})
+    assert rows(xo.explain(grouped)) == ["w Lion fused", "b SGD fused"]
+    assert "step of its own" in xo.explain(optim.wrap(xo.LBFGS(), [w]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w: tensorlayer.Adagrad(),
+        lambda w: tensorlayer.wrap(xo.Adagrad()),
+        lambda w: mindspore.Adagrad([w]),
+        lambda w: mxnet.AdaGrad(),
+        lambda w: mxnet.wrap(xo.Adagrad()),
+        lambda w: tvm.wrap(xo.Adagrad()),
+    ],
+)
+def test_explain_takes_the_optimizers_that_need_no_framework(make):
+    w = np.ones(3)
+    assert rows(xo.explain(make(w), {"w": w})) == ["w Adagrad fused"]
+
+
+def test_explain_takes_optax_s_and_keras_s():
+    for tx in optax.lion(0.1), optax.wrap(xo.Lion()):
+        assert rows(xo.explain(tx, {"w": jnp.ones(3)})) == ["w Lion jit"]
+        with pytest.raises(TypeError, match="needs the parameters"):
+            xo.explain(tx)
+    for optimizer in optimizers.Lion(), optimizers.wrap(xo.Lion()):
+        variables = [keras.Variable(np.ones(3, "float32"), name="w")]
+        assert rows(xo.explain(optimizer, variables)) == ["w Lion jit"]
+        optimizer.build(variables)
+        assert rows(xo.explain(optimizer)) == ["w Lion jit"]
+
+
+def test_explain_refuses_a_framework_s_own():
+    with pytest.raises(TypeError, match="of xpoptim or of an adapter, found"):
+        xo.explain(torch.optim.SGD([torch.ones(1)]))
+
+
+def test_a_clipped_torch_optimizer_shows_the_norm(path):
+    params = [torch.zeros(1, requires_grad=True) for _ in range(3)]
+    optimizer = optim.as_class(CLIPPED)([{"params": params[:1]}, {"params": params[1:]}])
+    assert optimizer.grad_norm is None
+    for scale in 1.0, 0.25:
+        params[0].grad, params[1].grad = torch.tensor([[3.0], [4.0]]) * scale
+        optimizer.step()
+        assert optimizer.grad_norm == 5 * scale
+    (plain := optim.SGD(params)).step()
+    assert plain.grad_norm is None
+
+
+def test_tensorlayer_s_and_mindspore_s_show_it():
+    w, grad = np.zeros(2), np.array([3.0, 4.0])
+    first, second = tensorlayer.wrap(CLIPPED), mindspore.wrap(CLIPPED, [w])
+    first.apply_gradients([(grad, w)])
+    second([2 * grad])
+    assert (first.grad_norm, second.grad_norm) == (5, 10)
+
+
+@pytest.mark.parametrize("inner", [xo.SGD(1.0), xo.LBFGS()], ids=["rule", "whole model"])
+@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+def test_the_core_keeps_it_in_the_state(inner, backend, inplace, tmp_path):
+    opt, w = xo.Clipped(inner, 2.5, keep_norm=True), on(backend, [0.0, 0.0], "float32")
+    step = jax.jit(opt.step) if backend == "jax" and not inplace else opt.step
+    options = {"inplace": True} if inplace else {}
+    before = opt.init(w)
+    w, state = step(w, on(backend, [3.0, 4.0], "float32"), before, **options)
+    assert (host(state["grad_norm"]), type(state["grad_norm"])) == (5, type(w))
+    assert inplace or host(before["grad_norm"]) == 0
+    xo.save(tmp_path / "run", opt, w, state)
+    assert xo.load(tmp_path / "run")[2]["grad_norm"] == 5
