@@ -16,7 +16,7 @@ RUNNABLE = [
     "docs/optimizers.md",
     "docs/writing-a-rule.md",
 ]
-RUNNABLE += ["docs/minimize.md", "docs/memory.md"]
+RUNNABLE += ["docs/minimize.md", "docs/memory.md", "docs/schedules.md"]
 
 
 @pytest.mark.parametrize("page", RUNNABLE)
