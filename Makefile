@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HOSTS := $(patsubst tests/hosts/%/requirements.txt,%,$(wildcard tests/hosts/*/requirements.txt))
+PROJECT := pyproject.toml setup.py
 
-.PHONY: run test test-hosts lint check-install bench bench-quality bench-tensorflow gpu record clean
+# Python compiles only the modules that get imported, and once: pip would compile them all.
+INSTALL := -m pip install -q --no-compile
+export PYTHONDONTWRITEBYTECODE :=
+
+.PHONY: run test test-matrix test-hosts lint check-install bench bench-quality bench-tensorflow gpu record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -10,10 +15,19 @@ run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run confo
 	$(BIN)/python -m xpoptim conformance --backend numpy torch jax --path fused jit \
 		--dtype float32 --check recordings agreement --html out/conformance.html
 
+# These tests compile thousands of tiny programs, which XLA's older emitters do in half the time.
+test: export XLA_FLAGS = --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test: .venv/ready  ## the test suite
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-m "not matrix"
 
-test-hosts: $(HOSTS:%=test-host-%)  ## the heavy frameworks, each in an environment of its own
+test-matrix: .venv/ready  ## every rule and recording on every backend, with XLA as users have it
+	$(BIN)/python -m pytest -q -m matrix tests/conformance
+
+test-hosts: test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
+
+test-host-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest -q tests/core tests/adapters
 
 test-host-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= tests/hosts/$*
@@ -50,16 +64,21 @@ record:  ## record conformance/recordings again from the real frameworks
 clean:
 	rm -rf .venv .venv-* build dist out
 
-.venv/ready: requirements/dev.txt pyproject.toml
+.venv/ready: requirements/dev.txt $(PROJECT)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -r $< -e .
+	$(BIN)/python $(INSTALL) -r $< -e .
 	touch $@
 
 .venv/bench-ready: requirements/bench.txt .venv/ready
 	$(BIN)/python -m pip install -q --no-deps -r $<
 	touch $@
 
-.venv-%/ready: tests/hosts/%/requirements.txt pyproject.toml
+.venv-oldest/ready: tests/hosts/oldest/environment.yml $(PROJECT)
+	micromamba create -qy -p $(abspath $(@D)) -f $<
+	$(@D)/bin/python $(INSTALL) -e .
+	touch $@
+
+.venv-%/ready: tests/hosts/%/requirements.txt $(PROJECT)
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install -q -r $< -e .
+	.venv-$*/bin/python $(INSTALL) -r $< -e .
 	touch $@

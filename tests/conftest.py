@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,11 @@ os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Several test processes share the cores, so torch's idle threads must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks the millions of objects that the frameworks import
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -1,10 +1,14 @@
 """What many test modules need: arrays on each backend, and a way to compare runs."""
 
+import sys
+
 import array_api_strict
 import ml_dtypes
 import numpy as np
+import pytest
 
 import xpoptim as xo
+from xpoptim._versions import OLDEST
 
 RULES = [
     rule
@@ -103,3 +107,16 @@ def displacement_error(start, found, expected):
         for name in start
     ]
     return float(np.max(errors))
+
+
+def peer(module, name):
+    """Return what a framework has under `name`. Its oldest supported release may lack it."""
+    if not hasattr(module, name):
+        root = sys.modules[module.__name__.partition(".")[0]]
+        assert str(root.__version__).startswith(OLDEST[root.__name__]), name
+        pytest.skip(f"{root.__name__} {root.__version__} has no {name}")
+    return getattr(module, name)
+
+
+def new_ref(x):
+    return peer(sys.modules["jax"], "new_ref")(x)

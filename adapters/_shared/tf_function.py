@@ -11,11 +11,12 @@ from xpoptim._backends import is_a
 from xpoptim._backends.tensorflow import under_xla
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Array
+from xpoptim._versions import KERAS_VARIABLE
 from xpoptim.adapters._shared.variables import Variable
 
 
 def resource_of(variable: Variable) -> Any:
-    return variable.value if is_a(variable, "keras.Variable") else variable
+    return variable.value if is_a(variable, KERAS_VARIABLE) else variable
 
 
 def are_variables(variables: Sequence[Variable]) -> bool:

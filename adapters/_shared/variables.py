@@ -17,6 +17,7 @@ from xpoptim._messages import type_name
 from xpoptim._sparse import RowSparse
 from xpoptim._tree import flatten, may_hold_weights
 from xpoptim._typing import Array, Tree
+from xpoptim._versions import FLAX_VARIABLES, KERAS_VARIABLE
 
 Variable: TypeAlias = Any
 
@@ -111,26 +112,32 @@ class _Keras(Access):
         return str(variable.path or variable.name)
 
 
+def _content(box: Any) -> Any:
+    value = box.get_value() if hasattr(box, "get_value") else box.value
+    return value[...] if is_a(value, "jax.Ref") else value
+
+
 class _Flax(Access):
     def read(self, variable: Variable) -> Array:
-        raw = variable.get_raw_value()
-        return raw[...] if is_a(raw, "jax.Ref") else _unshared(variable.get_value())
+        return _unshared(_content(variable))
 
     def write(self, variable: Variable, value: Array) -> None:
-        if is_a(raw := variable.get_raw_value(), "jax.Ref"):
+        if not hasattr(variable, "set_value"):  # before Flax had `jax.Ref`s
+            variable.value = value
+        elif is_a(raw := variable.get_raw_value(), "jax.Ref"):
             raw[...] = value
         else:
             variable.set_value(value)
 
     def gradient(self, grad: Any) -> Any:
-        return grad.get_value() if is_a(grad, "flax.nnx.Variable") else grad
+        return _content(grad) if is_a(grad, *FLAX_VARIABLES) else grad
 
 
 ARRAY, _TENSORFLOW = Access(), _TensorFlow()
 _HOLDERS = {
     "mindspore.Parameter": _MindSpore(),
     "tensorflow.Variable": _TENSORFLOW,
-    "keras.Variable": _Keras(),
+    KERAS_VARIABLE: _Keras(),
     "flax.nnx.Variable": _Flax(),
     "jax.Ref": _JaxRef(),
 }

@@ -95,9 +95,7 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
         opt, state = optimizer.current()
     else:
         rate = _private.given_rate(optimizer)
-        opt = described(
-            optimizer, float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
-        )
+        opt = described(optimizer, float(rate.numpy()) if _private.is_variable(rate) else rate)
         state = state_of(optimizer, links(optimizer, {n: i for i, n in enumerate(variables)}))
     if isinstance(optimizer, Stepped):
         undecayed = optimizer._memo.undecayed

@@ -145,7 +145,7 @@ class Stepped(private.Hooked):
         names, every = pick(memo.names, memo.stepped), pick(trainables(self), memo.stepped)
         params = [variable.value for variable in every]
         grads = [_tensor(given.get(i), v) for i, v in zip(memo.stepped, every, strict=True)]
-        is_variable = isinstance(learning_rate, keras.Variable)
+        is_variable = private.is_variable(learning_rate)
         with host_rates():
             opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
         # Keras's own `weight_decay` acts in `apply`, and not in `update_step`.
@@ -254,7 +254,7 @@ def _check_pairs(grads: Sequence[Array], variables: Sequence[Variable]) -> None:
         raise ValueError(f"found {len(grads)} gradients for {len(variables)} variables")
     seen = set()
     for grad, variable in zip(grads, variables, strict=True):
-        if not isinstance(variable, keras.Variable):
+        if not private.is_variable(variable):
             raise TypeError(
                 f"expected a keras.Variable, found {type(variable).__name__}. "
                 "Pairs are (gradient, variable)."

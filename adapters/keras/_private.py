@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+from keras.src.backend import Variable as _Variable
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from xpoptim import _versions
@@ -39,11 +40,15 @@ SLOTS = {
 """For each optimizer of Keras, the attribute with the variables of each slot."""
 
 
+def is_variable(x: Any) -> bool:
+    return isinstance(x, _Variable)
+
+
 def slot_variables(optimizer: Any, kind: str, index: int) -> dict[str, Variable]:
     """Return the variable of each slot that a trainable variable has. One may serve them all."""
     held = {slot: getattr(optimizer, key, None) for slot, key in SLOTS[kind].items()}
-    each = {s: x if isinstance(x, keras.Variable) else x and x[index] for s, x in held.items()}
-    return {slot: x for slot, x in each.items() if isinstance(x, keras.Variable)}
+    each = {s: x if is_variable(x) else x and x[index] for s, x in held.items()}
+    return {slot: x for slot, x in each.items() if is_variable(x)}
 
 
 def trainables(optimizer: Any) -> list[Variable]:

@@ -169,7 +169,7 @@ class Wrapped(Stepped):
         """Return the optimizer at its present learning rate, and its state."""
         opt = self.opt
         if self._reference is not None:
-            if not isinstance(given := private.given_rate(self), keras.Variable):
+            if not private.is_variable(given := private.given_rate(self)):
                 raise ValueError("give the schedule to the wrapped optimizer, not to its wrapper")
             rate = given.numpy()
             if rate != rate.dtype.type(self._reference):

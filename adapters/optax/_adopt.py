@@ -1,6 +1,5 @@
 """From a run of optax to an optimizer, parameters and state of the core."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from xpoptim._optimizer import Optimizer, map_rules
 from xpoptim._rules.schedule_free import ScheduleFree
 from xpoptim._tree import flatten
 from xpoptim._typing import Array, State, Tree
+from xpoptim.adapters._shared.variables import holder_of
 from xpoptim.adapters.optax import _state
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
 from xpoptim.schedules import constant
@@ -88,9 +88,11 @@ def _plain_rate(member: Optimizer) -> dict[str, Any]:
 
 def _unboxed(opt_state: Any) -> Any:
     """Return the bare arrays of a state that `nnx.Optimizer` keeps in variables."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return opt_state
-    return (getattr(nnx, "as_pure", None) or nnx.pure)(opt_state)  # Flax has renamed it
+
+    def bare(x: Any) -> Any:
+        return x if (holder := holder_of(x)) is None else holder.read(x)
+
+    return jax.tree.map(bare, opt_state, is_leaf=lambda x: holder_of(x) is not None)
 
 
 def _check_nothing_lost(opt: Optimizer, arrays: Mapping[str, Array], slots: Iterable[Tree]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from xpoptim._backends.torch_private import NO_CUDA_GRAPH, wants_one_graph
 
 OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_SCHEMA = "(Tensor(a0!)[] params, Tensor?[] grads, Tensor?[] rates, SymInt handle) -> ()"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -31,7 +32,7 @@ def step(optimizer: Any) -> None:
 
 
 # A replay would skip the Python that counts the steps.
-@torch.library.custom_op("xpoptim::step", mutates_args=["params"], **NO_CUDA_GRAPH)
+@torch.library.custom_op("xpoptim::step", mutates_args=["params"], schema=_SCHEMA, **NO_CUDA_GRAPH)
 def _step(
     params: list[Tensor], grads: list[Tensor | None], rates: list[Tensor | None], handle: int
 ) -> None:

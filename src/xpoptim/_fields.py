@@ -86,6 +86,7 @@ class Field(NamedTuple):
     interval: Interval | None  # None for a static field
     optional: bool
     choices: tuple[Any, ...]
+    is_resolved: bool = False  # whether its owner's code sees only what `at` makes of it
 
     def default(self) -> Any:
         """Return the default, or `dataclasses.MISSING`."""
@@ -113,8 +114,8 @@ class Field(NamedTuple):
         if self.is_off(value) or isinstance(value, Operand):
             return value
         if type(value) is Signed or self._may_be_negative(value):
-            rate = value.rate if type(value) is Signed else value
-            return Signed(self._signed()._accepted(rate))
+            rate = self._signed()._accepted(value.rate if type(value) is Signed else value)
+            return Signed(rate) if self.is_resolved else rate
         return self._accepted(value)
 
     def _may_be_negative(self, value: Any) -> bool:
@@ -202,14 +203,14 @@ def _with_new_default(cls: type, spec: dataclasses.Field[Any]) -> dataclasses.Fi
 def _read_field(cls: type, spec: dataclasses.Field[Any]) -> Field:
     hint = _resolve(cls, spec)
     members = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
-    label = f"{cls.__name__}: {spec.name}"
+    label, is_resolved = f"{cls.__name__}: {spec.name}", getattr(cls, "_is_resolved", False)
     for member in members:
         notes = getattr(member, "__metadata__", ())
         if _RUN_TIME in notes:
             stated = [n for n in notes if isinstance(n, str) and n.startswith(("[", "("))]
             usual = "[0, inf)" if spec.name == "lr" else "(-inf, inf)"
             interval = Interval.parse(stated[-1] if stated else usual)
-            return Field(label, spec, interval, type(None) in members, ())
+            return Field(label, spec, interval, type(None) in members, (), is_resolved)
     if hint is bool:
         return Field(label, spec, None, False, (False, True))
     return Field(label, spec, None, False, get_args(hint) if get_origin(hint) is Literal else ())

@@ -182,6 +182,7 @@ class Rule(PerArray):
     wide_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that `state_dtype` must not narrow, such as those that hold weights."""
 
+    _is_resolved: ClassVar[bool] = True  # `update` sees numbers in place of schedules
     _complex_modes: ClassVar[tuple[str, ...]] = ("pairs",)  # those that mean something for it
 
     def slots(self, xp: Namespace, param: Array) -> Slots:

@@ -12,6 +12,7 @@ from xpoptim._backends import BACKENDS, backend_of, is_a
 from xpoptim._fingerprint import attributes
 from xpoptim._sparse import RowSparse
 from xpoptim._typing import Tree
+from xpoptim._versions import FLAX_VARIABLES
 
 _Build = Callable[[Iterator[Any]], Tree]
 
@@ -119,7 +120,7 @@ def _open_pytree(node: Any) -> Opened | None:
         return None
     children = [child for _, child in pairs]
     # nnx hands over `kernel.value` at init and a bare `kernel` afterwards: one name for both.
-    if is_a(node, "flax.nnx.Variable"):
+    if is_a(node, *FLAX_VARIABLES):
         return [_UNNAMED], children, structure.unflatten
     keys = [tree_util.keystr(path, simple=True) for path, _ in pairs]
     return keys, children, structure.unflatten

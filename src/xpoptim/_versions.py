@@ -5,6 +5,10 @@ import sys
 
 OLDEST = {"torch": "2.6", "jax": "0.5.3", "optax": "0.2.9", "keras": "3.6"}
 
+# For `is_a`. In old releases, not every variable is of the class that has the public name.
+KERAS_VARIABLE = "keras.src.backend.Variable"
+FLAX_VARIABLES = ("flax.nnx.Variable", "flax.nnx.variablelib.VariableState")
+
 
 def release(version: str) -> tuple[int, ...]:
     """Return the first three numbers of a version such as "2.6.0+cpu"."""

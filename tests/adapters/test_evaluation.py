@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import host, on
+from support import host, new_ref, on
 
 import xpoptim as xo
 from xpoptim.adapters import mindspore, mxnet, tensorlayer, tvm
@@ -32,7 +32,7 @@ each_optimizer = pytest.mark.parametrize("opt", [OPT, Logged(inner=OPT)], ids=["
 @pytest.mark.parametrize("module", [tensorlayer, mindspore], ids=["tensorlayer", "mindspore"])
 def test_variables_hold_the_average_inside_evaluating(module, backend, opt):
     w, grad = (on(backend, [x], "float32") for x in (0.0, 1.0))
-    w = jax.new_ref(w) if backend == "jax" else w.requires_grad_() if backend == "torch" else w
+    w = new_ref(w) if backend == "jax" else w.requires_grad_() if backend == "torch" else w
     optimizer = mindspore.wrap(opt, [w]) if module is mindspore else tensorlayer.wrap(opt)
 
     def step():

@@ -2,12 +2,11 @@
 
 import copy
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import displacement_error, host, on, problem, train
+from support import displacement_error, host, new_ref, on, problem, train
 
 import xpoptim as xo
 from xpoptim.adapters import mindspore as ms
@@ -82,7 +81,7 @@ def test_momentum_can_be_switched_on_and_the_rate_set_to_zero():
 
 
 def test_wrap_clips_over_all_groups_and_shows_its_scalars():
-    a, b = np.zeros(1), jax.new_ref(jnp.zeros(1))
+    a, b = np.zeros(1), new_ref(jnp.zeros(1))
     optimizer = ms.wrap(xo.Adam(0.1, beta1=0.8), [a, b])
     assert (optimizer.defaults["lr"], optimizer.defaults["betas"]) == (0.1, (0.8, 0.999))
     optimizer.param_groups[0]["betas"] = (0.0, 0.0)

@@ -2,12 +2,11 @@ import pickle
 from itertools import product
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import displacement_error, host, on, problem, train
+from support import displacement_error, host, new_ref, on, problem, train
 
 import xpoptim as xo
 from xpoptim.adapters import mxnet as mx
@@ -15,7 +14,7 @@ from xpoptim.adapters import mxnet as mx
 
 def variable(backend, values, dtype=None):
     array = on(backend, values, dtype)
-    return jax.new_ref(array) if backend == "jax" else array
+    return new_ref(array) if backend == "jax" else array
 
 
 def by_formula(w, grads, eps, clip, rescale, wd, initial):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import SignMomentum, displacement_error, host, on, problem, train
+from support import SignMomentum, displacement_error, host, new_ref, on, problem, train
 
 import xpoptim as xo
 from xpoptim.adapters import mindspore, mxnet, tvm
@@ -216,7 +216,7 @@ def keras_variable(x):
     return keras.Variable(x, name="kernel")
 
 
-HOLDERS = {"jax.Ref": jax.new_ref, "nnx.Param": nnx_param, "keras.Variable": keras_variable}
+HOLDERS = {"jax.Ref": new_ref, "nnx.Param": nnx_param, "keras.Variable": keras_variable}
 
 
 @pytest.mark.parametrize("kind", HOLDERS)
@@ -248,7 +248,7 @@ def test_gradients_as_nnx_returns_them():
 
 
 def test_backends_may_be_mixed():
-    variables = [np.ones(2), torch.ones(2), jax.new_ref(jnp.ones(2))]
+    variables = [np.ones(2), torch.ones(2), new_ref(jnp.ones(2))]
     optimizer = tl.Momentum(0.25, 0.5)
     for _ in range(2):
         optimizer.apply_gradients(
@@ -287,7 +287,7 @@ def test_a_step_reads_nothing_from_a_device():
 
 
 def test_traces_are_refused():
-    optimizer, ref, w, tensor = tl.Adam(), jax.new_ref(jnp.ones(2)), np.ones(2), torch.ones(2)
+    optimizer, ref, w, tensor = tl.Adam(), new_ref(jnp.ones(2)), np.ones(2), torch.ones(2)
     attempts = [
         lambda: jax.jit(lambda g: optimizer.apply_gradients([(g, ref)]))(jnp.ones(2)),
         lambda: jax.jit(lambda: optimizer.apply_gradients([(np.ones(2), w)]))(),
@@ -603,7 +603,7 @@ BAD_PAIRS = {
         ValueError,
         "swapped",
     ),
-    "swapped Ref": (lambda w: (jax.new_ref(jnp.ones(3)), jnp.ones(3)), ValueError, "swapped"),
+    "swapped Ref": (lambda w: (new_ref(jnp.ones(3)), jnp.ones(3)), ValueError, "swapped"),
     "bare JAX": (lambda w: (jnp.ones(3), jnp.ones(3)), TypeError, r"jax\.new_ref.*opt\.step"),
     "number": (lambda w: (G, 1.0), TypeError, "mutable array"),
     "NDArray": (lambda w: (G, fake_ndarray()), TypeError, "MXNet NDArray"),
@@ -615,7 +615,7 @@ BAD_PAIRS = {
 @pytest.mark.parametrize("case", BAD_PAIRS)
 def test_a_bad_last_pair_changes_nothing(case):
     make, error, message = BAD_PAIRS[case]
-    optimizer, w, ref = tl.Adam(), np.ones(3), jax.new_ref(jnp.ones(3))
+    optimizer, w, ref = tl.Adam(), np.ones(3), new_ref(jnp.ones(3))
     good = [(G, w), (jnp.ones(3), ref)]
     optimizer.apply_gradients(good)
     before = host([w, ref[...], optimizer.state_dict([w, ref])])

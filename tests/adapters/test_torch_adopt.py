@@ -172,10 +172,8 @@ class Tweaked(torch.optim.Adam):
         (lambda m: Tweaked(m.parameters()), "step is unknown"),
         (lambda m: torch.optim.Adam([*m.parameters(), torch.ones(7)]), "not in the model"),
         (lambda m: torch.optim.Adafactor(m.bfloat16().parameters()), "eps"),
-        (lambda m: torch.optim.Adam(m.to(torch.complex64).parameters()), "complex"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Complex modules")
 def test_what_cannot_be_exact_raises(make, message):
     model = network()
     optimizer = make(model)

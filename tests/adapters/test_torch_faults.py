@@ -216,7 +216,7 @@ def test_a_bad_group_is_not_added(make):
     first, second = weights()
     optimizer = make([first])
     with pytest.raises(ValueError, match="lr"):
-        optimizer.add_param_group({"params": [second], "lr": -1.0})
+        optimizer.add_param_group({"params": [second], "lr": float("nan")})
     assert len(optimizer.param_groups) == 1
 
 

@@ -162,7 +162,7 @@ BAD_RUNS = {
     "no slot 'sum'": lambda opt, p, s: (xo.Adagrad(), p, s),
     "no slots for parameter 'c'": lambda opt, p, s: (opt, p | {"c": np.ones(1)}, s),
     r"'b' has shape \(2,\), expected \(3,\)": lambda opt, p, s: (opt, p | {"b": np.ones(3)}, s),
-    "cannot hold complex128": lambda opt, p, s: (opt, p | {"b": np.ones(2, complex)}, s),
+    "cannot hold datetime64": lambda opt, p, s: (opt, p, s | {"b": np.ones(2, "datetime64[s]")}),
     "meta tensor": lambda opt, p, s: (opt, p | {"b": torch.ones(2, device="meta")}, s),
     "masked": lambda opt, p, s: (opt, p | {"b": np.ma.ones(2)}, s),
     "deleted": lambda opt, p, s: (opt, p | {"b": deleted()}, s),

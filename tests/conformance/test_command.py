@@ -185,7 +185,8 @@ def test_a_path_that_should_have_run_and_did_not_fails(
 def test_foreach_stands_for_a_kernel_only_if_asked(fuse, has_kernel, cell, capsys, monkeypatch):
     monkeypatch.setenv("XPOPTIM_FUSE", fuse)
     monkeypatch.setattr(_host, "has_gpu_kernel", lambda param: has_kernel)
-    monkeypatch.setattr(_host, "routes", lambda *arguments: {"bias": ("foreach", "its fallback")})
+    routes = {"bias": (xo.SGD(), ("foreach", "its fallback"))}
+    monkeypatch.setattr(_host, "routes", lambda *arguments: routes)
     assert main([*QUICK, "--optimizer", "SGD", "--path", "fused"]) == (cell == "FAIL")
     assert re.search(rf"(?m)^SGD +{cell}$", capsys.readouterr().out)
 

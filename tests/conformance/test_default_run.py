@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support import RULES
 
 from xpoptim.conformance._cases import load_cases
@@ -17,6 +18,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.matrix
 def test_the_default_run_passes_and_covers_everything(tmp_path):
     command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

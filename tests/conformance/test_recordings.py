@@ -18,6 +18,7 @@ import pytest
 from support import RULES, on
 
 import xpoptim as xo
+from xpoptim._backends.jax_private import enable_x64
 from xpoptim.conformance import recorders
 from xpoptim.conformance._cases import RECORDINGS, load_cases
 from xpoptim.conformance._replay import replay
@@ -39,7 +40,7 @@ def compiled_for_jax(case):
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
-        (backend, name)
+        pytest.param(backend, name, marks=() if backend == "numpy" else pytest.mark.matrix)
         for backend in ("numpy", "torch", "jax")
         for name, case in CASES.items()
         if backend != "jax" or compiled_for_jax(case)
@@ -50,7 +51,7 @@ def test_recording_replays(backend, name):
     # Each dtype costs JAX a compilation, so it gets float64 only where float32 will not do.
     for dtype in [min(case.tolerances)] if backend == "jax" else case.tolerances:
         wide = backend == "jax" and dtype == "float64"
-        with jax.enable_x64(True) if wide else contextlib.nullcontext():
+        with enable_x64(True) if wide else contextlib.nullcontext():
             result = replay(case, lambda x: on(backend, x), np.asarray, dtype, inplace=True)
         assert result.passed, str(result)
 

@@ -42,7 +42,7 @@ PLANTED = """
 import sys
 import xpoptim as xo
 from xpoptim._cli import main
-from xpoptim._rules.adafactor import _rms, average
+from xpoptim._rules.adafactor import average
 
 def descend(self, xp, param, grad, t, **slots):
     age = t if self.step_offset is None else t - self.step_offset
@@ -62,9 +62,9 @@ def descend(self, xp, param, grad, t, **slots):
     u = grad / xp.sqrt(variance if floor is None else xp.maximum(variance, floor * floor))
     rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
     if self.scale_by_param:
-        rate = rate * xp.maximum(self.eps2, _rms(xp, param))
+        rate = rate * xp.maximum(self.eps2, self._rms(xp, param))
     if self.d is not None:
-        rate = rate / xp.maximum(1.0, _rms(xp, u) / self.d)
+        rate = rate / xp.maximum(1.0, self._rms(xp, u) / self.d)
     if self.momentum is None:
         return -rate * u, slots
     slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)

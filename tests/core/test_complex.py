@@ -158,3 +158,17 @@ def test_a_run_moves_through_a_file(opt, tmp_path):
     opt, params, state = xo.load(path, like={n: torch.tensor(x) for n, x in START.items()})
     params = opt.step(params, {n: torch.tensor(x) for n, x in GRADS[-1].items()}, state)[0]
     assert_close(params, trained(opt)[0])
+
+
+def test_a_torch_run_is_adopted():
+    model = torch.nn.ParameterDict({name: torch.tensor(x) for name, x in START.items()})
+    native = torch.optim.Adam(model.parameters(), 0.1)
+    for grads in GRADS[:2]:
+        for name, param in model.items():
+            param.grad = torch.tensor(grads[name])
+        native.step()
+    opt, params, state = optim.adopt(model, native)
+    for grads in GRADS[2:]:
+        grads = {name: torch.tensor(x) for name, x in grads.items()}
+        params, state = opt.step(params, grads, state, inplace=True)
+    assert_close({n: x.detach() for n, x in params.items()}, by_torch(torch.optim.Adam, lr=0.1))

@@ -12,6 +12,7 @@ from support import host, on
 
 import xpoptim as xo
 from xpoptim import schedules as s
+from xpoptim._backends.jax_private import enable_x64
 
 STEPS = np.arange(45)
 
@@ -54,7 +55,7 @@ CASES = [
 
 @pytest.mark.parametrize(("schedule", "reference"), CASES, ids=[repr(case[0]) for case in CASES])
 def test_values(schedule, reference):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         expected = [float(reference(int(step))) for step in STEPS]
     close = {"rtol": 1e-12, "atol": 1e-15}
     np.testing.assert_allclose([schedule(int(step)) for step in STEPS], expected, **close)

@@ -209,7 +209,9 @@ def zero_takes_a_rule_s_class_with_decay_groups_a_scheduler_and_a_checkpoint():
     train(model, first, range(2))
     for rank in range(2):
         first.consolidate_state_dict(rank)
-    second.load_state_dict(first.state_dict())
+        if rank == first.rank:
+            saved = first.state_dict()
+    second.load_state_dict(saved)
     train(model, second, range(2, 4))
     expected = alone(partial(make, torch.optim.AdamW, betas=(0.9, 0.9)), 4)
     assert_same_moves(moves(model), expected, TOLERANCE)

@@ -13,6 +13,7 @@ import torch
 from support import host, on
 
 import xpoptim as xo
+from xpoptim._backends.jax_private import enable_x64
 from xpoptim.adapters import optax as ours
 
 EXTREMES = [
@@ -39,7 +40,7 @@ class Unit(xo.Rule):
 @pytest.mark.parametrize(("dtype", "scale"), EXTREMES)
 def test_norms_at_the_ends_of_the_range(backend, dtype, scale):
     grad = np.array([3.0, 4.0]) * scale
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         for opt, length in [
             (Unit(), 1),
             (Unit(axis=0), 1),

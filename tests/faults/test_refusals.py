@@ -82,7 +82,7 @@ SPOILERS = {
     "two paths.*'0'": lambda r: r.grads.update({0: None, "0": None}),
     "'z' is int32": lambda r: r.params.update(z=ones(r.backend, 2, 3, dtype="int32")),
     "'z' is bool": lambda r: r.params.update(z=ones(r.backend, 2, 3, dtype="bool")),
-    "'z' is complex64.*real and imaginary": lambda r: r.params.update(
+    "gradient of parameter 'z' is float32, expected complex": lambda r: r.params.update(
         z=ones(r.backend, 2, 3, dtype="complex64")
     ),
     "'z' has a gradient but is a float": lambda r: r.params.update(z=1.0),
@@ -122,8 +122,8 @@ def test_bad_arrays(run, message, spoil):
         spoil(run)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "bool", "complex64"])
-def test_init_refuses_what_is_not_a_real_float(backend, dtype):
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_init_refuses_what_is_not_a_float(backend, dtype):
     with pytest.raises(TypeError, match=f"'z' is {dtype}"):
         xo.Adam().init({"a": ones(backend, 2), "z": ones(backend, 2, dtype=dtype)})
 

@@ -8,6 +8,7 @@ from live import OPTAX_OPTIONS, mixed_problem, native_optax, optax_options, run_
 from support import displacement_error, train
 
 import xpoptim as xo
+from xpoptim._backends.jax_private import enable_x64
 
 like = xo.like.optax
 START, GRADS = mixed_problem()
@@ -49,7 +50,7 @@ def test_matches_optax_with_a_part_left_out(name, arguments, x64):
 def test_radam_in_float32_keeps_to_optax_in_float64(b2):
     start, grads = {"w": np.zeros(1)}, [{"w": np.full(1, 1e-3)}] * 12
     found = train(like.radam(0.1, b2=b2, threshold=4.5), "jax", start, grads, "float32")[0]
-    with jax.enable_x64(True):
+    with enable_x64(True):
         expected = run_optax(native_optax("radam")(0.1, b2=b2, threshold=4.5), start, grads)[0]
     assert displacement_error(start, found, expected) < 2e-6
 
@@ -119,8 +120,6 @@ def test_a_mask_must_cover_the_parameters(mask):
         ("sgd", "accumulator_dtype", "bfloat16"),
         *((name, "mu_dtype", "bfloat16") for name in ("adam", "adamw", "amsgrad", "lion", "muon")),
         ("adafactor", "dtype_momentum", "bfloat16"),
-        ("amsgrad", "bias_correction_mu", False),
-        ("amsgrad", "bias_correction_nu", False),
         *((name, "mu_dtype", "bfloat16") for name in ("ademamix", "adopt")),
         ("signum", "accumulator_dtype", "bfloat16"),
         ("schedule_free_sgd", "state_dtype", "bfloat16"),

@@ -29,6 +29,7 @@ def test_the_same_program_stores_and_resumes_today(name, tmp_path):
 
 def breaks(old, new):
     """List what a call that fitted the arguments `old` would miss in `new`."""
+    new = [a.partition("=")[0] if a.partition("=")[0] in old else a for a in new]  # a new default
     by_position = [argument for argument in old if " positional" in argument]
     added = [argument for argument in new if argument not in old]
     return [

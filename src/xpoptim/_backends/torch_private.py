@@ -101,7 +101,9 @@ def writes(x: Tensor) -> int:
 
 
 def has_one_owner(x: Tensor) -> bool:
-    """Tell whether `x` is the only way to reach its storage."""
+    """Tell whether `x` is known to be the only way to reach its storage."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # old builds have it only with CUDA
+        return False
     storage = x.untyped_storage()
     holders: int = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them
     owners: int = x._use_count()  # type: ignore[attr-defined]  # DLPack is another

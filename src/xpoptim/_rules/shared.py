@@ -31,8 +31,8 @@ class Descent(Rule):
         weight_decay: The decay rate λ.
         decay_mode: "l2" is w − S(w, g + λw). "decoupled" is w − S(w, g) − ηλw, and "unscaled" the
             same without η. "shrink" is w′ − S(w′, g) with w′ = w − ηλw.
-        complex_mode: "pairs" takes the two parts of a complex number for two numbers, as torch
-            does. "modulus" takes |g|² for g², and g / |g| for its sign, as optax does.
+        complex_mode: "pairs" takes the two parts of a complex number for two numbers.
+            "modulus" takes |g|² for g², and g / |g| for its sign.
     """
 
     lr: NonNegative = 1e-3
