@@ -1,6 +1,7 @@
 """What many test modules need: arrays on each backend, and a way to compare runs."""
 
 import sys
+from importlib.metadata import version
 
 import array_api_strict
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import xpoptim as xo
-from xpoptim._versions import OLDEST
+from xpoptim._versions import OLDEST, release
 
 RULES = [
     rule
@@ -109,14 +110,27 @@ def displacement_error(start, found, expected):
     return float(np.max(errors))
 
 
+def is_oldest(framework):
+    return release(version(framework))[:2] == release(OLDEST[framework])[:2]
+
+
+def needs_newer(framework, lack):
+    """Skip on the framework's oldest supported release, which has nothing to compare with."""
+    if is_oldest(framework):
+        pytest.skip(f"{framework} {version(framework)} {lack}")
+
+
 def peer(module, name):
-    """Return what a framework has under `name`. Its oldest supported release may lack it."""
+    """Return what a framework has under `name`, which only its oldest release may lack."""
     if not hasattr(module, name):
-        root = sys.modules[module.__name__.partition(".")[0]]
-        assert str(root.__version__).startswith(OLDEST[root.__name__]), name
-        pytest.skip(f"{root.__name__} {root.__version__} has no {name}")
+        needs_newer(module.__name__.partition(".")[0], f"has no {name}")
     return getattr(module, name)
 
 
 def new_ref(x):
     return peer(sys.modules["jax"], "new_ref")(x)
+
+
+def update_nnx(optimizer, model, grads):
+    """The Flax that goes with the oldest JAX keeps the model in the optimizer."""
+    optimizer.update(*[model] * (not is_oldest("jax")), grads)

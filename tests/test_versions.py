@@ -17,7 +17,6 @@ from xpoptim._versions import OLDEST
 TOO_OLD = """
 import jax, keras, numpy as np, optax, pytest, torch, torch._dynamo
 torch.__version__, jax.__version__, keras.__version__ = "2.5.1+cpu", "0.5.2", "3.5.0"
-del torch._C._dynamo.eval_frame.get_eval_frame_callback
 import xpoptim as xo
 from xpoptim.adapters import tensorlayer
 
@@ -55,9 +54,9 @@ def test_the_minimums_are_those_declared_and_tested():
 def test_private_names_are_in_one_module_for_each_framework():
     users = {name for name, path in SOURCES.items() if re.search(PRIVATE, path.read_text())}
     assert {name for name in users if ".recorders." not in name} == {
-        "xpoptim._backends.dynamo",
         "xpoptim._backends.jax_private",
         "xpoptim._backends.torch_private",
+        "xpoptim._versions",  # it names a class, for code that must not import Keras
         "xpoptim.adapters.keras._private",
     }
 

@@ -138,7 +138,7 @@ _HOLDERS = {
     "mindspore.Parameter": _MindSpore(),
     "tensorflow.Variable": _TENSORFLOW,
     KERAS_VARIABLE: _Keras(),
-    "flax.nnx.Variable": _Flax(),
+    **dict.fromkeys(FLAX_VARIABLES, _Flax()),
     "jax.Ref": _JaxRef(),
 }
 

@@ -16,7 +16,7 @@ from live import (
     run_optax,
     variables_of,
 )
-from support import SignMomentum, displacement_error, host, on
+from support import SignMomentum, displacement_error, host, on, peer
 
 import xpoptim as xo
 import xpoptim.adapters.keras as ours
@@ -63,7 +63,7 @@ class Holder:
 @pytest.mark.parametrize("name", NAMES)
 def test_a_named_optimizer_keeps_kerass_variables_and_adopt_goes_on_from_them(name):
     arguments = keras_options(name) | {"loss_scale_factor": None}
-    native, named = getattr(keras.optimizers, name)(**arguments), getattr(ours, name)(**arguments)
+    native, named = peer(keras.optimizers, name)(**arguments), getattr(ours, name)(**arguments)
     assert isinstance(named, getattr(keras.optimizers, name))
     assert list(inspect.signature(type(named)).parameters)[:-1] == list(
         inspect.signature(getattr(xo.like.keras, name)).parameters

@@ -16,7 +16,7 @@ import torch
 from flax import nnx
 from flax.training.train_state import TrainState
 from live import mixed_problem, named_optax, run_optax
-from support import SignMomentum, displacement_error
+from support import SignMomentum, displacement_error, needs_newer, update_nnx
 
 import xpoptim as xo
 import xpoptim.adapters.optax as ours
@@ -116,7 +116,7 @@ def test_nnx(adamw):
 
         @nnx.jit
         def step(model, optimizer):
-            optimizer.update(model, nnx.grad(lambda m: (m(jnp.eye(3)) ** 2).sum())(model))
+            update_nnx(optimizer, model, nnx.grad(lambda m: (m(jnp.eye(3)) ** 2).sum())(model))
 
         for _ in range(3):
             step(model, optimizer)
@@ -342,6 +342,7 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
 
 
 def test_sharding_on_two_devices():
+    needs_newer("jax", "has no set_mesh")
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     command = [sys.executable, "-c", SHARDED]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

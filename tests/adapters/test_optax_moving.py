@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from live import falling, mixed_problem, named_optax, native_optax, optax_options, run_optax
-from support import displacement_error, on, train
+from support import displacement_error, on, train, update_nnx
 
 import xpoptim as xo
 import xpoptim.adapters.optax as ours
@@ -125,10 +125,10 @@ def test_adopt_takes_the_state_of_an_nnx_optimizer(tx):
         nnx.Optimizer(model, tx, wrt=nnx.Param),
         nnx.grad(lambda m: m(W["w"].T).var()),
     )
-    optimizer.update(model, gradient(model))
+    update_nnx(optimizer, model, gradient(model))
     opt, params, state = ours.adopt(like.adam(0.1), nnx.state(model), optimizer.opt_state)
-    found = opt.step(params, gradient(model), state)[0]["kernel"][...]
-    optimizer.update(model, gradient(model))
+    found = nnx.to_pure_dict(opt.step(params, gradient(model), state)[0])["kernel"]
+    update_nnx(optimizer, model, gradient(model))
     np.testing.assert_allclose(found, model.kernel[...], atol=1e-5)
 
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import torch
+from support import peer
 
 import xpoptim as xo
 from xpoptim.adapters import keras as optimizers
@@ -44,7 +45,7 @@ def test_every_other_public_name_is_the_frameworks(adapter):
 def test_submodules_are_imported(path):
     adapter, name = path.split(".")
     found = importlib.import_module(f"xpoptim.adapters.{path}")
-    assert found is importlib.import_module(f"{HOSTS[adapter]}.{name}")
+    assert found.__file__ == importlib.import_module(f"{HOSTS[adapter]}.{name}").__file__
 
 
 def test_optaxs_shortest_loop():
@@ -59,7 +60,7 @@ def test_optaxs_shortest_loop():
 @pytest.mark.parametrize("name", xo.like.torch.__all__)
 def test_a_torch_class_passes_for_torchs(name):
     optimizer = pickle.loads(pickle.dumps(getattr(optim, name)([torch.ones(2, 2)])))
-    assert isinstance(optimizer, getattr(torch.optim, name))
+    assert isinstance(optimizer, peer(torch.optim, name))
 
 
 def test_a_mixin_after_a_torch_class_is_initialised():

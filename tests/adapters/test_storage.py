@@ -17,6 +17,7 @@ import optax
 import pytest
 import torch
 from ml_dtypes import bfloat16
+from support import needs_newer
 
 import xpoptim as xo
 from xpoptim.adapters import keras as keras_adapter
@@ -74,7 +75,10 @@ def in_tvm(options):
 
 def in_keras(options):
     config = keras_adapter.wrap(OPT, **options).get_config()
-    optimizer, w = keras_adapter.Wrapped.from_config(config), keras.Variable(START)
+    optimizer, w = (
+        keras_adapter.Wrapped.from_config(config),
+        keras.Variable(START, dtype="bfloat16"),
+    )
     for _ in range(STEPS):
         optimizer.apply([jnp.array(GRAD)], [w])
     return w.numpy(), [x.value for x in optimizer.variables]
@@ -209,6 +213,8 @@ def from_numpy(state):
 @pytest.mark.parametrize("source", [copy.copy, through_a_file, lambda x: x | from_numpy(x)])
 @pytest.mark.parametrize("writer", ["optimizer", "caller", "NumPy", "DLPack"])
 def test_a_loaded_state_is_never_shared(source, writer):
+    if writer == "DLPack":
+        needs_newer("torch", "exports nothing that NumPy may write")
     w = torch.ones(8)
     w.grad, native, optimizer = torch.ones(8), torch.optim.Adam([w]), optim.Adam([w])
     native.step()
@@ -225,6 +231,7 @@ def test_a_loaded_state_is_never_shared(source, writer):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_resuming_holds_the_state_once(tmp_path):
+    needs_newer("torch", "cannot count a storage's owners without CUDA")
     script = """
 import sys, torch
 from benchmarks.timing import resident

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import needs_newer, peer
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -40,6 +41,8 @@ def test_follows_torch_under_a_scheduler(name, path):
 
 
 def test_muon_follows_torch_to_bfloat16_rounding():
+    needs_newer("torch", "has no Muon")
+
     def script(module, params):
         drive(module.Muon(params, lr=0.02, weight_decay=0), params, 5)
 
@@ -63,9 +66,12 @@ def test_rules_that_torch_lacks_pass_every_argument_on(name):
 
 @pytest.mark.parametrize("name", [*TWINS, "Muon"])
 def test_has_torchs_signature_and_keys(name):
+    if name in ("Adam", "AdamW"):
+        needs_newer("torch", "has no decoupled_weight_decay")
+
     def outline(module):
         params = weights()
-        optimizer = getattr(module, name)(params, **TWINS.get(name, {}))
+        optimizer = peer(module, name)(params, **TWINS.get(name, {}))
         drive(optimizer, params, 1)
         signature = inspect.signature(type(optimizer)).parameters.values()
         return (
@@ -132,6 +138,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.6's SequentialLR passes it
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("scheduler", "name"),
@@ -156,6 +163,7 @@ def on_plateau(module, params):
 
 
 def tensor_rate(module, params):
+    needs_newer("torch", "takes no rate with an axis")
     optimizer = module.AdamW(params, lr=torch.tensor([0.1]))
     drive(optimizer, params, 2)
     optimizer.param_groups[0]["lr"].fill_(0.01)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import host, on
+from support import host, needs_newer, on, peer
 from torch.optim import lr_scheduler
 from torch_support import (
     TWINS,
@@ -61,7 +61,7 @@ def test_a_native_run_goes_on_exactly(name):
 
 def test_muon_keeps_its_buffer():
     model = torch.nn.Linear(3, 2, bias=False)
-    optimizer = torch.optim.Muon(model.parameters(), momentum=0.5)
+    optimizer = peer(torch.optim, "Muon")(model.parameters(), momentum=0.5)
     drive(optimizer, model.parameters(), 2)
     opt, _, state = optim.adopt(model, optimizer)
     assert opt == xo.Muon(momentum=0.5, ns_dtype="bfloat16")
@@ -206,6 +206,7 @@ def test_a_slot_that_would_be_lost_is_refused(opt):
 
 
 def test_adagrad_starts_a_late_group_as_torch_does():
+    needs_newer("torch", "cannot step a late group of Adagrad")
     model = network()
     native = torch.optim.Adagrad(model[0].parameters(), initial_accumulator_value=0.25)
     native.add_param_group({"params": model[2].parameters(), "initial_accumulator_value": 5.0})

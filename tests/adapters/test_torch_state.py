@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from support import peer
 from torch_support import (
     NAMED,
     TWINS,
@@ -58,7 +59,8 @@ def test_torchs_faster_implementations_accept_the_state(flag):
 
 def test_muon_loads_to_and_from_torch():
     params = weights(torch.float32)
-    ours, theirs, again = optim.Muon(params), torch.optim.Muon(params), optim.Muon(params, 0.5)
+    theirs = peer(torch.optim, "Muon")(params)
+    ours, again = optim.Muon(params), optim.Muon(params, 0.5)
     drive(ours, params, 2)
     theirs.load_state_dict(ours.state_dict())
     again.load_state_dict(theirs.state_dict())
@@ -142,7 +144,7 @@ def from_an_old_torch(module, params):
     for entry in saved["state"].values():
         entry["step"] = 3
     for key in "maximize", "foreach", "decoupled_weight_decay":
-        del saved["param_groups"][0][key]
+        saved["param_groups"][0].pop(key, None)
     optimizer.load_state_dict(saved)
     drive(optimizer, params, 2)
 

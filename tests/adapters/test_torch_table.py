@@ -35,4 +35,5 @@ def test_steps_and_state_are_torch_s(entry, options, dtype):
     # Muon iterates in bfloat16, in which the order of two operations shows.
     assert error(found, expected, weights(dtype)) < (5e-2 if "Muon" in kind.__name__ else 1e-9)
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-9, atol=1e-12)
-    assert ours["param_groups"] == theirs["param_groups"]
+    for mine, group in zip(ours["param_groups"], theirs["param_groups"], strict=True):
+        assert group.items() <= mine.items()  # an older torch has fewer keys

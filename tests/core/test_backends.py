@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import RULES, displacement_error, host, on, problem, train
+from support import RULES, displacement_error, host, needs_newer, on, problem, train
 
 import xpoptim as xo
 
@@ -77,6 +77,7 @@ def test_many_jax_parameters_each_get_their_own_count():
 
 def test_jax_parameters_of_one_shape_share_their_kernels():
     """XLA compiles equal kernels once, so a count per parameter must not make them differ."""
+    needs_newer("jax", "comes with an XLA that does not share them")
 
     def kernels(size):
         opt, params = xo.AdamW(), [jnp.ones(8)] * size

@@ -6,7 +6,7 @@ import optax
 import pytest
 import torch
 from optax.contrib import MuonDimensionNumbers
-from support import displacement_error, host, on, problem, train
+from support import displacement_error, host, on, peer, problem, train
 
 import xpoptim as xo
 
@@ -70,7 +70,7 @@ def test_iterates_in_bfloat16(backend):
     ours = train(opt, backend, start, grads, "float32")[0]
     param = on("torch", start["w"], "float32")
     param.grad = on("torch", grads[0]["w"], "float32")
-    torch.optim.Muon([param], lr=1.0, weight_decay=0).step()
+    peer(torch.optim, "Muon")([param], lr=1.0, weight_decay=0).step()
     # Five iterations of three products, each rounded to 2⁻⁹ in both.
     assert displacement_error(start, ours, {"w": param}) < 2 * 15 * 2**-9
     exact = train(opt.replace(ns_dtype=None), backend, start, grads, "float32")[0]

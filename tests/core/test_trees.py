@@ -74,8 +74,8 @@ def test_nnx_has_one_name_for_boxed_and_bare_arrays():
     state, bare = HALF.init(boxed), nnx.to_pure_dict(boxed)
     assert sorted(state["slots"]) == ["bias", "kernel"]
     new = HALF.step(boxed, bare, state)[0]
-    assert isinstance(new["kernel"], nnx.Param)
-    np.testing.assert_equal(host(new["kernel"][...]), host(bare["kernel"]) / 2)
+    assert type(new["kernel"]) is type(boxed["kernel"])
+    np.testing.assert_equal(host(nnx.to_pure_dict(new)["kernel"]), host(bare["kernel"]) / 2)
 
 
 def test_equinox_modules():

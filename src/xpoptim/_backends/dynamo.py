@@ -16,14 +16,10 @@ def untraced(function: Callable[..., T], *args: Any) -> T:
     """Call `function`. Under torch.compile, it runs between two graphs."""
     if "torch._dynamo" not in sys.modules:
         return function(*args)
-    torch = sys.modules["torch"]
     # Asking whether Dynamo is compiling is not enough: it may skip this frame and enter the next.
-    # A torch that is too old for a step must not get in the way of other libraries' steps.
-    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
-    if hook is None or (not torch.compiler.is_dynamo_compiling() and hook() is None):
-        return function(*args)
+    # And asking for its frame callback corrupts a reference count in torch 2.6.
     if not _disabled:
-        _disabled.append(torch.compiler.disable(_call))
+        _disabled.append(sys.modules["torch._dynamo"].disable(_call))
     result: T = _disabled[0](function, *args)
     return result
 

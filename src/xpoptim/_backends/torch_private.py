@@ -1,6 +1,6 @@
 """All that is used of torch's private names, and of those that differ between its releases.
 
-The exceptions are `torch._foreach_*`, which torch documents, and one call in `dynamo`, which must
+The exceptions are `torch._foreach_*`, which torch documents, and `disable` in `dynamo`, which must
 work with a torch that is too old for this module.
 """
 
