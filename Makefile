@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-matrix test-hosts lint check-install bench bench-quality bench-tensorflow gpu record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow gpu record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -19,15 +19,17 @@ run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run confo
 test: export XLA_FLAGS = --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test: .venv/ready  ## the test suite
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
-		-m "not matrix"
+		-m "not long"
 
-test-matrix: .venv/ready  ## every rule and recording on every backend, with XLA as users have it
-	$(BIN)/python -m pytest -q -m matrix tests/conformance
+test-long: .venv/ready  ## every rule on every backend, with XLA as users have it; distributed runs
+	$(BIN)/python -m pytest -q -m long
 
 test-hosts: test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
 
+environments: .venv-oldest/ready $(HOSTS:%=.venv-%/ready)
+
 test-host-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -q tests/core tests/adapters
+	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters
 
 test-host-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= tests/hosts/$*

@@ -181,7 +181,7 @@ class Nadam(Named, keras.optimizers.Nadam): ...  # type: ignore[misc]
 class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
 
 
-# Older releases lack these, and the first ones of Muon lay out their variables otherwise.
+# The oldest releases lack these, and only this one's variables have been compared with ours.
 if _versions.release(keras.__version__) >= (3, 16):
 
     class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]

@@ -289,6 +289,7 @@ def test_the_recipe_for_the_backward_pass_frees_each_gradient_and_changes_no_bit
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_transformer_learns_as_in_float32(monkeypatch):
     """The quick form of `make bench-quality`."""
     monkeypatch.syspath_prepend(ROOT)

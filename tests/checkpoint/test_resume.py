@@ -37,6 +37,7 @@ def assert_resumes(file, opt, backend, dtype, inplace=False):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", [*HALVES, "float32", "float64"])
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.long
 def test_bit_equal(file, backend, dtype, rule, path):
     assert_resumes(file, scheduled(rule), backend, dtype, inplace=True)
 

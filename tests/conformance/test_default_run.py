@@ -18,7 +18,7 @@ COLUMNS = {
 }
 
 
-@pytest.mark.matrix
+@pytest.mark.long
 def test_the_default_run_passes_and_covers_everything(tmp_path):
     command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -283,6 +283,7 @@ def test_a_sound_optimizer_conforms(opt):
     check(opt, backends=["numpy"])
 
 
+@pytest.mark.long
 def test_check_runs_every_installed_backend(monkeypatch):
     reports, real = [], _runner.run
     monkeypatch.setattr(_runner, "run", lambda *args: reports.append(real(*args)) or reports[0])

@@ -40,7 +40,7 @@ def compiled_for_jax(case):
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
-        pytest.param(backend, name, marks=() if backend == "numpy" else pytest.mark.matrix)
+        pytest.param(backend, name, marks=() if backend == "numpy" else pytest.mark.long)
         for backend in ("numpy", "torch", "jax")
         for name, case in CASES.items()
         if backend != "jax" or compiled_for_jax(case)

@@ -195,7 +195,7 @@ def zero_takes_any_rule():
 @case()
 def zero_takes_a_rule_s_class_with_decay_groups_a_scheduler_and_a_checkpoint():
     def make(kind, params, **options):
-        params = list(params)
+        params = list(dict(params).values())
         matrices, biases = ([x for x in params if x.ndim == n] for n in (2, 1))
         groups = [{"params": matrices, "weight_decay": 0.5}, {"params": biases, "weight_decay": 0}]
         optimizer = kind(groups, lr=0.02, **options)
@@ -204,7 +204,8 @@ def zero_takes_a_rule_s_class_with_decay_groups_a_scheduler_and_a_checkpoint():
 
     kind, model = adapter.as_class(xo.AdamW(beta2=0.9)), DistributedDataParallel(network())
     first, second = (
-        make(ZeroRedundancyOptimizer, model.parameters(), optimizer_class=kind) for _ in range(2)
+        make(ZeroRedundancyOptimizer, model.named_parameters(), optimizer_class=kind)
+        for _ in range(2)
     )
     train(model, first, range(2))
     for rank in range(2):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
@@ -13,6 +15,7 @@ ENVIRONMENT = {
 }
 
 
+@pytest.mark.long
 def test_in_two_processes(tmp_path, subtests):
     command = [sys.executable, Path(__file__).with_name("gloo_cases.py"), tmp_path]
     status = subprocess.run(command, env=os.environ | ENVIRONMENT, timeout=900).returncode

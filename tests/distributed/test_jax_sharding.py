@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.long
 def test_on_four_devices():
     cases = Path(__file__).with_name("jax_cases.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]

@@ -146,6 +146,7 @@ def usage():
 @pytest.mark.parametrize(
     ("backend", "fuse"), [("numpy", "0"), ("numpy", "1"), ("torch", "1"), ("jax", "1")]
 )
+@pytest.mark.long
 def test_memory_is_flat_over_ten_thousand_steps(backend, fuse, monkeypatch):
     """A leak of one object a step, or of one array in twenty, would fail."""
     monkeypatch.setenv("XPOPTIM_FUSE", fuse)

@@ -23,6 +23,7 @@ START, GRADS = mixed_problem()
 @pytest.mark.usefixtures("keras_float64")
 @pytest.mark.parametrize("options", [False, True], ids=["defaults", "options"])
 @pytest.mark.parametrize("name", like.__all__)
+@pytest.mark.long
 def test_matches_keras_on_every_backend(name, options):
     arguments = keras_options(name) if options else {}
     expected = run_keras(getattr(keras.optimizers, name)(**arguments), variables_of(START), GRADS)

@@ -21,6 +21,7 @@ def tolerance(name):
 
 @pytest.mark.parametrize("options", [False, True], ids=["defaults", "options"])
 @pytest.mark.parametrize("name", like.__all__)
+@pytest.mark.long
 def test_matches_optax_on_every_backend(name, options, x64):
     arguments = optax_options(name) if options else {"learning_rate": 0.01}
     expected = run_optax(native_optax(name)(**arguments), START, GRADS)[0]

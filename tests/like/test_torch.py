@@ -110,6 +110,7 @@ def compare(name, case, scale, changing, backend):
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
 @pytest.mark.parametrize(("name", "case"), CASES)
+@pytest.mark.long
 def test_follows_torch_for_100_steps(name, case, backend, x64):
     for scale, changing in SETTINGS:
         # A step of 1e-12 on a weight of 1 is lost in float64 rounding, in torch too.

@@ -6,7 +6,7 @@ So are its schedules, under `schedules`.
 
 >>> import xpoptim as xo
 >>> xo.like.optax.rmsprop(0.1)
-RMSprop(lr=0.1, alpha=0.9, eps=0.0, eps_root=1e-08, lr_in_momentum=True, complex_mode='modulus')
+RMSprop(lr=0.1, complex_mode='modulus', alpha=0.9, eps=0.0, eps_root=1e-08, lr_in_momentum=True)
 """
 
 import functools
