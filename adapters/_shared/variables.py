@@ -138,7 +138,7 @@ _HOLDERS = {
     "mindspore.Parameter": _MindSpore(),
     "tensorflow.Variable": _TENSORFLOW,
     KERAS_VARIABLE: _Keras(),
-    **dict.fromkeys(FLAX_VARIABLES, _Flax()),
+    "flax.nnx.Variable": _Flax(),  # not an old `VariableState`: that is a copy
     "jax.Ref": _JaxRef(),
 }
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import SignMomentum, displacement_error, host, new_ref, on, problem, train
+from support import SignMomentum, displacement_error, host, is_oldest, new_ref, on, problem, train
 
 import xpoptim as xo
 from xpoptim.adapters import mindspore, mxnet, tvm
@@ -243,7 +243,9 @@ def test_gradients_as_nnx_returns_them():
     grads, optimizer = nnx.grad(lambda m: m(jnp.ones(2)).sum())(model), tl.SGD(0.25, 0.5)
     optimizer.apply_gradients([(grads["kernel"], model.kernel), (grads["bias"], model.bias)])
     assert float(model(jnp.ones(2))[0]) == 0.75 * 2 - 0.25
-    slots = optimizer.state_dict(nnx.state(model))["slots"]
+    # The Flax that goes with the oldest JAX puts copies in a state.
+    variables = {"bias": model.bias} if is_oldest("jax") else nnx.state(model)
+    slots = optimizer.state_dict(variables)["slots"]
     same(slots["bias"], {"momentum_buffer": np.ones(1)})
 
 
