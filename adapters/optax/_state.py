@@ -247,11 +247,7 @@ def _real(slots: Slots, name: str, param: Array, rule: xo.Rule) -> Slots:
     wanted, found = slots_of(rule, name, param).slots, {}
     for slot, x in slots.items():
         shape = wanted[slot][1] if slot in wanted else x.shape
-        if (is_pair := shape == (*x.shape, 2)) and not is_complex(x):
-            raise TypeError(
-                f"{parameter(name)} is complex, but its {slot!r} is {x.dtype}, which would lose "
-                "the imaginary part: give the optimizer a complex dtype for it"
-            )
+        is_pair = shape == (*x.shape, 2)
         found[slot] = jnp.stack([x.real, x.imag], -1) if is_pair else x.real.reshape(shape)
     return found
 
@@ -288,8 +284,10 @@ def write(opt_state: Any, state: State) -> Any:
 
 def _field(part: Part, slot: str, slots: Slots, old: Array) -> Array:
     x: Array = slots.get(slot, slots.get(_ALIASES.get(slot, slot), old))
-    if is_complex(old):
-        x = (from_pairs(x) if x.shape == (*old.shape, 2) else x).astype(old.dtype)
+    if x.shape == (*old.shape, 2):
+        x = from_pairs(x.astype(jnp.promote_types(x.dtype, "float32")))
+    if is_complex(x) or is_complex(old):
+        x = x.astype(old.dtype)  # to a real `mu_dtype`, this warns, as in optax
     if part.kind == "ScaleByRpropState" and slot == "prev":  # optax keeps the step that it led to
         return slots["step_size"] * jnp.sign(x)
     if part.kind == "TraceState" and part.is_last:

@@ -104,9 +104,16 @@ def test_an_optax_optimizer_with_no_meaning_for_them_refuses_at_init(name):
             opt.init(START)
 
 
-def test_a_real_dtype_for_a_complex_slot_is_refused_at_init():
-    with pytest.raises(TypeError, match="lose the imaginary part"):
-        optax_adapter.adam(0.1, mu_dtype=jnp.float32).init(START)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_real_dtype_for_a_complex_slot_warns_and_steps_as_in_optax(dtype, x64):
+    runs = []
+    for adam in optax_adapter.adam, native_optax("adam"):
+        with pytest.warns((DeprecationWarning, np.exceptions.ComplexWarning), match="omplex"):
+            runs.append(run_optax(adam(0.1, mu_dtype=dtype), START, GRADS))
+    (found, state), (expected, _) = runs
+    assert state[0].mu["w"].dtype == dtype
+    for name, x in expected.items():
+        assert abs(found[name] - x).max() < 4 * jnp.finfo(dtype).eps * abs(x - START[name]).max()
 
 
 def test_the_modulus_holds_in_every_host_and_inside_wrappers(x64):
