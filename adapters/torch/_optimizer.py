@@ -13,6 +13,7 @@ from xpoptim._backends.base import NO_DERIVATIVE
 from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
 from xpoptim._backends.torch_private import is_fake
+from xpoptim._complex import viewed
 from xpoptim._host import (
     Hosted,
     LossScale,
@@ -64,6 +65,10 @@ class ByGroup(Base):
             raise ValueError(NO_DERIVATIVE)
         super().__init__(params, defaults)
         self._register()
+        if any(x.is_complex() for group in self.param_groups for x in group["params"]):
+            for member in self._members(self.param_groups):  # refuse now what a step would
+                if member.rule is not None and member.param.requires_grad:
+                    viewed(member.rule, member.name, member.param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

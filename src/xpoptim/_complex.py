@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
@@ -16,7 +16,7 @@ from xpoptim._targets.job import Mode
 from xpoptim._typing import Array, DType, State
 
 
-@cache
+@lru_cache(typed=True)  # or it would compare the dtypes of two libraries, which some warn of
 def _is_complex_dtype(dtype: DType) -> bool:
     return "complex" in str(dtype).lower()
 

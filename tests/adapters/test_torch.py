@@ -386,7 +386,7 @@ def test_a_conjugated_gradient():
 def test_matrix_rules_refuse_complex_parameters(name):
     params = weights(torch.complex128)
     with pytest.raises(TypeError, match="complex"):
-        drive(getattr(optim, name)(params), params, 1)
+        getattr(optim, name)(params)
 
 
 def test_compiled_step_follows_torch_without_recompiling():
