@@ -24,7 +24,8 @@ test: .venv/ready  ## the test suite
 test-long: .venv/ready  ## every rule on every backend, with XLA as users have it; distributed runs
 	$(BIN)/python -m pytest -q -m long
 
-test-hosts: test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
+# The two slowest come first, so that parallel jobs end together.
+test-hosts: test-host-libraries test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
 
 environments: .venv-oldest/ready $(HOSTS:%=.venv-%/ready)
 
