@@ -3,9 +3,17 @@
 from collections.abc import Hashable
 
 import ndonnx
+from spox.opset.ai.onnx import v21 as operators
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._typing import Array
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """Multiply with one operator. ndonnx's own guards against empty operands with hundreds."""
+    if a.dtype != b.dtype or not all((*a.shape, *b.shape)):
+        return a @ b
+    return ndonnx.asarray(operators.matmul(a.unwrap_spox(), b.unwrap_spox()))
 
 
 class Ndonnx(Backend):
@@ -13,6 +21,7 @@ class Ndonnx(Backend):
         super().__init__("ndonnx", ndonnx)
         # onnxruntime has a sine in float64, but no cosine.
         self.overrides["cos"] = lambda x: ndonnx.sin(ndonnx.pi / 2 - x)
+        self.overrides["matmul"] = _matmul
 
     def describe(self, x: Array) -> Hashable:
         return super().describe(x), self.host_view(x) is None
