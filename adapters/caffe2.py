@@ -9,8 +9,8 @@ import numpy as np
 from xpoptim._backends import Backend, backend_of, require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._rules.layerwise import clipped_local_rate
-from xpoptim._state import check_parameter
-from xpoptim._typing import Array
+from xpoptim._state.schema import check_parameter
+from xpoptim._util.typing import Array
 
 __all__ = ["lars"]
 
@@ -75,7 +75,7 @@ def _scalar(value: Any, name: str, param: Array, backend: Backend) -> Any:
         raise TypeError(f"{name} must be a real number or an array of one, found {value!r}")
     if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must have one element, found shape {tuple(value.shape)}")
-    if (host := source.host_view(value)) is not None:
+    if (host := source.numpy_view(value)) is not None:
         return float(host.item())
     _check_beside(value, name, param, backend)
     return backend.xp.reshape(value, ())

@@ -19,12 +19,12 @@ from importlib import import_module
 from typing import Any
 
 import xpoptim as xo
-from xpoptim._backends.dynamo import untraced
+from xpoptim._compat.tracers import untraced
+from xpoptim._core.optimizer import hashable
 from xpoptim._host import Hosted, Storage
-from xpoptim._messages import type_name
-from xpoptim._optimizer import hashable
-from xpoptim._storage import Compensate
-from xpoptim._typing import DType, State, Tree
+from xpoptim._state.storage import Compensate
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import as_rate, rules_in, shared_scalars

@@ -18,16 +18,17 @@ from typing import Any
 import numpy as np
 
 import xpoptim as xo
-from xpoptim import _sparse
 from xpoptim._backends import require_array
-from xpoptim._backends.dynamo import untraced
+from xpoptim._compat.tracers import untraced
+from xpoptim._core.optimizer import map_rules
+from xpoptim._core.rule import PerArray
 from xpoptim._host import Hosted, RuleStepper, Storage, bind, require_optimizer, warn_of_unmatched
-from xpoptim._messages import type_name
-from xpoptim._optimizer import map_rules
-from xpoptim._rule import PerArray
-from xpoptim._state import LARGEST, Record, pack, unpack
-from xpoptim._storage import Compensate
-from xpoptim._typing import Array, DType, State
+from xpoptim._state import sparse
+from xpoptim._state.layout import LARGEST, Record, pack, unpack
+from xpoptim._state.storage import Compensate
+from xpoptim._util.messages import type_name
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared import variables as _variables
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
@@ -231,7 +232,7 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
         wd = self._read("weight_decay", self.wd, number) * self._multiplier("wd_mult", index)
         clip = self.clip_gradient
         clip = None if clip is None else self._read("clip_value", clip, number)
-        if isinstance(grad := _sparse.from_native(grad), xo.RowSparse):
+        if isinstance(grad := sparse.from_native(grad), xo.RowSparse):
             if wd:
                 raise ValueError(f"AdaGrad: a sparse gradient needs wd=0, found {wd} for {index!r}")
             # In MXNet's sparse kernel alone, a limit of 0 is no limit.
@@ -255,6 +256,7 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
         return params[name], number
 
 
+@stored("MXNetState")
 @dataclass
 class _Opaque:
     """One weight's core state, in a box, since a step on JAX replaces it."""
@@ -262,6 +264,7 @@ class _Opaque:
     core: State
 
 
+@stored("MXNetWrapped")
 class _Wrapped(Optimizer):
     def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
         clips = any(isinstance(member, xo.Clipped) for member in require_optimizer(opt)._walk())

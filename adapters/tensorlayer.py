@@ -18,12 +18,12 @@ from typing import Any, Self
 
 import xpoptim as xo
 from xpoptim._backends import is_a
-from xpoptim._backends.dynamo import unconverted, untraced
+from xpoptim._compat.tracers import unconverted, untraced
+from xpoptim._core.optimizer import hashable, refuse_unknown
 from xpoptim._host import Hosted, Storage
-from xpoptim._messages import type_name
-from xpoptim._optimizer import hashable, refuse_unknown
-from xpoptim._storage import Compensate
-from xpoptim._typing import Array, DType, State, Tree
+from xpoptim._state.storage import Compensate
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import as_rate, current

@@ -19,12 +19,13 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim._backends import backend_of, is_a, require_array, spec_of
-from xpoptim._dtypes import FLOATS
 from xpoptim._host import Hosted, Stepper, Storage, bind, require_optimizer
-from xpoptim._messages import type_name
-from xpoptim._storage import Compensate
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State, Tree
+from xpoptim._state.storage import Compensate
+from xpoptim._state.tree import flatten
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.messages import type_name
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import refuse_idle
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import shared_scalars
@@ -36,6 +37,7 @@ _Tuple: TypeAlias = tuple[Array, ...]
 _RELAX = "xpoptim.adapters._shared.relax"
 
 
+@stored("TVMLeaves")
 @dataclass(frozen=True)
 class _Leaves:
     """The stepper's own list of arrays.
@@ -53,6 +55,7 @@ class _Leaves:
         return tuple(arrays)
 
 
+@stored("TVMSlots")
 @dataclass(frozen=True)
 class _BySlot:
     """TVM's own: `num_steps`, the running products of the betas, then each slot for all parameters.
@@ -94,6 +97,7 @@ class _BySlot:
 _Layout: TypeAlias = _Leaves | _BySlot
 
 
+@stored("TVMFunction")
 @dataclass(frozen=True, eq=False)
 class _Function:
     opt: xo.Optimizer

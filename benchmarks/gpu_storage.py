@@ -7,8 +7,8 @@ import numpy as np
 import xpoptim as xo
 from benchmarks.workloads import MODES
 from xpoptim._backends import backend_of
-from xpoptim._dtypes import in_numpy
-from xpoptim._tree import flatten
+from xpoptim._state.tree import flatten
+from xpoptim._util.dtypes import in_numpy
 
 SHAPES = {"whole blocks": (300, 128), "short blocks": (70, 67)}
 RULES = [xo.AdamW(0.01), xo.LAMB(0.01), xo.CAME(0.01), xo.Muon(0.01)]
@@ -34,7 +34,7 @@ def check(like, rules=RULES, modes=tuple(MODES)):
         for mode in modes:
             dtype, options = MODES[mode]
             found, paths = trained(
-                opt, lambda x: backend_of(like).from_host(x, like), dtype, options
+                opt, lambda x: backend_of(like).from_numpy(x, like), dtype, options
             )
             assert "eager" not in paths, paths
             for name, x in trained(opt, np.array, dtype, options)[0].items():

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from xpoptim._messages import type_name
-from xpoptim._optimizer import Optimizer
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._util.messages import type_name
 
 __all__ = ["check"]
 

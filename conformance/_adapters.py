@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xpoptim import Clipped, Optimizer
-from xpoptim._rule import is_per_array
-from xpoptim._stepper import PartOfModelError
-from xpoptim._typing import Array
+from xpoptim._core.rule import is_per_array
+from xpoptim._core.stepper import PartOfModelError
+from xpoptim._util.typing import Array
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._compare import compare
 from xpoptim.conformance._results import Finding

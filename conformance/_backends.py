@@ -14,9 +14,9 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends import NUMPY, require_array
-from xpoptim._messages import suggest
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Tree
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import suggest
+from xpoptim._util.typing import Array, Tree
 from xpoptim.conformance._opaque import OpaqueArray
 
 Values: TypeAlias = npt.NDArray[Any]
@@ -161,7 +161,7 @@ class _Jax(Library):
         return np.array(x)
 
     def using(self, dtype: str) -> AbstractContextManager[Any]:
-        from xpoptim._backends.jax_private import enable_x64
+        from xpoptim._compat.jax import enable_x64
 
         context: AbstractContextManager[Any] = enable_x64(dtype == "float64")
         return context
@@ -220,7 +220,7 @@ class _Moved(Library):
     has_views = False
 
     def put(self, values: Values) -> Array:
-        return self.backend.from_host(np.array(values), self.sample)
+        return self.backend.from_numpy(np.array(values), self.sample)
 
     def get(self, x: Array) -> Values:
         return np.array(self.backend.fetch(x))

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xpoptim import schedules
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule
 from xpoptim.conformance._local_rate import LocalRateDescent
 from xpoptim.conformance._references import translated
 

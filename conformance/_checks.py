@@ -13,10 +13,10 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim._backends import backend_of, require_array
-from xpoptim._rule import PerArray, is_made_of_rules
-from xpoptim._state import unpack
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Tree
+from xpoptim._core.rule import PerArray, is_made_of_rules
+from xpoptim._state.layout import unpack
+from xpoptim._state.tree import flatten
+from xpoptim._util.typing import Array, Tree
 from xpoptim.conformance._backends import Cell, Values
 from xpoptim.conformance._compare import Trajectory
 from xpoptim.conformance._results import Finding

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from xpoptim._dtypes import working
+from xpoptim._util.dtypes import working
 from xpoptim.conformance._backends import Values
 from xpoptim.conformance._cases import Tolerance
 from xpoptim.conformance._results import Finding

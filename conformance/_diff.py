@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 import xpoptim as xo
-from xpoptim._rule import PerArray
+from xpoptim._core.rule import PerArray
 from xpoptim.conformance._backends import REFERENCE
 from xpoptim.conformance._subjects import OWN, Call, dialect_function, function_of
 from xpoptim.conformance._trials import Problem, Verdict, follow

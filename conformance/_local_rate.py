@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from xpoptim._optimizer import Optimizer
-from xpoptim._typing import State, Tree
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._util.typing import State, Tree
 
 
 class LocalRateDescent(Optimizer):

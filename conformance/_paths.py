@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from xpoptim import Optimizer, _host
-from xpoptim._rule import is_made_of_rules
+from xpoptim._core.rule import is_made_of_rules
 from xpoptim.conformance._checks import host_read
 from xpoptim.conformance._trials import Trial, Verdict, blaming, failure, not_run
 

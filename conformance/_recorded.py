@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from xpoptim import LARS, Optimizer
-from xpoptim._optimizer import map_rules
-from xpoptim._rule import is_made_of_rules
+from xpoptim._core.optimizer import map_rules
+from xpoptim._core.rule import is_made_of_rules
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._cases import Case, load_cases
 from xpoptim.conformance._replay import replay

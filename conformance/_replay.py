@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xpoptim._optimizer import Optimizer
-from xpoptim._sparse import RowSparse
-from xpoptim._typing import Array
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._state.sparse import RowSparse
+from xpoptim._util.typing import Array
 from xpoptim.conformance._cases import Case, Tolerance
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from xpoptim import Optimizer, RowSparse
 from xpoptim._backends import backend_of, describe
-from xpoptim._cache import Cache
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, State, Tree
+from xpoptim._state.tree import flatten
+from xpoptim._util.cache import Cache
+from xpoptim._util.typing import Array, State, Tree
 from xpoptim.conformance._backends import Cell
 
 _COMPILED = Cache(1 << 9)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import xpoptim as xo
-from xpoptim._messages import suggest
+from xpoptim._util.messages import suggest
 
 RULES: dict[str, type[xo.Rule]] = {
     name: kind

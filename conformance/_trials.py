@@ -14,10 +14,10 @@ import numpy as np
 from xpoptim import Groups, Optimizer
 from xpoptim._backends import NUMPY, backend_of
 from xpoptim._backends.facade import LackingError
-from xpoptim._fingerprint import is_ours
-from xpoptim._rule import PerArray
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Shape, State, Tree
+from xpoptim._core.fingerprint import is_ours
+from xpoptim._core.rule import PerArray
+from xpoptim._state.tree import flatten
+from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.conformance._backends import REFERENCE, Cell, Values
 from xpoptim.conformance._compare import Trajectory, compare
 from xpoptim.conformance._results import Finding

@@ -18,7 +18,7 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def x64():
-    from xpoptim._backends.jax_private import enable_x64
+    from xpoptim._compat.jax import enable_x64
 
     with enable_x64(True):
         yield

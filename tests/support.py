@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import xpoptim as xo
-from xpoptim._versions import OLDEST, release
+from xpoptim._compat.versions import OLDEST, release
 
 RULES = [
     rule

@@ -7,16 +7,19 @@ import pytest
 from test_packaging import SOURCES
 
 LAYERS = [
-    "_typing _messages _dtypes _lists _cache _patterns _process _signals _versions",
+    "_util",
+    "stored",
+    "_compat",
     "_ir",
     "_backends",
-    "_sparse _tree _model _fingerprint _state _storage _records",
+    "_state",
     "_targets",
     "_engine",
-    "_language _fields _optimizer _template _stepper _rule _groups _gradients _rules schedules"
-    " _evaluation _wrappers _complex",
+    "_core",
+    "_rules schedules",
+    "_compose",
     "_host",
-    "_checkpoint _explain _lbfgs _line_search _minimize",
+    "_checkpoint _explain _minimize",
     "xpoptim like",
     "adapters",
     "conformance",
@@ -63,7 +66,7 @@ def test_there_is_no_circle():
 @pytest.mark.parametrize(
     ("module", "text"),
     [
-        ("xpoptim._engine.plan", "if TYPE_CHECKING:\n    from xpoptim._rule import Rule"),
+        ("xpoptim._engine.plan", "if TYPE_CHECKING:\n    from xpoptim._core.rule import Rule"),
         ("xpoptim._ir.graph", "def f():\n    import xpoptim._backends.torch"),
         ("xpoptim._targets.cpu", "from xpoptim import Optimizer"),
         ("xpoptim.adapters.tvm", "from xpoptim import _engine"),

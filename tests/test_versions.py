@@ -12,7 +12,7 @@ import setuptools
 from packaging.requirements import Requirement
 from test_packaging import ROOT, SOURCES
 
-from xpoptim._versions import OLDEST
+from xpoptim._compat.versions import OLDEST
 
 TOO_OLD = """
 import jax, keras, numpy as np, optax, pytest, torch, torch._dynamo
@@ -33,6 +33,7 @@ for adapter, name in ("torch", "torch 2.6"), ("optax", "jax 0.5.3"), ("keras", "
 PRIVATE = (
     r"(?<![.\"])\btorch\.(\w+\.)*_(?!foreach_|_|C\.__file__)|from torch\S* import _"
     r"|jax\.(_src|interpreters)|keras\.src|\._(trainable_variables|learning_rate|iterations)\b"
+    r"|tensorflow\.(python|compiler)|__internal__"
 )
 
 
@@ -54,9 +55,10 @@ def test_the_minimums_are_those_declared_and_tested():
 def test_private_names_are_in_one_module_for_each_framework():
     users = {name for name, path in SOURCES.items() if re.search(PRIVATE, path.read_text())}
     assert {name for name in users if ".recorders." not in name} == {
-        "xpoptim._backends.jax_private",
-        "xpoptim._backends.torch_private",
-        "xpoptim._versions",  # it names a class, for code that must not import Keras
+        "xpoptim._compat.jax",
+        "xpoptim._compat.tensorflow",
+        "xpoptim._compat.torch",
+        "xpoptim._compat.versions",  # it names a class, for code that must not import Keras
         "xpoptim.adapters.keras._private",
     }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xpoptim import Optimizer
-from xpoptim._messages import suggest
+from xpoptim._util.messages import suggest
 
 _USUAL = (
     *("lr", "learning_rate", "lr_scheduler", "wd", "weight_decay", "momentum", "betas"),

@@ -13,10 +13,10 @@ from mindspore.experimental import optim
 import xpoptim.adapters
 from xpoptim._backends import backend_of, require_array
 from xpoptim._backends.mindspore import BACKEND
-from xpoptim._rule import is_made_of_rules
-from xpoptim._state import count_positions, unpack
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, State
+from xpoptim._core.rule import is_made_of_rules
+from xpoptim._state.layout import count_positions, unpack
+from xpoptim._state.tree import flatten
+from xpoptim._util.typing import Array, State
 from xpoptim.adapters._shared.variables import refuse_ms_jit
 
 _PREFIX = "xpoptim."  # so that a checkpoint of MindSpore's own optimizer is not loaded in part

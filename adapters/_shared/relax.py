@@ -8,9 +8,9 @@ import tvm
 from tvm import relax
 
 from xpoptim._backends.relax import Value, dtype_of
-from xpoptim._dtypes import in_numpy
-from xpoptim._messages import type_name
-from xpoptim._typing import Array
+from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Array
 
 _Step = Callable[[list[Array], list[Array], list[Array]], tuple[Sequence[Array], Sequence[Array]]]
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
 from xpoptim._backends import backend_of, is_a
-from xpoptim._optimizer import hashable
-from xpoptim._typing import Array
-from xpoptim._wrappers import Wrapper, paced
+from xpoptim._compose.wrappers import Wrapper, paced
+from xpoptim._core.optimizer import hashable
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.variables import holder_of
 
 
@@ -18,6 +19,7 @@ def _is_foreign(value: Any) -> bool:
     return is_a(value, "tensorflow.Tensor", "mindspore.Tensor") or holder_of(value) is not None
 
 
+@stored("PolledRate")
 @dataclass(frozen=True, eq=False)
 class _Polled:
     """A schedule that reads a framework's own scalar, scheduler or schedule at each step."""
@@ -29,7 +31,7 @@ class _Polled:
         if is_a(self.source, "mindspore.nn.Cell"):  # a `LearningRateSchedule`
             from xpoptim._backends.mindspore import BACKEND
 
-            step = BACKEND.from_host(np.array(step, np.int32), None)
+            step = BACKEND.from_numpy(np.array(step, np.int32), None)
         value = self.source if self.arguments is None else self.source(*[step][: self.arguments])
         if (holder := holder_of(value)) is not None:
             return holder.read(value)

@@ -24,10 +24,11 @@ from xpoptim._host import (
     require_optimizer,
     warn_of_unmatched,
 )
-from xpoptim._lists import pick
-from xpoptim._messages import parameter
-from xpoptim._state import pack, unpack
-from xpoptim._typing import Array, State, Tree
+from xpoptim._state.layout import pack, unpack
+from xpoptim._util.lists import pick
+from xpoptim._util.messages import parameter
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, State, Tree
 from xpoptim.adapters._shared import variables as _variables
 from xpoptim.adapters._shared.variables import ARRAY, Access, Variable
 
@@ -76,6 +77,7 @@ class _Entry:
     fitted: bool = False  # whether its slots are those that its rule now needs
 
 
+@stored("VariableStore")
 class Store:
     """One state for all the variables seen so far, with its counters on the host.
 
@@ -239,7 +241,7 @@ class Store:
 
     def export(self, opt: Optimizer, tree: Tree, overrides: Overrides = None) -> State:
         """Return a copy of the state of the variables in `tree`, under their names there."""
-        stepper, entries, _, params = self._open(opt, tree, overrides, host_counts=False)
+        stepper, entries, _, params = self._open(opt, tree, overrides, cpu_counts=False)
         names = {entry.key: name for entry, name in zip(entries, stepper.names, strict=True)}
         state = self._state and renamed(opt, self._state, names)
         if not self._whole or state is None or len(entries) > len(self._entries):
@@ -268,9 +270,9 @@ class Store:
         entries: Sequence[_Entry],
         params: Sequence[Array],
         rules: list[Rule | None] | None,
-        host_counts: bool = True,
+        cpu_counts: bool = True,
     ) -> Stepper:
-        options: dict[str, Any] = {"storage": self._storage, "host_counts": host_counts}
+        options: dict[str, Any] = {"storage": self._storage, "cpu_counts": cpu_counts}
         return bind(opt, names, params, rules=rules, aliases=[e.name for e in entries], **options)
 
     def _overruled(
@@ -332,7 +334,7 @@ class Store:
         return entries, added
 
     def _open(
-        self, opt: Optimizer, tree: Tree, overrides: Overrides, host_counts: bool = True
+        self, opt: Optimizer, tree: Tree, overrides: Overrides, cpu_counts: bool = True
     ) -> tuple[Stepper, list[_Entry], list[Variable], list[Array]]:
         """Return a stepper for the variables of `tree`, under their names there."""
         named = _variables.by_name(tree)
@@ -346,7 +348,7 @@ class Store:
         params = [entry.access.read(v) for entry, v in zip(entries, variables, strict=True)]
         in_order = [replace(entry, position=i) for i, entry in enumerate(entries)]
         rules = self._overruled(overrides, in_order, variables, params)
-        stepper = self._bind(opt, list(named), entries, params, rules, host_counts)
+        stepper = self._bind(opt, list(named), entries, params, rules, cpu_counts)
         return stepper, entries, variables, params
 
     def _remember(

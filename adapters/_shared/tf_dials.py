@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from xpoptim import Optimizer, schedules
-from xpoptim._backends.tensorflow import new_variable, under_xla
-from xpoptim._fields import Field
-from xpoptim._optimizer import map_rules
-from xpoptim._typing import Array
+from xpoptim._compat.tensorflow import new_variable, under_xla
+from xpoptim._core.fields import Field
+from xpoptim._core.optimizer import map_rules
+from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.settings import _Polled
 from xpoptim.adapters._shared.tf_function import resource_of
 

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from xpoptim._backends import is_a
-from xpoptim._backends.tensorflow import under_xla
-from xpoptim._sparse import RowSparse
-from xpoptim._typing import Array
-from xpoptim._versions import KERAS_VARIABLE
+from xpoptim._compat.tensorflow import under_xla
+from xpoptim._compat.versions import KERAS_VARIABLE
+from xpoptim._state.sparse import RowSparse
+from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.variables import Variable
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from xpoptim import SGD, Optimizer
-from xpoptim._typing import Array
+from xpoptim._compat.tensorflow import Trackable
+from xpoptim._util.typing import Array
 from xpoptim.adapters._shared import tf_dials, tf_function
 from xpoptim.adapters._shared.settings import current, single
 from xpoptim.adapters._shared.store import Store
@@ -16,7 +17,7 @@ from xpoptim.adapters._shared.tf_store import GraphStore, suited
 from xpoptim.adapters._shared.variables import Variable, refuse_traces
 
 
-class InTensorFlow(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+class InTensorFlow(Trackable):  # type: ignore[misc]
     """A base of `tensorlayer.Optimizer`. As in TensorFlow, its attributes start with `_self_`."""
 
     _store: Store

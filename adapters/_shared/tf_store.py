@@ -9,11 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from xpoptim import Optimizer, RowSparse, Rule
-from xpoptim._backends.tensorflow import TENSORFLOW, new_variable
+from xpoptim._backends.tensorflow import TENSORFLOW
+from xpoptim._compat.tensorflow import new_variable
 from xpoptim._host import bind, is_per_array, record_for, warn_of_unmatched, why_untraceable
-from xpoptim._messages import parameter
-from xpoptim._state import STAMP, Record, count_positions, pack, unpack
-from xpoptim._typing import Array, State
+from xpoptim._state.layout import STAMP, Record, count_positions, pack, unpack
+from xpoptim._util.messages import parameter
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, State
 from xpoptim.adapters._shared import tf_function
 from xpoptim.adapters._shared.store import Store, _Entry
 from xpoptim.adapters._shared.tf_dials import Parts
@@ -48,6 +50,7 @@ def _is_traceable(opt: Optimizer) -> bool:
         return False
 
 
+@stored("TensorFlowStore")
 class GraphStore(Store):
     """Each variable has variables of its own, a count included, which no later step replaces.
 

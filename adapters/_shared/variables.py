@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpoptim import _versions
 from xpoptim._backends import backend_of, is_a, require_array
-from xpoptim._messages import type_name
-from xpoptim._sparse import RowSparse
-from xpoptim._tree import flatten, may_hold_weights
-from xpoptim._typing import Array, Tree
-from xpoptim._versions import FLAX_VARIABLES, KERAS_VARIABLE
+from xpoptim._compat import versions
+from xpoptim._compat.versions import FLAX_VARIABLES, KERAS_VARIABLE
+from xpoptim._state.sparse import RowSparse
+from xpoptim._state.tree import flatten, may_hold_weights
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Array, Tree
 
 Variable: TypeAlias = Any
 
@@ -247,10 +247,10 @@ def _is_variable(value: Any) -> bool:
 def _private(framework: str) -> Any:
     """Return what can look inside a framework, or None if it is too old to take part in a step."""
     try:
-        _versions.require(framework)
+        versions.require(framework)
     except ImportError:
         return None
-    return importlib.import_module(f"xpoptim._backends.{framework}_private")
+    return importlib.import_module(f"xpoptim._compat.{framework}")
 
 
 def active_trace() -> str | None:

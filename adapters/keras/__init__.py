@@ -9,16 +9,16 @@ from typing import Any
 import keras
 
 import xpoptim as xo
-from xpoptim import _versions
 from xpoptim._backends import backend_of
-from xpoptim._gradients import Clipped
-from xpoptim._groups import Groups
+from xpoptim._compat import versions
+from xpoptim._compose.clipping import Clipped
+from xpoptim._compose.groups import Groups
+from xpoptim._core.optimizer import changed
 from xpoptim._host import carried, require_optimizer
-from xpoptim._messages import type_name
-from xpoptim._optimizer import changed
-from xpoptim._storage import Compensate
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State
+from xpoptim._state.storage import Compensate
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.keras import _private
 from xpoptim.adapters.keras._base import Stepped, names_of
@@ -182,7 +182,7 @@ class RMSprop(Named, keras.optimizers.RMSprop): ...  # type: ignore[misc]
 
 
 # The oldest releases lack these, and only this one's variables have been compared with ours.
-if _versions.release(keras.__version__) >= (3, 16):
+if versions.release(keras.__version__) >= (3, 16):
 
     class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]
 

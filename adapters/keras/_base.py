@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import keras
 
 from xpoptim._backends import backend_of
-from xpoptim._backends.dynamo import unconverted
-from xpoptim._fields import host_rates
+from xpoptim._compat.tracers import unconverted
+from xpoptim._core.fields import host_rates
+from xpoptim._core.optimizer import Optimizer, changed, map_rules
+from xpoptim._core.rule import Rule
 from xpoptim._host import Hosted, Mode, RuleStepper, Stepper, Storage, bind, is_per_array
-from xpoptim._lists import pick
-from xpoptim._optimizer import Optimizer, changed, map_rules
-from xpoptim._rule import Rule
 from xpoptim._rules.sgd import SGD
-from xpoptim._sparse import RowSparse
-from xpoptim._typing import Array
+from xpoptim._state.sparse import RowSparse
+from xpoptim._util.lists import pick
+from xpoptim._util.typing import Array
 from xpoptim.adapters.keras import _private as private
 from xpoptim.adapters.keras._private import Variable, trainables
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from xpoptim._complex import is_complex
+from xpoptim._core.complex import is_complex
+from xpoptim._core.optimizer import Optimizer
 from xpoptim._host import Mode, Stepper
-from xpoptim._optimizer import Optimizer
-from xpoptim._state import Record, pack
-from xpoptim._typing import Array, Shape, State
+from xpoptim._state.layout import Record, pack
+from xpoptim._util.typing import Array, Shape, State
 from xpoptim.adapters._shared.binder import Binder
 from xpoptim.adapters.keras import _private as private
 from xpoptim.adapters.keras._base import Stepped, store

@@ -7,12 +7,12 @@ import keras
 from keras.src.backend import Variable as _Variable
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from xpoptim import _versions
-from xpoptim._typing import Array
+from xpoptim._compat import versions
+from xpoptim._util.typing import Array
 
 __all__ = ["in_stateless_scope"]
 
-_versions.require("keras")
+versions.require("keras")
 
 Variable = Any
 

@@ -14,16 +14,17 @@ import numpy as np
 
 from xpoptim._backends import backend_of, require_array
 from xpoptim._checkpoint.values import Recipe, decode, encode
-from xpoptim._fields import host_rates
-from xpoptim._groups import Groups
+from xpoptim._compose.groups import Groups
+from xpoptim._compose.wrappers import paced
+from xpoptim._core.fields import host_rates
+from xpoptim._core.optimizer import Optimizer
 from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, warn_of_unmatched
-from xpoptim._messages import type_name
-from xpoptim._optimizer import Optimizer
-from xpoptim._state import count_positions
-from xpoptim._storage import Compensate
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State
-from xpoptim._wrappers import paced
+from xpoptim._state.layout import count_positions
+from xpoptim._state.storage import Compensate
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import type_name
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters.keras import _private as private
 from xpoptim.adapters.keras._base import Stepped, names_of, rescaled, store
 from xpoptim.adapters.keras._private import Variable
@@ -116,6 +117,7 @@ class _Settings:
         self.compensate = compensate
 
 
+@stored("KerasWrapped")
 @keras.saving.register_keras_serializable("xpoptim")
 class Wrapped(Stepped):
     """What `wrap` returns.

@@ -11,10 +11,10 @@
 
 import optax
 
+from xpoptim._core.optimizer import Optimizer
 from xpoptim._host import require_optimizer
-from xpoptim._optimizer import Optimizer
-from xpoptim._storage import Compensate, Storage
-from xpoptim._typing import DType, State
+from xpoptim._state.storage import Compensate, Storage
+from xpoptim._util.typing import DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax import contrib
 from xpoptim.adapters.optax._adopt import adopt as adopt

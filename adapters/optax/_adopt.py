@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from xpoptim._fields import Signed
+from xpoptim._core.fields import Signed
+from xpoptim._core.optimizer import Optimizer, map_rules
 from xpoptim._host import carried, is_per_array, rules_of
-from xpoptim._messages import parameter, type_name
-from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer, map_rules
 from xpoptim._rules.schedule_free import ScheduleFree
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, State, Tree
+from xpoptim._state.model import Model
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.typing import Array, State, Tree
 from xpoptim.adapters._shared.variables import holder_of
 from xpoptim.adapters.optax import _state
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened

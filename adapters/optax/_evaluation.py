@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 from xpoptim._host import is_per_array, require_optimizer, rules_of
-from xpoptim._model import Model
-from xpoptim._typing import Tree
+from xpoptim._state.model import Model
+from xpoptim._util.typing import Tree
 from xpoptim.adapters.optax import _state
 from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from xpoptim import _versions
-from xpoptim._optimizer import Optimizer
+from xpoptim._compat import versions
+from xpoptim._core.optimizer import Optimizer
 from xpoptim.adapters._shared.binder import Binder
 from xpoptim.adapters.optax._transform import Named
 
-_versions.require("optax")
+versions.require("optax")
 
 _P = ParamSpec("_P")
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 import xpoptim as xo
-from xpoptim._complex import from_pairs, is_complex
+from xpoptim._core.complex import from_pairs, is_complex
 from xpoptim._host import slots_of
-from xpoptim._messages import parameter, type_name
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.schedule_free import ScheduleFree
-from xpoptim._state import LARGEST, STAMP, Record, pack
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Slots, State, Tree
+from xpoptim._state.layout import LARGEST, STAMP, Record, pack
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.typing import Array, Slots, State, Tree
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _SQUARES = {"mu": "grad_avg", "nu": "square_avg"}

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from xpoptim._backends.jax_private import used_inputs
-from xpoptim._cache import Cache
-from xpoptim._complex import is_complex
-from xpoptim._fields import host_rates
+from xpoptim._compat.jax import used_inputs
+from xpoptim._core.complex import is_complex
+from xpoptim._core.fields import host_rates
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule
 from xpoptim._host import (
     Hosted,
     Storage,
@@ -26,13 +27,13 @@ from xpoptim._host import (
     start,
     warn_of_unmatched,
 )
-from xpoptim._messages import parameter, type_name
-from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule
-from xpoptim._state import Record, pack, unpack
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Shape, State, Tree
+from xpoptim._state.layout import Record, pack, unpack
+from xpoptim._state.model import Model
+from xpoptim._state.tree import flatten
+from xpoptim._util.cache import Cache
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
 from xpoptim.like._masks import is_function
 
@@ -94,6 +95,7 @@ def _reads_parameter(rule: Rule, shape: Shape) -> bool:
     return used_inputs(jaxpr)[0]
 
 
+@stored("OptaxNamed")
 class Named:
     """One of optax's optimizers. optax lays out the state, and the dialect's rule fills it."""
 
@@ -144,6 +146,7 @@ def widened(x: Any) -> Any:
     return x.astype("float32") if getattr(x, "dtype", None) == jnp.float16 else x
 
 
+@stored("OptaxState")
 class WrappedState(NamedTuple):
     """The core's state, with trees where optax's tools expect them.
 
@@ -167,6 +170,7 @@ class WrappedState(NamedTuple):
         return dict(as_jax({"step": self.count, "slots": slots, "counts": self.counts}))
 
 
+@stored("OptaxWrapped")
 class Wrapped:
     """Any optimizer. A whole-model method keeps its own state, in place of a `WrappedState`."""
 

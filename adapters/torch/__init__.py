@@ -24,9 +24,9 @@ from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
 from xpoptim._host import Storage, is_per_array, require_optimizer
-from xpoptim._messages import parameter, type_name
-from xpoptim._storage import Compensate
-from xpoptim._typing import State
+from xpoptim._state.storage import Compensate
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.typing import State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.torch import _adopt, _extra
 from xpoptim.adapters.torch._base import Group

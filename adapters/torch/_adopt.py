@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpoptim._gradients import Clipped
-from xpoptim._groups import Groups
+from xpoptim._compose.clipping import Clipped
+from xpoptim._compose.groups import Groups
+from xpoptim._compose.wrappers import as_written
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import PerArray, Rule
 from xpoptim._host import record_for
-from xpoptim._messages import parameter
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule
 from xpoptim._rules.adafactor import Adafactor
-from xpoptim._state import pack
-from xpoptim._typing import State
-from xpoptim._wrappers import as_written
+from xpoptim._state.layout import pack
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import State
 from xpoptim.adapters.torch._entries import admitted, record_of
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup

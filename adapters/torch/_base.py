@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from xpoptim._backends import backend_of
-from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
-from xpoptim._backends.torch_private import is_watched
-from xpoptim._lists import pick
-from xpoptim._messages import parameter
+from xpoptim._compat.torch import is_watched
+from xpoptim._compat.tracers import untraced
+from xpoptim._util.lists import pick
+from xpoptim._util.messages import parameter
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entry
 

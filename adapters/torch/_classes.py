@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule
 from xpoptim._host import Storage, is_per_array, require_optimizer
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule
-from xpoptim._storage import Compensate
+from xpoptim._state.storage import Compensate
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._optimizer import unboxed

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from xpoptim._backends.torch_private import NO_CUDA_GRAPH, wants_one_graph
+from xpoptim._compat.torch import NO_CUDA_GRAPH, wants_one_graph
 
 OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _SCHEMA = "(Tensor(a0!)[] params, Tensor?[] grads, Tensor?[] rates, SymInt handle) -> ()"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xpoptim._backends.torch import TORCH
-from xpoptim._backends.torch_private import has_one_owner, lazy_clone
+from xpoptim._compat.torch import has_one_owner, lazy_clone
 
 
 def copied(value: Any, device: torch.device | None = None, lazily: bool = False) -> Any:

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from xpoptim._backends import moved, spec_of
-from xpoptim._backends.torch_private import is_fake
-from xpoptim._complex import as_pairs
+from xpoptim._compat.torch import is_fake
+from xpoptim._core.complex import as_pairs
+from xpoptim._core.rule import Rule
 from xpoptim._host import slots_of
-from xpoptim._messages import parameter
-from xpoptim._records import recoded, slot_of
-from xpoptim._rule import Rule
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.sgd import SGD
-from xpoptim._state import Record, Schema, as_count, fit
-from xpoptim._storage import Storage
+from xpoptim._state.layout import Record, as_count
+from xpoptim._state.records import recoded, slot_of
+from xpoptim._state.schema import Schema, fit
+from xpoptim._state.storage import Storage
+from xpoptim._util.messages import parameter
 from xpoptim.adapters.torch._copies import copied, copy_on_write
 
 Entry = dict[str, Any]

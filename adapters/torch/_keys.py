@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from xpoptim._fields import Field, host_rates
-from xpoptim._optimizer import Optimizer, changed, hashable
+from xpoptim._core.fields import Field, host_rates
+from xpoptim._core.optimizer import Optimizer, changed, hashable
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._optimizer import unboxed
 from xpoptim.like._options import PAIRS, halves

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from xpoptim._fields import host_rates
+from xpoptim._core.fields import host_rates
+from xpoptim._core.rule import Rule
 from xpoptim._host import Storage
-from xpoptim._rule import Rule
-from xpoptim._storage import Compensate
+from xpoptim._state.storage import Compensate
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._base import Group, names_in
 from xpoptim.adapters.torch._optimizer import ByGroup, unboxed

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends.base import NO_DERIVATIVE
-from xpoptim._backends.dynamo import untraced
 from xpoptim._backends.torch import TORCH
-from xpoptim._backends.torch_private import is_fake
-from xpoptim._complex import viewed
+from xpoptim._compat.torch import is_fake
+from xpoptim._compat.tracers import untraced
+from xpoptim._core.complex import viewed
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule
 from xpoptim._host import (
     Hosted,
     LossScale,
@@ -24,9 +26,7 @@ from xpoptim._host import (
     bind,
     has_gpu_kernel,
 )
-from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule
+from xpoptim._state.model import Model
 from xpoptim.adapters.torch._base import Base, Group, names_in
 from xpoptim.adapters.torch._entries import Entry, Member, admitted, as_real
 from xpoptim.adapters.torch._view import StateView, same

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from xpoptim._host import Stepper, record_for
-from xpoptim._lists import picker
-from xpoptim._state import LARGEST, Record, count_positions, pack
-from xpoptim._typing import State
+from xpoptim._state.layout import LARGEST, Record, count_positions, pack
+from xpoptim._util.lists import picker
+from xpoptim._util.typing import State
 from xpoptim.adapters.torch._entries import (
     EXACT_IN_FLOAT32,
     RESIDUAL,
@@ -26,7 +26,7 @@ from xpoptim.adapters.torch._entries import (
 _COUNTERS = ("step", "counts")
 
 
-class _HostCounts:
+class _CpuCounts:
     """The stepper's counters, and the entries' "step": each a window on one vector of floats."""
 
     def __init__(self, state: State, shown: Any) -> None:
@@ -118,7 +118,7 @@ class StateView:
         shown = state["counts"].astype(count_dtype(largest + 1))
         self._headroom = EXACT_IN_FLOAT32 - largest if shown.itemsize == 4 else LARGEST
         self.counts = (
-            _HostCounts(state, shown) if device is None else _DeviceCounts(state, shown, device)
+            _CpuCounts(state, shown) if device is None else _DeviceCounts(state, shown, device)
         )
         self._counters = self.counts.counters
         self.step, self.device = self._counters[0], device

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xpoptim._backends import moved
-from xpoptim._gradients import Clipped
+from xpoptim._compose.clipping import Clipped
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import PerArray, Rule
 from xpoptim._host import Hosted, Storage, bind, eval_weights, record_for, warn_of_unmatched
-from xpoptim._messages import parameter, suggest
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import PerArray, Rule
-from xpoptim._state import GROW, Record, unpack
-from xpoptim._typing import State
+from xpoptim._state.layout import Record, unpack
+from xpoptim._state.schema import GROW
+from xpoptim._util.messages import parameter, suggest
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import State
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Base, Group, names_in
 from xpoptim.adapters.torch._copies import copied
@@ -44,6 +46,7 @@ class _MomentumGroup(dict[str, Any]):
         return dict, (dict(self),)
 
 
+@stored("TorchWrapped")
 class Wrapped(ByGroup):
     """An optimizer that comes down to one rule per parameter.
 
@@ -247,6 +250,7 @@ def _number(group: Group, start: int) -> None:
             group.setdefault("param_names", [str(start + i) for i in range(len(params))])
 
 
+@stored("TorchWholeModel")
 class WholeModel(Base):
     """An optimizer that needs the whole model at once.
 

@@ -11,15 +11,17 @@ array([0.9, 1.1])
 
 from xpoptim import like, schedules
 from xpoptim._checkpoint import load, save
+from xpoptim._checkpoint import old_names as _old_names
+from xpoptim._compose.clipping import Clipped, all_finite, clip_by_global_norm
+from xpoptim._compose.groups import Groups
+from xpoptim._compose.wrappers import EMA, Accumulate, Cautious, Lookahead
+from xpoptim._core.fields import Scalar
+from xpoptim._core.language import cond, model_sum
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule, bias_correction
 from xpoptim._explain import explain
-from xpoptim._fields import Scalar
-from xpoptim._gradients import Clipped, all_finite, clip_by_global_norm
-from xpoptim._groups import Groups
-from xpoptim._language import cond, model_sum
-from xpoptim._lbfgs import LBFGS
-from xpoptim._minimize import minimize
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule, bias_correction
+from xpoptim._minimize.driver import minimize
+from xpoptim._minimize.lbfgs import LBFGS
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.adagrad import Adadelta, Adagrad
 from xpoptim._rules.adam import Adam, Adamax, AdamW, NAdam, RAdam
@@ -39,8 +41,7 @@ from xpoptim._rules.sign import Lion, Rprop
 from xpoptim._rules.signum import Signum
 from xpoptim._rules.sm3 import SM3
 from xpoptim._rules.soap import SOAP
-from xpoptim._sparse import RowSparse
-from xpoptim._wrappers import EMA, Accumulate, Cautious, Lookahead
+from xpoptim._state.sparse import RowSparse
 
 __version__ = "0.1.0"
 
@@ -106,3 +107,5 @@ __all__ = [
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):
         _public.__module__ = __name__  # pickles then name no private path
+
+_old_names.install()

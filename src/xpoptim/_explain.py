@@ -3,11 +3,11 @@
 from typing import Any
 
 from xpoptim import _host
-from xpoptim._messages import type_name
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule, is_made_of_rules
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule, is_made_of_rules
 from xpoptim._rules.wrappers import Around
-from xpoptim._typing import State, Tree
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import State, Tree
 
 
 def explain(

@@ -7,23 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpoptim._backends import backend_of, moved, require_array, spec_of
-from xpoptim._complex import stepper_for, viewed
-from xpoptim._dtypes import FLOATS
-from xpoptim._evaluation import evaluated
-from xpoptim._groups import Groups
+from xpoptim._compose.groups import Groups
+from xpoptim._core.complex import stepper_for, viewed
+from xpoptim._core.evaluation import evaluated
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule, is_made_of_rules, is_per_array
+from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._ir.formula import traced
-from xpoptim._messages import parameter, some, type_name
-from xpoptim._model import Model
-from xpoptim._optimizer import Optimizer
-from xpoptim._records import completed
-from xpoptim._rule import Rule, is_made_of_rules, is_per_array
-from xpoptim._state import Record, Schema, pack, schema, unpack
-from xpoptim._stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
-from xpoptim._storage import USUAL, Storage
+from xpoptim._state.layout import Record, pack, unpack
+from xpoptim._state.model import Model
+from xpoptim._state.records import completed
+from xpoptim._state.schema import Schema, schema
+from xpoptim._state.storage import USUAL, Storage
+from xpoptim._state.tree import flatten
 from xpoptim._targets import cuda
 from xpoptim._targets.job import Mode
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, DType, State, Tree
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.messages import parameter, some, type_name
+from xpoptim._util.typing import Array, DType, State, Tree
 
 __all__ = ["LossScale", "Mode", "RuleStepper", "Stepper", "Storage", "is_per_array"]
 
@@ -56,7 +57,7 @@ def bind(
     rules: Sequence[Rule | None] | None = None,
     storage: Storage = USUAL,
     aliases: Sequence[str] | None = None,
-    host_counts: bool = False,
+    cpu_counts: bool = False,
 ) -> Stepper:
     """Choose how `opt` steps these parameters: in the engine, or by a step of its own.
 
@@ -65,12 +66,12 @@ def bind(
         params: Only what a selector may look at matters. One that is None gets no rule.
         rules: The rule of each parameter, in place of those that `opt` gives.
         aliases: The names by which `opt` chooses, if those are not all different.
-        host_counts: Keep the counters in NumPy arrays, wherever the parameters are.
+        cpu_counts: Keep the counters in NumPy arrays, wherever the parameters are.
     """
     known = list(map(str, range(len(params)))) if names is None else names
     stepper: Stepper
     if is_per_array(opt):
-        stepper = stepper_for(known, params, storage, aliases, host_counts)
+        stepper = stepper_for(known, params, storage, aliases, cpu_counts)
     else:
         stepper = _OwnStepper(known, storage, as_list=names is None)
     stepper.assign(opt, params, rules)

@@ -22,9 +22,9 @@ from typing import Any, dataclass_transform
 import numpy as np
 
 from xpoptim._backends import NUMPY, backend_of
-from xpoptim._backends.dynamo import unconverted
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._typing import Array, Namespace
+from xpoptim._compat.tracers import unconverted
+from xpoptim._util.typing import Array, Namespace
 
 __all__ = [
     "constant",
@@ -144,7 +144,7 @@ def _number(xp: Namespace, value: Any) -> Array:
     """Take in a value of any library. One that the host cannot read, as a learned rate, stays."""
     source = backend_of(value)
     if source is not None and NUMPY in (source, xp.backend):
-        host = source.host_view(value)
+        host = source.numpy_view(value)
         return value if host is None else xp.number(float(host) if host.ndim == 0 else host)
     return xp.number(value)
 

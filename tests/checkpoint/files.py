@@ -7,7 +7,7 @@ import numpy as np
 from support import BFLOAT16
 
 import xpoptim as xo
-from xpoptim._tree import flatten
+from xpoptim._state.tree import flatten
 
 DIGITS = slice(42, 50)
 

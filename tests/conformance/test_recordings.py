@@ -18,7 +18,7 @@ import pytest
 from support import RULES, on
 
 import xpoptim as xo
-from xpoptim._backends.jax_private import enable_x64
+from xpoptim._compat.jax import enable_x64
 from xpoptim.conformance import recorders
 from xpoptim.conformance._cases import RECORDINGS, load_cases
 from xpoptim.conformance._replay import replay

@@ -14,7 +14,7 @@ from sklearn.datasets import load_breast_cancer, load_digits
 from support import displacement_error, host, on
 
 import xpoptim as xo
-from xpoptim._line_search import Trial, strong_wolfe
+from xpoptim._minimize.line_search import Trial, strong_wolfe
 from xpoptim.adapters import torch as optim
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -12,7 +12,7 @@ from support import host, on
 
 import xpoptim as xo
 from xpoptim import schedules as s
-from xpoptim._backends.jax_private import enable_x64
+from xpoptim._compat.jax import enable_x64
 
 STEPS = np.arange(45)
 

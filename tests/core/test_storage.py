@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16
 
 import xpoptim as xo
 from xpoptim._backends import backend_of
-from xpoptim._tree import flatten
+from xpoptim._state.tree import flatten
 
 INT8 = {"state_dtype": "int8"}
 RANDOM = INT8 | {"compensate": "stochastic"}
@@ -65,7 +65,7 @@ def problem(shapes, dtype, library="numpy", steps=3):
     rng, like = np.random.default_rng(0), LIKE[library]
     return [
         {
-            str(x): backend_of(like).from_host(np.array(rng.normal(size=x), dtype), like)
+            str(x): backend_of(like).from_numpy(np.array(rng.normal(size=x), dtype), like)
             for x in shapes
         }
         for _ in range(1 + steps)

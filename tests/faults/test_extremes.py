@@ -13,7 +13,7 @@ import torch
 from support import host, on
 
 import xpoptim as xo
-from xpoptim._backends.jax_private import enable_x64
+from xpoptim._compat.jax import enable_x64
 from xpoptim.adapters import optax as ours
 
 EXTREMES = [

@@ -13,8 +13,9 @@ import torch
 from support import host, on
 
 import xpoptim as xo
-from xpoptim import _model, _patterns
+from xpoptim._compose import patterns as _patterns
 from xpoptim._engine import memory, plan
+from xpoptim._state import model
 from xpoptim.adapters import tensorlayer
 from xpoptim.adapters import torch as optim
 
@@ -154,7 +155,7 @@ def test_patterns_match_as_fnmatch_does():
 
 
 def test_none_for_a_branch_looks_at_each_name_a_few_times(counted):
-    params, walked = [layers(2) for _ in range(100)], counted(_model, "_ancestors")
+    params, walked = [layers(2) for _ in range(100)], counted(model, "_ancestors")
     new = xo.SGD(1.0).step(params, [None] * 99 + [layers(2)], xo.SGD().init(params))[0]
     assert [new[i]["l0.w"][0] for i in (0, 98, 99)] == [1, 1, 0]
     assert len(walked) <= 2 * 200

@@ -8,7 +8,7 @@ from live import OPTAX_OPTIONS, mixed_problem, native_optax, optax_options, run_
 from support import displacement_error, train
 
 import xpoptim as xo
-from xpoptim._backends.jax_private import enable_x64
+from xpoptim._compat.jax import enable_x64
 
 like = xo.like.optax
 START, GRADS = mixed_problem()

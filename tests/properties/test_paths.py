@@ -12,7 +12,7 @@ from properties import strategies as draws
 from support import host, on
 
 import xpoptim as xo
-from xpoptim._tree import flatten
+from xpoptim._state.tree import flatten
 
 STEPS = 3
 

@@ -12,11 +12,11 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from xpoptim import _versions
 from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._messages import type_name
-from xpoptim._typing import Array, Spec
+from xpoptim._compat import versions
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Array, Spec
 
 __all__ = ["NUMPY", "Backend", "Guard", "Host", "Layout", "Threads"]
 
@@ -74,7 +74,7 @@ def _identify(value: Any) -> Backend | None:
 
 
 def _load(module: str) -> Backend:
-    _versions.require(module)
+    versions.require(module)
     backend: Backend = importlib.import_module(f"{__name__}.{module}").BACKEND
     return backend
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from xpoptim._backends.base import Host
 from xpoptim._backends.numpy import NUMPY, WithNumPyDtypes
-from xpoptim._typing import Array, DType
+from xpoptim._util.typing import Array, DType
 
 
 class Autograd(WithNumPyDtypes):
@@ -17,10 +17,10 @@ class Autograd(WithNumPyDtypes):
     def device(self, x: Array) -> Any:
         return None
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         return None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:

@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends.facade import LackingError
-from xpoptim._dtypes import COMPLEX, FLOATS, working
-from xpoptim._typing import Array, DType, Namespace, Shape, Spec
+from xpoptim._util.dtypes import COMPLEX, FLOATS, working
+from xpoptim._util.typing import Array, DType, Namespace, Shape, Spec
 
 _DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "bool", "complex64", "complex128"),
@@ -201,7 +201,7 @@ class Backend:
         """Tell whether the memory of a non-empty array has been taken from under it."""
         return False
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
         try:
             if x.__dlpack_device__()[0] != _DLPACK_CPU:
@@ -212,7 +212,7 @@ class Backend:
             return None
         return np.from_dlpack(x)
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         """Copy a NumPy array to the device of `like`."""
         made = self.xp.asarray(
             values.tolist(), dtype=self.dtype(values.dtype.name), **self.at(like)
@@ -221,7 +221,7 @@ class Backend:
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
         """Make the array that counts steps for parameters such as `like`."""
-        return self.from_host(values, like)
+        return self.from_numpy(values, like)
 
     def as_state(self, x: Array, like: Array) -> Array:
         """Return a new array as the kind that goes with the parameter `like`."""
@@ -463,7 +463,7 @@ class Backend:
     def as_indices(self, indices: Array, values: Array) -> Array:
         """Return integers of this library or of NumPy as an index for arrays beside `values`."""
         if isinstance(indices, np.ndarray):
-            return self.from_host(indices.astype(np.int32), values)
+            return self.from_numpy(indices.astype(np.int32), values)
         return indices
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:

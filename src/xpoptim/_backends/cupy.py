@@ -13,7 +13,7 @@ import numpy.typing as npt
 from xpoptim._backends.base import Host, Layout
 from xpoptim._backends.facade import clip_by
 from xpoptim._backends.numpy import WithNumPyDtypes
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "device.id")
 
@@ -44,10 +44,10 @@ class CuPy(WithNumPyDtypes):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [x.data.ptr for x in arrays]
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         return None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         with like.device:
             return cupy.array(values)
 
@@ -95,7 +95,7 @@ class CuPy(WithNumPyDtypes):
             return np.asarray(x.get())
 
     def put(self, values: Host, like: Array) -> Array:
-        made = self.from_host(np.asarray(values, order="C"), like)
+        made = self.from_numpy(np.asarray(values, order="C"), like)
         return made if like.flags.c_contiguous else self.copy_beside(made, like, made.dtype)
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:

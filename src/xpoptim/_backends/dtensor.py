@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from xpoptim._backends.torch_private import pending_type
+from xpoptim._compat.torch import pending_type
 from xpoptim._ir.integers import BLOCK, lines, scales_shape
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 Split = tuple[Any, tuple[bool, ...]]
 """A device mesh, and whether a tensor is cut along each of its dimensions."""

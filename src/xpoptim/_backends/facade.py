@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 
 class LackingError(AttributeError):

@@ -5,7 +5,7 @@ from typing import Any
 
 from xpoptim._backends.base import Backend
 from xpoptim._ir.integers import BINARY, BLOCK, lines, scales_shape
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 
 def computed(backend: Backend, op: str, args: list[Array], constant: int | None) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._typing import Array, DType, Spec
+from xpoptim._util.typing import Array, DType, Spec
 
 _FACTS = attrgetter("aval", "sharding", "committed")
 
@@ -106,12 +106,12 @@ class Jax(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return "rows", "jax"
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         if is_traced(x) or not x.is_fully_addressable:
             return None
         return np.asarray(x) if all(d.platform == "cpu" for d in x.devices()) else None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return jnp.array(values)
 
     def beside(self, x: Array, like: Array) -> Array:

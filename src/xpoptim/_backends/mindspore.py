@@ -8,8 +8,8 @@ from mindspore import ops
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.facade import Facade, clip_by
-from xpoptim._dtypes import in_numpy
-from xpoptim._typing import Array, DType
+from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.typing import Array, DType
 
 # Under NumPy 2, a process's first arithmetic raises SystemError if an operand is a Python number.
 ms.Tensor(1.0) + ms.Tensor(1.0)
@@ -40,15 +40,15 @@ class MindSpore(Backend):
     def device(self, x: Array) -> Any:
         return None
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         return self.fetch(x) if x.device == "CPU" else None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         if values.dtype.name == "bfloat16":
             return ms.Tensor(values.astype("float32")).astype(ms.bfloat16)
         return ms.Tensor(values)
 
-    put = from_host
+    put = from_numpy
 
     def is_mutable(self, x: Array) -> bool:
         return False

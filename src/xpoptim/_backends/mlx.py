@@ -9,8 +9,8 @@ import numpy as np
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.facade import clip_by
-from xpoptim._dtypes import in_numpy
-from xpoptim._typing import Array, DType
+from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.typing import Array, DType
 
 
 def _full(shape: Any, fill_value: Any, dtype: DType) -> Array:
@@ -51,12 +51,12 @@ class Mlx(Backend):
         return None
 
     def describe(self, x: Array) -> Hashable:
-        return x.shape, self.dtype_name(x), self.host_view(x) is None
+        return x.shape, self.dtype_name(x), self.numpy_view(x) is None
 
     def modes(self) -> Hashable:
         return str(mx.default_device())
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         # Reading a float would force all the work that has been put off, and cut a derivative.
         if not mx.issubdtype(x.dtype, mx.integer):
             return None
@@ -66,13 +66,13 @@ class Mlx(Backend):
             return None
         return np.array(x)
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         name = values.dtype.name
         return mx.array(
             values.astype("float32") if name == "bfloat16" else values, self.dtype(name)
         )
 
-    put = from_host
+    put = from_numpy
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return x.astype(dtype)

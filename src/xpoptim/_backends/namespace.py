@@ -15,12 +15,12 @@ import numpy as np
 
 from xpoptim._backends import Backend, backend_of, integers
 from xpoptim._backends.facade import LackingError
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE
 from xpoptim._ir.norm import is_safe, two_norm
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand, Shaped
 from xpoptim._ir.symbol import UntraceableError
-from xpoptim._typing import Array, DType, Shape
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.typing import Array, DType, Shape
 
 _POINTWISE = ELEMENTWISE | SPELLED_AS_OPERATOR.keys() - {"matmul"}
 _POINTWISE |= {"clip", "square", "reciprocal", "isnan", "isinf", "isfinite"}
@@ -317,7 +317,7 @@ class EagerNamespace:
         total = squares(None)
         if FLOATS[self.dtype_name(total)] > FLOATS[dtype]:
             return self.sqrt(total)
-        host = self.backend.host_view(self.array(total))
+        host = self.backend.numpy_view(self.array(total))
         if host is not None and is_safe(host, dtype).all():
             return self.sqrt(total)
 

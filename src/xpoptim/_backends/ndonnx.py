@@ -6,7 +6,7 @@ import ndonnx
 from spox.opset.ai.onnx import v21 as operators
 
 from xpoptim._backends.base import Backend, Host
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -24,22 +24,22 @@ class Ndonnx(Backend):
         self.overrides["matmul"] = _matmul
 
     def describe(self, x: Array) -> Hashable:
-        return super().describe(x), self.host_view(x) is None
+        return super().describe(x), self.numpy_view(x) is None
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         try:
             return x.unwrap_numpy()  # type: ignore[no-any-return]
         except ValueError:
             return None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return ndonnx.asarray(values.copy())
 
     def is_mutable(self, x: Array) -> bool:
         return False
 
     def fetch_refusal(self, x: Array) -> str | None:
-        return "a model's input, which has no values" if self.host_view(x) is None else None
+        return "a model's input, which has no values" if self.numpy_view(x) is None else None
 
     def fetch(self, x: Array) -> Host:
         return x.unwrap_numpy()  # type: ignore[no-any-return]

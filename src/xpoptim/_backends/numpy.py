@@ -11,8 +11,8 @@ import array_api_compat.numpy
 import numpy as np
 
 from xpoptim._backends.base import Backend, Guard, Host, Layout
-from xpoptim._dtypes import COMPLEX, in_numpy
-from xpoptim._typing import Array, DType
+from xpoptim._util.dtypes import COMPLEX, in_numpy
+from xpoptim._util.typing import Array, DType
 
 _FACTS = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
 _pointer_at = ctypes.c_size_t.from_address
@@ -105,10 +105,10 @@ class NumPy(WithNumPyDtypes):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return addresses(arrays)
 
-    def host_view(self, x: Array) -> Host:
+    def numpy_view(self, x: Array) -> Host:
         return np.asarray(x)
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:

@@ -10,8 +10,8 @@ import paddle
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.facade import Facade, clip_by, named
-from xpoptim._dtypes import in_numpy
-from xpoptim._typing import Array, DType
+from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.typing import Array, DType
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -78,15 +78,15 @@ class Paddle(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return ("rows",)
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         return self.fetch(x) if x.place.is_cpu_place() and x.stop_gradient else None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         if values.dtype.name == "bfloat16":
-            return self.from_host(values.astype("float32"), like).astype("bfloat16")
+            return self.from_numpy(values.astype("float32"), like).astype("bfloat16")
         return paddle.to_tensor(np.array(values, order="C"), place=like.place)
 
-    put = from_host
+    put = from_numpy
 
     def put_parameter(self, values: Host, like: Array) -> Array:
         made = self.put(values, like)
@@ -99,7 +99,7 @@ class Paddle(Backend):
 
     def beside(self, x: Array, like: Array) -> Array:
         if isinstance(x, np.ndarray | np.generic):
-            return self.from_host(np.asarray(x), like)
+            return self.from_numpy(np.asarray(x), like)
         return x if self.same_place(x, like) else x.to(like.place)
 
     def untracked(self) -> AbstractContextManager[Any]:
@@ -124,7 +124,7 @@ class Paddle(Backend):
     def sparse_rows(self, x: Array) -> tuple[Array, Array] | Array:
         if not x.is_selected_rows():
             return x.to_dense()
-        return self.from_host(np.array(x.rows(), "int64"), x), x._get_tensor_from_selected_rows()
+        return self.from_numpy(np.array(x.rows(), "int64"), x), x._get_tensor_from_selected_rows()
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
         return paddle.index_add(table, indices, 0, values)

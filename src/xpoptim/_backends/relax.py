@@ -11,9 +11,9 @@ from tvm.relax import op
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.facade import Facade, clip_by
-from xpoptim._dtypes import FLOATS, in_numpy
 from xpoptim._ir.operators import Operand
-from xpoptim._typing import Array, DType, Shape
+from xpoptim._util.dtypes import FLOATS, in_numpy
+from xpoptim._util.typing import Array, DType, Shape
 
 
 class Value(Operand):
@@ -127,10 +127,10 @@ _XP: Any = Facade(
 class Relax(Backend):
     widens_scalars = True
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         return None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return _constant(values)
 
     def is_mutable(self, x: Array) -> bool:

@@ -8,22 +8,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from xpoptim._backends.base import Backend, Host
 from xpoptim._backends.facade import Facade, LackingError, clip_by, named
-from xpoptim._typing import Array, DType, Spec
-
-
-def under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def new_variable(value: Any, trainable: bool = False, **options: Any) -> Array:
-    """Make one as `tf.Variable` does, but also for a later trace of a `tf.function`, if eagerly."""
-    is_plain = tf.executing_eagerly() and not tf.distribute.has_strategy()
-    return (ResourceVariable if is_plain else tf.Variable)(value, trainable, **options)
+from xpoptim._compat.tensorflow import new_variable, optimization_barrier, under_xla
+from xpoptim._util.typing import Array, DType, Spec
 
 
 def _asarray(x: Any, dtype: DType = None, copy: bool | None = None) -> Array:
@@ -140,12 +129,12 @@ class TensorFlow(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return "rows", "xla"
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         # A tape may be watching a float, and no public call tells.
         is_count = x.dtype.is_integer and tf.executing_eagerly() and "CPU" in x.device
         return self.fetch(x) if is_count else None
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         return tf.constant(values)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
@@ -194,7 +183,7 @@ class TensorFlow(Backend):
 
     def pin(self, x: Array) -> Array:
         # XLA may drop a narrowing conversion that is followed by a widening one.
-        return xla.optimization_barrier(x)[0] if under_xla() else x
+        return optimization_barrier(x)[0] if under_xla() else x
 
     def is_mutable(self, x: Array) -> bool:
         return isinstance(x, tf.Variable)

@@ -16,11 +16,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from xpoptim._backends import torch_private as private
 from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host, Layout, Threads
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._backends.torch_private import is_recording
-from xpoptim._typing import Array, DType, Shape
+from xpoptim._compat import torch as private
+from xpoptim._compat.torch import is_recording
+from xpoptim._util.typing import Array, DType, Shape
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
@@ -190,7 +190,7 @@ class Torch(Backend):
         x = _parts([x])[0]
         return not (x.is_meta or private.is_zero(x)) and x.untyped_storage().nbytes() == 0
 
-    def host_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> Host | None:
         if type(x) not in _PLAIN or not x.is_cpu or is_recording():
             return None
         if x.requires_grad:
@@ -199,7 +199,7 @@ class Torch(Backend):
             x = x.detach()
         return _to_numpy(x)
 
-    def from_host(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: Host, like: Array) -> Array:
         # CUDA stages pageable memory before it returns, so it need not wait for its queue.
         return _from_numpy(np.array(values, order="C")).to(like.device, non_blocking=like.is_cuda)
 
@@ -353,7 +353,7 @@ class Torch(Backend):
 
     def as_indices(self, indices: Array, values: Array) -> Array:
         if isinstance(indices, np.ndarray):
-            indices = self.from_host(indices.astype(np.int64), values)
+            indices = self.from_numpy(indices.astype(np.int64), values)
         return indices.as_subclass(torch.Tensor).to(values.device, torch.int64).contiguous()
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:

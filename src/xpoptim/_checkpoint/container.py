@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from xpoptim._backends import NUMPY, Host
-from xpoptim._typing import Shape
+from xpoptim._util.typing import Shape
 
 VERSION = 1
 HEADER_LIMIT = 100_000_000  # bytes; the safetensors library refuses more

@@ -13,15 +13,15 @@ from xpoptim._checkpoint import moving, values
 from xpoptim._checkpoint.container import Reader
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._checkpoint.saving import arrays_of, misfit
-from xpoptim._dtypes import FLOATS
+from xpoptim._core.optimizer import Optimizer
 from xpoptim._host import rules_of
-from xpoptim._messages import parameter, some, suggest, type_name
-from xpoptim._optimizer import Optimizer
 from xpoptim._rules.matrices import Axes
-from xpoptim._state import Record, pack
-from xpoptim._storage import USUAL
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, State, Tree
+from xpoptim._state.layout import Record, pack
+from xpoptim._state.storage import USUAL
+from xpoptim._state.tree import flatten
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.messages import parameter, some, suggest, type_name
+from xpoptim._util.typing import Array, State, Tree
 
 _ON_HOST = np.zeros(())
 

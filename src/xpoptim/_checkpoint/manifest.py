@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._checkpoint import values
 from xpoptim._checkpoint.container import Reader, to_json
-from xpoptim._state import LARGEST
+from xpoptim._state.layout import LARGEST
 
 
 class Entry(NamedTuple):

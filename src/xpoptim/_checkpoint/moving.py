@@ -12,17 +12,17 @@ import numpy as np
 
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
-from xpoptim._groups import Groups
+from xpoptim._compose.groups import Groups
+from xpoptim._compose.patterns import first_matches
+from xpoptim._core.rule import Rule
 from xpoptim._host import slots_of
 from xpoptim._ir.integers import scales_shape
 from xpoptim._ir.stored import CODES, SCALES, slot_of
-from xpoptim._messages import parameter, suggest, type_name
-from xpoptim._patterns import first_matches
-from xpoptim._rule import Rule
 from xpoptim._rules.matrices import Axes
 from xpoptim._rules.muon import Muon, NorMuon
-from xpoptim._storage import packed, unpacked
-from xpoptim._typing import Array, Shape, Slots
+from xpoptim._state.storage import packed, unpacked
+from xpoptim._util.messages import parameter, suggest, type_name
+from xpoptim._util.typing import Array, Shape, Slots
 
 _TRANSPOSED: dict[str | None, Any] = {
     None: "transposed",

@@ -10,13 +10,14 @@ from typing import Any
 from xpoptim._backends import Backend, backend_of_template
 from xpoptim._checkpoint import atomic, container, values
 from xpoptim._checkpoint.manifest import Entry, Manifest
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import Rule
 from xpoptim._host import rules_of, slots_of
-from xpoptim._messages import parameter, type_name
-from xpoptim._optimizer import Optimizer
-from xpoptim._rule import Rule
-from xpoptim._state import Record, check_keys, fit, unpack
-from xpoptim._tree import Flat, flatten, may_hold_weights
-from xpoptim._typing import Array, State, Tree
+from xpoptim._state.layout import Record, check_keys, unpack
+from xpoptim._state.schema import fit
+from xpoptim._state.tree import Flat, flatten, may_hold_weights
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.typing import Array, State, Tree
 
 _USUAL = ("step", "slots", "counts", "residuals")
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from xpoptim import schedules
 from xpoptim._backends import backend_of
-from xpoptim._fields import Signed
-from xpoptim._groups import Groups
-from xpoptim._optimizer import Optimizer
-from xpoptim._typing import Array
+from xpoptim._compose.groups import Groups
+from xpoptim._core.fields import Signed
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._util.typing import Array
 
 
 @cache

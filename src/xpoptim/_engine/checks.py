@@ -5,17 +5,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from xpoptim import _state
 from xpoptim._backends import NUMPY, Backend, backend_of, describe, require_array
-from xpoptim._cache import Cache
 from xpoptim._ir import rewrite
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.sums import UnknownSumsError
-from xpoptim._messages import parameter
-from xpoptim._state import Record, Schema
+from xpoptim._state.layout import Record
+from xpoptim._state.schema import GROW, Schema, check_parameter, fit, schema
 from xpoptim._targets.job import Job, Leaf
-from xpoptim._typing import Array, Spec
+from xpoptim._util.cache import Cache
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array, Spec
 
 _KINDS = Cache(1 << 16)
 
@@ -30,11 +30,11 @@ def checked_leaf(
         schemas: Those found so far for this job, since finding one may allocate its slots.
     """
     param, formula = job.arrays[index], job.formulas[job.choices[index]]
-    backend = _state.check_parameter(name, param)
+    backend = check_parameter(name, param)
     if (key := (formula.key, backend.spec(param))) not in schemas:
-        schemas[key] = _state.schema(formula, name, param)
+        schemas[key] = schema(formula, name, param)
     wanted = schemas[key]
-    _state.fit(wanted, name, places and places.map(job.arrays.__getitem__), advice=_state.GROW)
+    fit(wanted, name, places and places.map(job.arrays.__getitem__), advice=GROW)
     assert places is not None
     wanted = wanted.as_in(places.slots)
     positions = [index, len(job.choices) + index, *map(places.slots.__getitem__, wanted.slots)]

@@ -9,9 +9,9 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, require_array
 from xpoptim._engine.checks import write_refusal
-from xpoptim._state import LARGEST, as_count, ticked
+from xpoptim._state.layout import LARGEST, as_count, ticked
 from xpoptim._targets.job import Commit, Job, Leaf
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 _MADE = weakref.WeakValueDictionary[int, Array]()
 """Counters that a step has returned. Reading them would wait for that step."""
@@ -36,9 +36,9 @@ class Counters:
             if self._mutable and (refusal := write_refusal(x, f"state[{key!r}]")):
                 raise ValueError(refusal)
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
-        self._readable = job.counts_on_host
+        self._readable = job.counts_on_cpu
         self._on_gpu: Array = None
-        self._on_host = job.counts_on_host and bool(foreign or not backend.queues)
+        self._on_host = job.counts_on_cpu and bool(foreign or not backend.queues)
         if foreign and not self._on_host:
             raise TypeError(
                 f"the state's counts are {backend.name} arrays that are traced or on a device, "
@@ -58,19 +58,19 @@ class Counters:
         )
 
     def _views(self, job: Job) -> list[Array]:
-        return [b.host_view(x) for b, x in zip(self._backends, job.counters, strict=True)]
+        return [b.numpy_view(x) for b, x in zip(self._backends, job.counters, strict=True)]
 
     def _mask(self, like: Array) -> Array:
         """Return which counts advance. A CUDA graph cannot capture its copy, so it is kept."""
         backend = self._backends[1]
         if isinstance(backend.gpu(like), str):
-            return backend.from_host(self._updated, like)
+            return backend.from_numpy(self._updated, like)
         if self._on_gpu is None:
             if backend.is_capturing(like):
                 raise ValueError(
                     "take a step with the same parameters before a CUDA graph captures one"
                 )
-            self._on_gpu = backend.from_host(self._updated, like)
+            self._on_gpu = backend.from_numpy(self._updated, like)
         if backend.is_capturing(like):
             _CAPTURED.append(self._on_gpu)
         return self._on_gpu
@@ -96,7 +96,7 @@ class Counters:
             new = list(ticked(NUMPY.xp, step, counts, self._updated))
             job.counts = new[1]
             pairs = zip(self._backends, map(np.asarray, new), old, strict=True)
-            new = [holder.from_host(values, like) for holder, values, like in pairs]
+            new = [holder.from_numpy(values, like) for holder, values, like in pairs]
         else:
             self.check(job)
             updated = self._all or self._mask(old[1])

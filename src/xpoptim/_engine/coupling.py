@@ -10,13 +10,13 @@ from itertools import chain
 from typing import Any
 
 from xpoptim._backends import Backend, backend_of, require_array
-from xpoptim._cache import Cache
 from xpoptim._engine.plan import Plan
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
-from xpoptim._state import STAMP
+from xpoptim._state.layout import STAMP
 from xpoptim._targets.job import IDLE, Job
-from xpoptim._typing import Array, Namespace
+from xpoptim._util.cache import Cache
+from xpoptim._util.typing import Array, Namespace
 
 _ROUNDS = Cache()
 
@@ -132,7 +132,7 @@ def _on_host(arrays: Sequence[Array]) -> list[float] | None:
     """Read 0-d arrays, unless that would wait for a device or cut a trace."""
     found = []
     for x in arrays:
-        if (view := require_array(x, "a shared slot").host_view(x)) is None:
+        if (view := require_array(x, "a shared slot").numpy_view(x)) is None:
             return None
         found.append(float(view))
     return found

@@ -13,8 +13,8 @@ import numpy as np
 
 from xpoptim._backends import Backend, Layout, require_array
 from xpoptim._engine.checks import write_refusal
-from xpoptim._lists import picker
 from xpoptim._targets.job import Ints, Job, Leaf, joined
+from xpoptim._util.lists import picker
 
 _FEW = 64  # arrays, up to which plain Python is quicker than NumPy
 NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address

@@ -12,14 +12,14 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, Backend, Guard, guard, sole_backend
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._cache import Cache
-from xpoptim._dtypes import FLOATS, working
 from xpoptim._engine.memory import NEAR_NULL
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.trace import Tracer
 from xpoptim._targets import cpu, cuda
 from xpoptim._targets.kernel import Batch
-from xpoptim._typing import Array
+from xpoptim._util.cache import Cache
+from xpoptim._util.dtypes import FLOATS, working
+from xpoptim._util.typing import Array
 
 _Kind = tuple[str, int, int | None]  # a dtype ("" if no kernel can take it), a size, and any GPU
 _CACHE = Cache()
@@ -104,7 +104,7 @@ class Norms:
         if (totals := self._totals("all_finite", arrays)) is None:
             return None
         if self.gpu is None:
-            return self.backend.from_host(np.array(not totals.any()), arrays[0])
+            return self.backend.from_numpy(np.array(not totals.any()), arrays[0])
         return self.backend.all_finite([totals])
 
     def scaled(self, arrays: Sequence[Array], factor: Any) -> list[Array] | None:
@@ -120,7 +120,7 @@ class Norms:
         """Return what `norm` gave as a 0-d array, in the dtype that the arrays are computed in."""
         if self.gpu is None:
             with np.errstate(over="ignore"):
-                return self.backend.from_host(np.array(norm, self._working), like)
+                return self.backend.from_numpy(np.array(norm, self._working), like)
         with self.backend.on_device(like):
             return self.backend.astype(norm, self.backend.dtype(self._working))
 

@@ -7,16 +7,18 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-from xpoptim import _sparse, _state, _targets
+from xpoptim import _targets
 from xpoptim._backends import Backend, backend_of, describe, guard, require_array
-from xpoptim._cache import Cache
 from xpoptim._engine.checks import checked_leaf
 from xpoptim._engine.memory import footprint
 from xpoptim._engine.selection import Known, Selection
 from xpoptim._ir.formula import term_slots
-from xpoptim._lists import pick, picker
-from xpoptim._state import STAMP, Record, Schema, StateLayout
+from xpoptim._state import sparse
+from xpoptim._state.layout import STAMP, Record, StateLayout, check_counters, count_positions
+from xpoptim._state.schema import Schema
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Route
+from xpoptim._util.cache import Cache
+from xpoptim._util.lists import pick, picker
 
 _CACHE, _CONTEXTS, _GUARDS = Cache(), Cache(), Cache()
 _KEY = attrgetter("key")
@@ -55,7 +57,7 @@ class Plan:
         positions = layout.filled(count(2 * len(names)))
         spare = count(2 * len(names) + self.counts + 1 + len(layout.residuals))
         extra = {name: dict(zip(term_slots(terms), spare, strict=False)) for name in names}
-        counts = _state.count_positions(layout.names)
+        counts = count_positions(layout.names)
         self.places = {
             name: Record(counts[name], held | extra[name], positions.get("residuals", {}).get(name))
             for name in names
@@ -93,7 +95,7 @@ class Plan:
             param = job.arrays[index]
             backend = require_array(param, "a parameter")
             with backend.on_device(param):
-                dense = _sparse.dense(backend, job.sparse.pop(index), param)
+                dense = sparse.dense(backend, job.sparse.pop(index), param)
             job.arrays[len(self.names) + index] = dense
         return self._selection(job) if selection.densify else selection
 
@@ -110,7 +112,7 @@ class Plan:
         validated = partial(self._validated, picked, job, modes)
 
         def make(known: list[Known]) -> Selection:
-            _state.check_counters(job.counters[0], job.counters[1], len(self._layout.names))
+            check_counters(job.counters[0], job.counters[1], len(self._layout.names))
             return Selection(known, job, signature, modes)
 
         key = (self, signature, describe(job.counters), *modes.items())
@@ -140,9 +142,9 @@ class Plan:
         self, picked: list[int], job: Job, modes: dict[Backend, Hashable]
     ) -> list[Known]:
         pairs = zip(job.counters, ("state['step']", "state['counts']"), strict=True)
-        views = (require_array(x, label).host_view(x) for x, label in pairs)
-        job.counts_on_host = all(view is not None for view in views)
-        setting = (job.mode, job.fuse, job.counts_on_host, *modes.items())
+        views = (require_array(x, label).numpy_view(x) for x, label in pairs)
+        job.counts_on_cpu = all(view is not None for view in views)
+        setting = (job.mode, job.fuse, job.counts_on_cpu, *modes.items())
         keys = [(setting, formula.key) for formula in job.formulas]
         contexts = pick([*(_CONTEXTS.get(key, object) for key in keys), None], job.choices)
         for index, grad in job.sparse.items():

@@ -10,9 +10,9 @@ from xpoptim._backends import Backend, Guard, guard
 from xpoptim._engine.counters import Counters
 from xpoptim._engine.memory import Footprint, Memory
 from xpoptim._ir.symbol import UntraceableError
-from xpoptim._lists import picker
 from xpoptim._targets.eager import eagerly
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Leaf, Route, Runner
+from xpoptim._util.lists import picker
 
 
 @dataclass(slots=True, eq=False)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import Call, Node
 from xpoptim._ir.shapes import OTHER, axes_of, from_the_end, padded
 from xpoptim._ir.symbol import Symbol, UntraceableError
-from xpoptim._typing import DType, Namespace, Shape
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.typing import DType, Namespace, Shape
 
 
 class Eigh(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from xpoptim._ir.integers import Word
-from xpoptim._typing import Namespace
+from xpoptim._util.typing import Namespace
 
 Dither: TypeAlias = Callable[[int], Word | int]
 """Gives what to add to a number before so many of its low bits are cut off."""

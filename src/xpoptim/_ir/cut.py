@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import ELEMENTWISE, Graph, Node
 from xpoptim._ir.integers import DTYPES
 from xpoptim._ir.rewrite import with_products_added, without_arrays
 from xpoptim._ir.shapes import ALL_AXES, OTHER
+from xpoptim._util.dtypes import FLOATS
 
 Reach = Literal["nothing", "whole", "axes"]
 """What kernels can do: nothing; values of the parameter's shape and scalars; or any set of axes."""

@@ -4,17 +4,17 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from xpoptim._cache import Cache
-from xpoptim._dtypes import working
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.stored import CODES, SCALES, Stored
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
 from xpoptim._ir.trace import Dtypes, Tracer
-from xpoptim._lists import pick
-from xpoptim._messages import type_name
-from xpoptim._typing import Namespace, Shape, Slots, Spec
+from xpoptim._util.cache import Cache
+from xpoptim._util.dtypes import working
+from xpoptim._util.lists import pick
+from xpoptim._util.messages import type_name
+from xpoptim._util.typing import Namespace, Shape, Slots, Spec
 
 _TRACES = Cache(1 << 16)
 

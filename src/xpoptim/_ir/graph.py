@@ -11,7 +11,7 @@ import numpy as np
 from xpoptim._ir.integers import PREFIX, SCALES
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.shapes import OTHER, listed, shape_of
-from xpoptim._typing import Shape
+from xpoptim._util.typing import Shape
 
 ARITHMETIC = frozenset(
     {"add", "subtract", "multiply", "divide", "remainder", "pow", "negative", "abs", "sign"}

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from xpoptim._ir.graph import Graph, Node
 from xpoptim._ir.integers import BLOCK, lines
-from xpoptim._typing import Shape
+from xpoptim._util.typing import Shape
 
 
 @lru_cache(maxsize=256)

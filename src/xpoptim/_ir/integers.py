@@ -21,7 +21,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from xpoptim._ir.operators import Operand
-from xpoptim._typing import Namespace, Shape
+from xpoptim._util.typing import Namespace, Shape
 
 PREFIX = "int."
 BINARY = frozenset(

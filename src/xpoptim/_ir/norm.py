@@ -10,7 +10,7 @@ changes no digit. Each path has its own way to get that second sum:
 
 from collections.abc import Callable
 
-from xpoptim._typing import Array, Namespace
+from xpoptim._util.typing import Array, Namespace
 
 _BOUNDS = {"float32": 2.0**88, "float64": 2.0**720}  # on the sum, and on its reciprocal
 _FACTORS = {"float32": 2.0**84, "float64": 2.0**700}

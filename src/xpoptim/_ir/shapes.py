@@ -6,7 +6,7 @@ no set, since nothing varies along it.
 
 from collections.abc import Iterable
 
-from xpoptim._typing import Shape
+from xpoptim._util.typing import Shape
 
 NO_AXES = 0
 

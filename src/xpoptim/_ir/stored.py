@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir import codecs
-from xpoptim._typing import Namespace, Slots
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.typing import Namespace, Slots
 
 CODES, SCALES = "-int8", "-scales"
 """What is added to the name of a slot in 8 bits. No argument of `update` has such a name."""

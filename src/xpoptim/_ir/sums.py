@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xpoptim._ir.symbol import Symbol
-from xpoptim._typing import Array, Namespace
+from xpoptim._util.typing import Array, Namespace
 
 Key = tuple[Hashable, int]
 """Whose sum it is, which is mostly a rule's class, and which of its calls of `model_sum`."""

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from xpoptim._ir.graph import Node
 from xpoptim._ir.operators import BINARY, Operand, Shaped
-from xpoptim._typing import DType, Namespace, Shape
+from xpoptim._util.typing import DType, Namespace, Shape
 
 _ON_BOOLEANS = {
     "bitwise_and": "logical_and",

@@ -8,14 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from xpoptim._dtypes import FLOATS, in_numpy
 from xpoptim._ir import integers
 from xpoptim._ir.calls import Functions, Linalg, call
 from xpoptim._ir.graph import COMPARISONS, ELEMENTWISE, LOGICAL, Graph, Node
 from xpoptim._ir.norm import in_one_pass
 from xpoptim._ir.shapes import ALL_AXES, NO_AXES, OTHER, axes_of, from_the_end, union
 from xpoptim._ir.symbol import Symbol, UntraceableError
-from xpoptim._typing import DType, Shape
+from xpoptim._util.dtypes import FLOATS, in_numpy
+from xpoptim._util.typing import DType, Shape
 
 _CONSTANTS = {"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from xpoptim._fields import Scalar
+from xpoptim._core.fields import Scalar
 from xpoptim._rules.shared import (
     Beta,
     DecayMode,
@@ -15,7 +15,7 @@ from xpoptim._rules.shared import (
     norm,
     squarable,
 )
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 
 class Adafactor(Descent):

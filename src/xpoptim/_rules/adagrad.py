@@ -10,7 +10,7 @@ from xpoptim._rules.shared import (
     root,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Adagrad(Descent):

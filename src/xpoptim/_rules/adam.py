@@ -5,8 +5,8 @@ In the formulas, m ← β₁m + (1 − β₁)g and v ← β₂v + (1 − β₂)g
 
 from typing import Annotated
 
-from xpoptim._fields import Scalar
-from xpoptim._rule import bias_correction
+from xpoptim._core.fields import Scalar
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.shared import (
     EITHER,
     Beta,
@@ -20,7 +20,7 @@ from xpoptim._rules.shared import (
     root,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Moments(Descent):

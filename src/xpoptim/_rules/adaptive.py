@@ -4,7 +4,7 @@ In the formulas, m ← β₁m + (1 − β₁)g and v ← β₂v + (1 − β₂)g
 means divided by 1 − βᵗ.
 """
 
-from xpoptim._rule import bias_correction
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.shared import (
     EITHER,
@@ -21,7 +21,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class AdEMAMix(Moments):

@@ -16,7 +16,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class CAME(Descent):

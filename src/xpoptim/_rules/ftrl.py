@@ -2,9 +2,9 @@
 
 from typing import Annotated, ClassVar
 
-from xpoptim._fields import Scalar
+from xpoptim._core.fields import Scalar
 from xpoptim._rules.shared import DecayMode, Descent, NonNegative, Update, nonzero, squarable
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class FTRL(Descent):

@@ -1,7 +1,7 @@
 """A base for rules whose weight decay must go through their own step."""
 
 from xpoptim._rules.shared import DecayMode, Descent
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 
 class InnerDecay(Descent):

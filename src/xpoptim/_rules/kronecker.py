@@ -8,7 +8,7 @@ from typing import Any
 
 from xpoptim._rules.matrices import Matrices, finite
 from xpoptim._rules.shared import nonzero
-from xpoptim._typing import Array, Namespace
+from xpoptim._util.typing import Array, Namespace
 
 
 def identities(xp: Namespace, blocks: int, size: int, like: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
-from xpoptim._rule import Rule, bias_correction
+from xpoptim._core.rule import Rule, bias_correction
 from xpoptim._rules.adam import Moments
 from xpoptim._rules.shared import (
     EITHER,
@@ -17,7 +17,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 TrustDecayMode: TypeAlias = Literal[DecayMode, "trust"]
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from xpoptim._typing import Array, Namespace, Shape
+from xpoptim._util.typing import Array, Namespace, Shape
 
 Axes: TypeAlias = tuple[int, ...]
 

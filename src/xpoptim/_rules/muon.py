@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
-from xpoptim._rule import bias_correction
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.matrices import Axes, Matrices, as_axes, finite
 from xpoptim._rules.shared import (
     Beta,
@@ -18,7 +18,7 @@ from xpoptim._rules.shared import (
     nonzero,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 Quintic: TypeAlias = tuple[float, float, float]
 

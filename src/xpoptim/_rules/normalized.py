@@ -16,7 +16,7 @@ from xpoptim._rules.shared import (
     norm,
     root,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class NovoGrad(InnerDecay):

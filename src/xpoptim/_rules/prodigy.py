@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, ClassVar
 
-from xpoptim._fields import Scalar
-from xpoptim._language import model_sum
-from xpoptim._rule import bias_correction
+from xpoptim._core.fields import Scalar
+from xpoptim._core.language import model_sum
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.inner_decay import InnerDecay
 from xpoptim._rules.shared import (
     Beta,
@@ -16,7 +16,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Prodigy(InnerDecay):

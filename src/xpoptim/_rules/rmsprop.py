@@ -1,6 +1,6 @@
 """RMSprop."""
 
-from xpoptim._rule import bias_correction
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.shared import (
     EITHER,
     Descent,
@@ -13,7 +13,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class RMSprop(Descent):

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, TypeAlias
 
-from xpoptim._fields import Scalar
-from xpoptim._rule import bias_correction
+from xpoptim._core.fields import Scalar
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.inner_decay import InnerDecay
 from xpoptim._rules.shared import EITHER, Beta, NonNegative, Update, average, nonzero, root, zeros
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 Interpolation: TypeAlias = Annotated[Scalar, "(0, 1]"]  # at 0, y would say nothing about x
 

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from xpoptim._fields import Scalar
+from xpoptim._core.fields import Scalar
 from xpoptim._rules.shared import EITHER, Descent, NonNegative, Update, heavy_ball, zeros
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class SGD(Descent):

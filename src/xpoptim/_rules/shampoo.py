@@ -5,8 +5,8 @@ from functools import partial
 from itertools import count, product
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from xpoptim._fields import Scalar
-from xpoptim._language import cond
+from xpoptim._core.fields import Scalar
+from xpoptim._core.language import cond
 from xpoptim._rules.inner_decay import InnerDecay
 from xpoptim._rules.kronecker import check_sizes, gram, identities, normalised, transformed
 from xpoptim._rules.matrices import permuted, reshaped
@@ -22,7 +22,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 _MOST_FACTORS = 256
 

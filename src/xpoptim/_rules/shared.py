@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from xpoptim._fields import Scalar
-from xpoptim._rule import Rule, bias_correction
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._core.fields import Scalar
+from xpoptim._core.rule import Rule, bias_correction
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 NonNegative: TypeAlias = Annotated[Scalar, "[0, inf)"]
 Limit: TypeAlias = Annotated[Scalar, "[0, inf]"]

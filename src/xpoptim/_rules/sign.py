@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from xpoptim._fields import Scalar
+from xpoptim._core.fields import Scalar
 from xpoptim._rules.shared import (
     EITHER,
     Beta,
@@ -14,7 +14,7 @@ from xpoptim._rules.shared import (
     average,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Lion(Descent):

@@ -1,7 +1,7 @@
 """Signum."""
 
 from xpoptim._rules.shared import EITHER, Beta, DecayMode, Descent, Update, average, zeros
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Signum(Descent):

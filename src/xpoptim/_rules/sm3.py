@@ -4,7 +4,7 @@ import functools
 from typing import Any, ClassVar
 
 from xpoptim._rules.shared import Beta, Descent, NonNegative, Update, average, nonzero, zeros
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 
 class SM3(Descent):

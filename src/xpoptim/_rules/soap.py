@@ -4,8 +4,8 @@ import math
 from functools import partial
 from typing import Any, ClassVar
 
-from xpoptim._language import cond
-from xpoptim._rule import bias_correction
+from xpoptim._core.language import cond
+from xpoptim._core.rule import bias_correction
 from xpoptim._rules.kronecker import check_sizes, gram, identities, normalised, transformed
 from xpoptim._rules.shared import (
     Beta,
@@ -18,7 +18,7 @@ from xpoptim._rules.shared import (
     squarable,
     zeros,
 )
-from xpoptim._typing import Array, Namespace, Shape, Slots
+from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 
 class SOAP(Descent):

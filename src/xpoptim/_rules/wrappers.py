@@ -4,13 +4,13 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any, ClassVar
 
+from xpoptim._core.language import cond, model_sum
+from xpoptim._core.rule import Rule, bias_correction
+from xpoptim._core.template import scope_of
 from xpoptim._ir.norm import two_norm
 from xpoptim._ir.sums import in_scope
-from xpoptim._language import cond, model_sum
-from xpoptim._rule import Rule, bias_correction
 from xpoptim._rules.shared import Beta, Descent, Fraction, Limit, Update, clip_factor
-from xpoptim._template import scope_of
-from xpoptim._typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class Around(Rule):

@@ -8,11 +8,11 @@ import numpy as np
 
 from xpoptim._backends import NUMPY
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._cache import Cache
 from xpoptim._ir import rewrite
 from xpoptim._ir.graph import Graph
 from xpoptim._targets import choose
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, graph_refusal, in_turn
+from xpoptim._util.cache import Cache
 
 Outcomes = tuple[tuple[int, bool], ...]
 
@@ -42,7 +42,7 @@ def _predicates(graph: Graph, leaf: Leaf, job: Job) -> list[int]:
         if node.op == "scalar":
             on_host[index] = type(scalars[node.value]) is float
         elif node.op in ("count", "size"):
-            on_host[index] = node.op == "count" and job.counts_on_host
+            on_host[index] = node.op == "count" and job.counts_on_cpu
         on_host[index] &= all(on_host[arg] for arg in node.args)
     return sorted({x.args[0] for x in graph.nodes if x.op == "cond" and on_host[x.args[0]]})
 

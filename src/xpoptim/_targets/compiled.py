@@ -7,7 +7,7 @@ from xpoptim._ir.graph import Graph
 from xpoptim._targets import cpu, cuda
 from xpoptim._targets.job import Job, Leaf
 from xpoptim._targets.kernel import Batch
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 
 def batch_maker(

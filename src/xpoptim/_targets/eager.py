@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from xpoptim import _sparse
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
-from xpoptim._messages import parameter
+from xpoptim._state import sparse
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
-from xpoptim._typing import Array
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array
 
 
 def eagerly(reason: str) -> Route:
@@ -64,9 +64,9 @@ def _update(leaf: Leaf, job: Job) -> list[Array]:
     with computing(leaf, job) as xp:
         formula, delta = job.formula(leaf), job.mode == "delta"
         if lazy is not None:
-            arrays[1] = _sparse.dense(backend, lazy, arrays[0])
+            arrays[1] = sparse.dense(backend, lazy, arrays[0])
         if lazy is not None and not formula.terms:
-            listed = xp.wrap(_sparse.listed_rows(backend, lazy, arrays[0]))
+            listed = xp.wrap(sparse.listed_rows(backend, lazy, arrays[0]))
             formula = formula.only(listed, tuple(arrays[0].shape))
         *scalars, t = map(xp.number, (*formula.scalars, job.counts[leaf.count]))
         may_write = isinstance(leaf.graph, str) and not formula.is_pure  # a trace would have told

@@ -15,9 +15,9 @@ from xpoptim._ir.integers import BLOCK
 from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._ir.stored import SCALES
-from xpoptim._messages import parameter
-from xpoptim._sparse import RowSparse
-from xpoptim._typing import Array
+from xpoptim._state.sparse import RowSparse
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array
 
 Ints = npt.NDArray[np.int64]
 Commit = Callable[[], None]
@@ -45,7 +45,7 @@ class Job:
         fuse: The value of XPOPTIM_FUSE.
         complete: Whether every parameter that has a rule has a gradient too.
         recurs: Whether this choice of parameters is likely to come again, and so worth compiling.
-        counts_on_host: Whether the host can read the counters.
+        counts_on_cpu: Whether the host can read the counters.
         skip: A 0-d array on a device. Where it is true, nothing is counted.
         results: Where runners put each new array, under the position of the old one.
         counts: The vector of counts after this step: a NumPy array if it is on the host.
@@ -62,7 +62,7 @@ class Job:
     fuse: str
     complete: bool = True
     recurs: bool = True
-    counts_on_host: bool = True
+    counts_on_cpu: bool = True
     skip: Array = None
     results: dict[int, Array] = field(default_factory=dict)
     counts: Array = None
@@ -193,7 +193,7 @@ def graph_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
     if isinstance(leaf.graph, str):
         return leaf.graph
     arrays = [x for x in job.formula(leaf).scalars if type(x) is not float]
-    if not on_device and (arrays or not job.counts_on_host):
+    if not on_device and (arrays or not job.counts_on_cpu):
         return "a hyperparameter or the count is traced or on a device"
     return leaf.backend.obstacle(arrays, job.inplace) if arrays else None
 

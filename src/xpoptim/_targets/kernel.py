@@ -8,9 +8,9 @@ import numpy as np
 
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.grid import renumbered
-from xpoptim._lists import picker
 from xpoptim._targets.job import Commit, Job, Leaf, Runner, joined
-from xpoptim._typing import Shape
+from xpoptim._util.lists import picker
+from xpoptim._util.typing import Shape
 
 
 class Shards(Protocol):
@@ -79,7 +79,7 @@ class Kernel(Runner):
             graph, table[:, 1], sources, targets, self._backend, shards=shards, layouts=shapes
         )
         self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
-        self._counts_on_host = job.counts_on_host
+        self._counts_on_cpu = job.counts_on_cpu
         self._written: list[int] = written.ravel().tolist()
         self._pick_written = picker(self._written)
 
@@ -89,7 +89,7 @@ class Kernel(Runner):
         if not inplace:
             written = tuple(map(backend.empty_like, written))
             located += array("Q", backend.addresses(written)).tobytes()
-        t = job.counts[self._counts] if self._counts_on_host else (job.counts, self._counts)
+        t = job.counts[self._counts] if self._counts_on_cpu else (job.counts, self._counts)
         scalars = job.formulas[self._formula].scalars
         write = self._batch.start(scalars, t, located, (written[0], job.arrays, written))
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from xpoptim import _sparse
 from xpoptim._backends import integers
 from xpoptim._ir import sparsity
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.stored import SEED, rule_slots
+from xpoptim._state import sparse
 from xpoptim._targets import cpu
 from xpoptim._targets.cpu.rows import RowsKernel
 from xpoptim._targets.eager import computing
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, broadcast_refusal
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 SEES_SPARSE = True
 _SUMMARY = "only the rows that the gradient lists are touched"
@@ -80,7 +80,7 @@ def _new_rows(leaf: Leaf, job: Job) -> list[Array]:
     backend, grad = leaf.backend, job.sparse[leaf.index]
     with computing(leaf, job) as xp:
         # Repeats of an index all get the same total, so they write the same values.
-        totals, positions = _sparse.merged(backend, grad, xp.working)
+        totals, positions = sparse.merged(backend, grad, xp.working)
         param, _, *slots = map(backend.argument, leaf.take(job))
         rows = [backend.take_rows(x, grad.indices) if len(x.shape) else x for x in (param, *slots)]
         rows.insert(1, backend.take_rows(totals, positions))

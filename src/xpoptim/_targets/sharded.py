@@ -33,7 +33,7 @@ from xpoptim._targets.job import (
     layout_refusal,
 )
 from xpoptim._targets.kernel import Kernel
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 SEES_SPARSE = True  # to refuse it
 

@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from xpoptim._backends.tensorflow import under_xla
-from xpoptim._dtypes import FLOATS
+from xpoptim._compat.tensorflow import under_xla
 from xpoptim._targets.eager import Eager
 from xpoptim._targets.job import Commit, Job, Leaf, Route, kernel_refusal
+from xpoptim._util.dtypes import FLOATS
 
 _SMALLEST = 1 << 16  # elements, below which calling a compiled piece costs more than it saves
 

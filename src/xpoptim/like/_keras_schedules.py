@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xpoptim import schedules as _xo
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 __all__ = [
     "CosineDecay",

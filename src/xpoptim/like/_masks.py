@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from xpoptim._groups import Groups
-from xpoptim._messages import parameter
-from xpoptim._rule import PerArray, Rule
-from xpoptim._tree import flatten
-from xpoptim._typing import Array, Tree
+from xpoptim._compose.groups import Groups
+from xpoptim._core.rule import PerArray, Rule
+from xpoptim._state.tree import flatten
+from xpoptim._util.messages import parameter
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, Tree
 
 _Axes: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 _AXIS = re.compile(r"(?s)(?:(.*)\.)?(?:(reduction)|output)_axis(?:\.\d+)?")
@@ -54,6 +55,7 @@ def _by_branch(entries: Mapping[str, PerArray]) -> PerArray:
     return Groups(members, require_match=False)
 
 
+@stored("MaskFunction")
 class MaskFunction(PerArray):
     """Calls `mask` on the parameters, as the nested dicts that their dotted names spell out."""
 
@@ -71,6 +73,7 @@ class MaskFunction(PerArray):
         ]
 
 
+@stored("AxesFunction")
 class AxesFunction(PerArray):
     """Calls `numbers` on the parameters, as `MaskFunction` calls its mask."""
 

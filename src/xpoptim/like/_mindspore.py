@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import xpoptim as xo
-from xpoptim._typing import Array
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array
 
 NORM_NAMES = ("*beta*", "*gamma*")
 
@@ -73,6 +74,7 @@ def each_rule(opt: Any, change: Callable[[Any], xo.Rule]) -> Any:
     return opt._with(each_rule(opt._values(), change))
 
 
+@stored("MappedSelector")
 @dataclass(frozen=True)
 class _Then:
     select: Callable[[str, Array], xo.Optimizer | None]
@@ -82,6 +84,7 @@ class _Then:
         return each_rule(self.select(name, param), self.change)
 
 
+@stored("TrustedRule")
 @dataclass(frozen=True)
 class _Trusted:
     """Puts LARS in front of a rule, and hands it that rule's weight decay and gradient scale."""
@@ -100,6 +103,7 @@ def _undecayed(rule: xo.Rule) -> xo.Rule:
     return rule.replace(weight_decay=0.0) if "weight_decay" in rule._fields else rule
 
 
+@stored("FilteredSelector")
 @dataclass(frozen=True)
 class _Filtered:
     """Chooses by a MindSpore filter, which expects something with a name."""

@@ -11,7 +11,7 @@ from operator import mul
 from typing import Any
 
 from xpoptim import schedules as _xo
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 from xpoptim.like._options import joined, through
 
 __all__ = [

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from xpoptim import Optimizer
 from xpoptim import schedules as _xo
-from xpoptim._optimizer import map_rules
+from xpoptim._core.optimizer import map_rules
 from xpoptim.like._options import joined, through
 
 __all__ = [

@@ -17,9 +17,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import xpoptim as xo
-from xpoptim._fields import Scalar
-from xpoptim._optimizer import Optimizer, refuse_unknown
-from xpoptim._typing import Array
+from xpoptim._core.fields import Scalar
+from xpoptim._core.optimizer import Optimizer, refuse_unknown
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array
 from xpoptim.like import _keras_schedules
 from xpoptim.like._options import kept_on, refuse
 
@@ -349,6 +350,7 @@ def _rate(rate: Scalar, ratio: float = 1) -> Scalar:
     return rate if takes_step and ratio == 1 else _Rate(rate, takes_step, ratio)
 
 
+@stored("KerasRate")
 @dataclass(frozen=True)
 class _Rate:
     """A multiple of a schedule, or of a function of nothing."""
@@ -361,6 +363,7 @@ class _Rate:
         return self.ratio * (self.function(step) if self.takes_step else self.function())
 
 
+@stored("KerasSearch")
 @dataclass(frozen=True)
 class _Search:
     """Chooses by regular expressions, which are written for Keras's paths with slashes."""

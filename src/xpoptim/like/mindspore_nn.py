@@ -14,7 +14,7 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim import Scalar
-from xpoptim._rule import PerArray
+from xpoptim._core.rule import PerArray
 from xpoptim.like import _mindspore
 from xpoptim.like._mindspore import check_nesterov, each_rule, grad_scale, require_positive, sparing
 from xpoptim.like._options import refuse

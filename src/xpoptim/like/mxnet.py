@@ -15,7 +15,8 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim import Scalar
-from xpoptim._typing import Array
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array
 from xpoptim.like._options import kept_on, refuse
 
 __all__ = ["AdaGrad"]
@@ -38,6 +39,7 @@ def _rebased(lr_scheduler: Any, learning_rate: Any) -> Any:
     return rebased
 
 
+@stored("MXNetSchedule")
 @dataclass(frozen=True)
 class _ByUpdate:
     """A scheduler that takes the number of the update in hand, not of those completed."""

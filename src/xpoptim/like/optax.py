@@ -21,9 +21,10 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim import Groups, Optimizer, Rule, Scalar
-from xpoptim._fields import Signed
-from xpoptim._rule import PerArray
-from xpoptim._typing import Array, DType
+from xpoptim._core.fields import Signed
+from xpoptim._core.rule import PerArray
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import Array, DType
 from xpoptim.like import _optax_schedules
 from xpoptim.like._masks import by_axes, masked
 from xpoptim.like._optax_schedules import *  # noqa: F403
@@ -688,6 +689,7 @@ def _rates_now_and_next(rate: Scalar, warmup_steps: int | None) -> dict[str, Any
     return {"lr": xo.schedules.warmup(rate, steps), "weight_lr": ahead}
 
 
+@stored("OptaxNextStep")
 @dataclass(frozen=True)
 class _Next:
     """A schedule, read one step ahead."""

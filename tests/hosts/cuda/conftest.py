@@ -49,12 +49,12 @@ _BINARIES = {}
 def torch_on_gpu(gpu, monkeypatch):
     """Take CPU tensors for CUDA ones, but for counters and rates that `on_host` holds."""
 
-    def host_view(x, real=TORCH.host_view):
+    def numpy_view(x, real=TORCH.numpy_view):
         is_counter = not x.is_floating_point() and not x.untyped_storage().resizable()
         return real(x) if is_counter or any(x is y for y in gpu.on_host) else None
 
     gpu.on_host = []
-    monkeypatch.setattr(TORCH, "host_view", host_view)
+    monkeypatch.setattr(TORCH, "numpy_view", numpy_view)
     monkeypatch.setattr(TORCH, "targets", lambda arrays: ("rows", "cuda", "foreach"))
     monkeypatch.setattr(TORCH, "gpu", lambda x: 0)
     monkeypatch.setattr(TORCH, "stream", lambda number: gpu.stream)

@@ -13,7 +13,7 @@ from xpoptim._ir.grid import merged
 from xpoptim._targets.cpu import threads, tiles
 from xpoptim._targets.cpu.emit import Field
 from xpoptim._targets.kernel import Shards
-from xpoptim._typing import Shape
+from xpoptim._util.typing import Shape
 
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
@@ -19,6 +18,7 @@ from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cpu import halves
 from xpoptim._targets.cpu.writer import ELEMENT, Value, Writer, constant
+from xpoptim._util.dtypes import FLOATS
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.

@@ -45,7 +45,7 @@ class RowsKernel(Runner):
     def prepare(self, job: Job) -> Commit:
         leaf, grad = self._leaf, job.sparse[self._leaf.index]
         with leaf.backend.untracked():
-            indices, values = map(leaf.backend.host_view, (grad.indices, grad.values))
+            indices, values = map(leaf.backend.numpy_view, (grad.indices, grad.values))
         assert indices is not None
         assert values is not None
         rows, firsts, positions = np.unique(indices, return_index=True, return_inverse=True)

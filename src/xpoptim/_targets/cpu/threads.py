@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from xpoptim._backends import Threads
-from xpoptim._process import is_fork
+from xpoptim._util.process import is_fork
 
 # The fewest elements that pay for one more thread. Waking a Python thread takes tens of
 # microseconds; an OpenMP worker is usually spinning already.

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.grid import spanned
 from xpoptim._ir.passes import split
 from xpoptim._targets.job import Ints
+from xpoptim._util.dtypes import FLOATS
 
 _CHUNK = 1 << 15  # elements that a thread claims at a time, where the limits below allow
 _TERMS = 256  # the fewest in a partial result

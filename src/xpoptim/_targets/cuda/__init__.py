@@ -10,7 +10,7 @@ from xpoptim._targets.cuda import probe
 from xpoptim._targets.cuda.batch import Batch
 from xpoptim._targets.job import Job, Leaf, Route
 from xpoptim._targets.kernel import Kernel, in_memory_order
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 __all__ = ["Batch", "probe"]
 

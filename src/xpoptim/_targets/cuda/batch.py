@@ -15,7 +15,7 @@ from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.emit import WORDS, Word
 from xpoptim._targets.job import Commit, Ints
 from xpoptim._targets.kernel import Shards
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 _TABLES = slice(Word.UNIFORMS, Word.PARTIALS + 1)
 

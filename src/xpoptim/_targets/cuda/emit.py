@@ -16,7 +16,6 @@ import struct
 from enum import IntEnum
 from functools import lru_cache
 
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
@@ -24,6 +23,7 @@ from xpoptim._ir.integers import BLOCK, SCALES
 from xpoptim._ir.passes import Pass, gather, split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cuda.prelude import PRELUDE
+from xpoptim._util.dtypes import FLOATS
 
 THREADS = 256
 CHUNK = 1 << 14

@@ -15,7 +15,7 @@ from xpoptim._ir.integers import BLOCK, SCALES, scales_shape
 from xpoptim._ir.shapes import ALL_AXES, shape_of
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.batch import Batch
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 _GUARD = 32  # elements around each tensor, which must keep their values
 _COUNT = 3
@@ -85,7 +85,7 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     starts = np.cumsum(sizes + _GUARD) - sizes
     scalars = tuple(rng.uniform(0.3, 0.7, graph.inputs["t"]).tolist())
     expected = [_made_up(rng, node, starts[-1] + sizes[-1] + _GUARD) for node in nodes]
-    buffers = [backend.from_host(x, like) for x in expected]
+    buffers = [backend.from_numpy(x, like) for x in expected]
     bases, itemsizes = np.array(backend.addresses(buffers)), [x.itemsize for x in expected]
     located = (bases + starts[:, None] * itemsizes).astype(np.int64)
     places = np.arange(located.size).reshape(located.shape)

@@ -23,7 +23,7 @@ from xpoptim._targets.job import (
     kernel_refusal,
     passes_of,
 )
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 BATCH_ELEMENTS = 1 << 25
 """The size of a temporary, unless one parameter alone is larger."""

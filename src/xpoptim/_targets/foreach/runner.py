@@ -10,7 +10,7 @@ from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.passes import Pass, Stage, split, stages
 from xpoptim._targets.job import Commit, Ints, Job, Leaf, Runner
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 Columns = dict[int, list[Array]]
 """Arrays by their position in the graph, and then by parameter."""
@@ -53,7 +53,7 @@ class Uniforms:
         if not self.is_on_host(node):
             return backend.astype(self._device[node], backend.dtype(dtype))
         if self.cohort_count > 1:
-            return backend.from_host(self._host[node][self.cohorts].astype(dtype), self._like)
+            return backend.from_numpy(self._host[node][self.cohorts].astype(dtype), self._like)
         value, options = self.number(node, dtype, 0).item(), backend.at(self._like)
         return backend.xp.full(self.cohorts.shape, value, dtype=backend.dtype(dtype), **options)
 
@@ -68,7 +68,7 @@ class Uniforms:
         for index in wanted:
             node = graph.nodes[index]
             if node.op == "size":
-                values[index] = runner.backend.from_host(
+                values[index] = runner.backend.from_numpy(
                     runner.sizes.astype(self.dtype), self._like
                 )
             elif node.op == "array":

@@ -8,10 +8,10 @@ import numpy as np
 
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX
-from xpoptim._cache import Cache
-from xpoptim._lists import picker
 from xpoptim._targets.jax.program import Program
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, fusion_refusal, in_turn
+from xpoptim._util.cache import Cache
+from xpoptim._util.lists import picker
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
 _SHARED = Cache(1 << 12)

@@ -13,10 +13,10 @@ from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._backends.namespace import EagerNamespace, Number
 from xpoptim._ir.formula import Formula, advance
 from xpoptim._ir.symbol import UntraceableError
-from xpoptim._state import ticked
+from xpoptim._state.layout import ticked
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode
-from xpoptim._typing import Array
+from xpoptim._util.typing import Array
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 """What tracing raises for a rule that works, but only on concrete arrays."""

@@ -22,7 +22,7 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.passes import Stage, stages
 from xpoptim._ir.symbol import Symbol
 from xpoptim._ir.trace import Tracer
-from xpoptim._typing import Array, DType
+from xpoptim._util.typing import Array, DType
 
 
 class Tape:

@@ -23,7 +23,7 @@ from xpoptim._targets.eager import computing
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
 from xpoptim._targets.kernel import Batch, Shards
 from xpoptim._targets.staged.library import Library
-from xpoptim._typing import Array, Shape
+from xpoptim._util.typing import Array, Shape
 
 STACK_ELEMENTS = {True: 1 << 21, False: 1 << 25}
 """The size of a stack, by whether it is on a CPU. There, a larger one leaves the cache."""
@@ -50,7 +50,7 @@ def route(leaf: Leaf, job: Job) -> Route | str:
 
 
 def refusal(leaf: Leaf, job: Job) -> str | None:
-    on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and job.counts_on_host
+    on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and job.counts_on_cpu
     if reason := jobs.graph_refusal(leaf, job, on_device):
         return reason
     is_simple = leaf.traced.is_plain and not jobs.broadcast_refusal(leaf, job)

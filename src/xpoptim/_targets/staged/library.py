@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._dtypes import FLOATS
 from xpoptim._ir.cut import Cut, Piece
 from xpoptim._ir.graph import ELEMENTWISE, REDUCTIONS, Node
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.rewrite import without_arrays
 from xpoptim._ir.shapes import OTHER, padded, shape_of
-from xpoptim._typing import Array, Shape
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.typing import Array, Shape
 
 
 class Library:

@@ -1,0 +1,122 @@
+"""All that is used of torch's private names, and of those that differ between its releases.
+
+The exceptions are `torch._foreach_*`, which torch documents, and `disable` in `dynamo`, which must
+work with a torch that is too old for this module.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from xpoptim._compat import versions
+
+versions.require("torch")
+
+autocasts = torch._C._is_any_autocast_enabled
+lazy_clone = torch._lazy_clone
+
+_TAKES_TAGS = versions.release(torch.__version__) >= (2, 8)
+NO_CUDA_GRAPH: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if _TAKES_TAGS else {}
+"""The options of a custom operation that no CUDA graph may replay."""
+
+
+def is_recording() -> bool:
+    """Tell whether something is recording operations, and so would miss a raw kernel's."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether a hook or the profiler wants to know of a step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def wants_one_graph() -> bool:
+    """Tell whether the `torch.compile` that is tracing was given `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return Dynamo's C++ check of types, dtypes, devices, shapes, strides and dispatch keys."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+    return check
+
+
+def raw_stream(gpu: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(gpu))  # as Inductor does, for speed
+
+
+def multiply_exactly(undo: ExitStack, on_cuda: bool) -> None:
+    """Make products of float32 matrices keep all their bits, until `undo` closes."""
+    if _HAS_FP32_PRECISION:
+        matmul = getattr(torch.backends, "cuda" if on_cuda else "mkldnn").matmul
+        if matmul.fp32_precision in ("tf32", "bf16"):
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+    elif (precision := torch.get_float32_matmul_precision()) != "highest":
+        undo.callback(torch.set_float32_matmul_precision, precision)
+        torch.set_float32_matmul_precision("highest")
+
+
+_HAS_FP32_PRECISION = hasattr(torch.backends.mkldnn, "matmul")
+
+
+def is_fake(x: Any) -> bool:
+    return isinstance(x, FakeTensor)
+
+
+def is_zero(x: Tensor) -> bool:
+    """Tell whether `x` is of the kind that is all zeros and has no memory."""
+    return x._is_zerotensor()
+
+
+def viewed(x: Tensor) -> Tensor | None:
+    """Return the tensor of which `x` is a view."""
+    return x._base
+
+
+def writes(x: Tensor) -> int:
+    return x._version
+
+
+def has_one_owner(x: Tensor) -> bool:
+    """Tell whether `x` is known to be the only way to reach its storage."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # old builds have it only with CUDA
+        return False
+    storage = x.untyped_storage()
+    holders: int = torch._C._storage_Use_Count(storage._cdata)  # `storage` is one of them
+    owners: int = x._use_count()  # type: ignore[attr-defined]  # DLPack is another
+    return holders == 2 and owners == 1
+
+
+def sparse_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the indices and values of a COO tensor, which need not be coalesced."""
+    return x._indices(), x._values()
+
+
+def pending_type() -> Any:
+    """Return the class of a tensor that a collective is still filling."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return AsyncCollectiveTensor

@@ -1,0 +1,1 @@
+"""Optimizers made of others: groups, wrappers and clipping."""

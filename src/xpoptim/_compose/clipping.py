@@ -1,0 +1,260 @@
+"""Functions of all the gradients at once: global clipping, and the check for overflow."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from xpoptim._backends import NUMPY, Backend, backend_of, require_array
+from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._compat.tracers import unconverted
+from xpoptim._core.complex import as_pairs, from_pairs, is_complex
+from xpoptim._core.fields import Scalar
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import PerArray, Rule
+from xpoptim._core.stepper import Clip
+from xpoptim._engine.norms import Norms, norms_for
+from xpoptim._rules import wrappers
+from xpoptim._rules.shared import clip_factor
+from xpoptim._state import sparse
+from xpoptim._state.model import Model
+from xpoptim._state.sparse import RowSparse
+from xpoptim._state.storage import Compensate
+from xpoptim._state.tree import flatten
+from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.typing import Array, DType, State, Tree
+
+
+@unconverted
+def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
+    """Scale all gradients by one factor, so that together their 2-norm is at most `max_norm`.
+
+    The inputs are left alone, and no value is read back from a device.
+
+    Returns:
+        The clipped gradients, and their norm before clipping as a 0-d array.
+
+    >>> import numpy as np, xpoptim as xo
+    >>> xo.clip_by_global_norm([np.array([3.0]), np.array([4.0]), None], 2.5)
+    ([array([1.5]), array([2.]), None], array(5.))
+    """
+    tree = flatten(grads)
+    limit = _MAX_NORM.read(max_norm)
+    found = _measured(tree.leaves, limit)
+    if (products := found and found.kernels.scaled(found.arrays, found.factor)) is None:
+        real, norm = _clipped(tree.names, list(map(as_pairs, tree.leaves)), limit, widen=False)
+        pairs = zip(real, tree.leaves, strict=True)
+        return tree.rebuild([from_pairs(x) if is_complex(old) else x for x, old in pairs]), norm
+    assert found is not None
+    scaled, norm = iter(products), found.kernels.as_array(found.norm, found.arrays[0])
+    return tree.rebuild([leaf if leaf is None else next(scaled) for leaf in tree.leaves]), norm
+
+
+@unconverted
+def all_finite(grads: Tree) -> Array:
+    """Return a 0-d boolean array: whether no gradient holds a NaN or an infinity.
+
+    >>> import numpy as np, xpoptim as xo
+    >>> bool(xo.all_finite({"w": np.array([1.0, np.inf]), "b": None}))
+    False
+    """
+    tree = flatten(grads)
+    arrays = [leaf for leaf in tree.leaves if leaf is not None]
+    if (kernels := norms_for(arrays)) and (verdict := kernels.all_finite(arrays)) is not None:
+        return verdict
+    backend, found = _present(tree.names, list(map(as_pairs, tree.leaves)))
+    arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
+    if not arrays:
+        return np.array(True)
+    return backend.result(backend.all_finite(arrays), ())
+
+
+class Clipped(PerArray):
+    """Applies `clip_by_global_norm` to the gradients before each step of `inner`.
+
+    Args:
+        keep_norm: Put the norm before clipping in `state["grad_norm"]`, as a 0-d float32. This must
+            be the outermost optimizer.
+
+    >>> import numpy as np, xpoptim as xo
+    >>> opt, w = xo.Clipped(xo.SGD(1.0), 2.5, keep_norm=True), np.zeros(2)
+    >>> w, state = opt.step(w, np.array([3.0, 4.0]), opt.init(w))
+    >>> w, float(state["grad_norm"])
+    (array([-1.5, -2. ]), 5.0)
+    """
+
+    inner: Optimizer
+    max_norm: Annotated[Scalar, "[0, inf]"]
+    keep_norm: bool = False
+
+    _positional: ClassVar[tuple[str, ...]] = ("inner", "max_norm")
+    _clips_together: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inner, Optimizer):
+            raise TypeError(f"Clipped needs an optimizer first, found {type_name(self.inner)}")
+
+    @property
+    def _per_array(self) -> PerArray:
+        assert isinstance(self.inner, PerArray)
+        return self.inner
+
+    def _assign(
+        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
+    ) -> list[Rule | None]:
+        rules = self._per_array._assign(names, params, clipping)
+        if not clipping:
+            return rules
+        inner = self._scoped(rules, "inner")
+        return self._derived(
+            inner, lambda rule: wrappers.Clipped(inner=rule, max_norm=self.max_norm)
+        )
+
+    def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
+        self._per_array._check_model(names, params)
+
+    def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
+        inner = self._per_array._clips(names, params)
+        return [Clip(self._clip, range(len(names)), last=not inner), *inner]
+
+    def _clip(
+        self, names: Sequence[str], grads: list[Any], step: Array, last: bool, loss_scale: Array
+    ) -> tuple[list[Any], Any, Any]:
+        limit = self._limit(step)
+        is_read = type(limit) is float and type(self.max_norm) not in (int, float)
+        if is_read and require_array(step, "the step").is_capturing(step):
+            raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
+        limit = limit if loss_scale is None else limit * loss_scale
+        if last and (found := _measured(grads, limit)) is not None:
+            factor, norm = found.factor, found.norm
+        else:
+            factor, (grads, norm) = None, _clipped(names, grads, limit, widen=True)
+        return grads, factor, norm if loss_scale is None else norm / loss_scale
+
+    def _steps_itself(self) -> bool:
+        return type(self).step is not Clipped.step
+
+    def _limit(self, step: Array) -> Any:
+        return self._fields["max_norm"].at(self.max_norm, step)
+
+    def init(
+        self,
+        params: Tree,
+        *,
+        state: State | None = None,
+        state_dtype: DType = None,
+        compensate: Compensate = True,
+    ) -> State:
+        state = self.inner.init(params, state=state, state_dtype=state_dtype, compensate=compensate)
+        return state | self._shown(0.0, params)
+
+    def _shown(self, norm: Any, params: Tree) -> State:
+        if not self.keep_norm:
+            return {}
+        like = next(iter(Model.of(params).params), np.zeros(()))
+        backend = require_array(like, "a parameter")
+        if type(norm) is float or backend_of(norm) is not backend:
+            return {"grad_norm": backend.from_numpy(np.array(norm, "float32"), like)}
+        return {"grad_norm": backend.astype(norm, backend.dtype("float32"))}
+
+    def step(
+        self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
+    ) -> tuple[Tree, State]:
+        if self.inner._in_engine:
+            return super().step(params, grads, state, inplace=inplace)
+        clipped, norm = clip_by_global_norm(grads, self._limit(state.get("step")))
+        params, state = self.inner.step(params, clipped, state, inplace=inplace)
+        state.update(self._shown(norm, params))
+        return params, state
+
+    def eval_params(self, params: Tree, state: State) -> Tree:
+        return self.inner.eval_params(params, state)
+
+
+_MAX_NORM = Clipped._fields["max_norm"]._replace(label="max_norm")
+
+
+def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict[int, Any]]:
+    """Return the one backend of the gradients, and those that are not None by position."""
+    first, found = None, {}
+    for position, (name, leaf) in enumerate(zip(names, leaves, strict=True)):
+        grad, label = sparse.from_native(leaf), f"the gradient of {parameter(name)}"
+        if grad is None or isinstance(grad, str) or (callable(grad) and backend_of(grad) is None):
+            continue
+        if isinstance(grad, RowSparse):
+            grad = sparse.checked(grad, label)[1]
+        values = grad.values if isinstance(grad, RowSparse) else grad
+        backend = require_array(values, label)
+        if not backend.is_real(values):
+            raise TypeError(f"{label} is {backend.dtype_name(values)}, expected a real dtype")
+        if first is None or (first is NUMPY and backend.wraps_numpy):
+            first = backend
+        if backend is not first and not (backend is NUMPY and first.wraps_numpy):
+            raise TypeError(f"{label} is a {backend.name} array among {first.name} arrays")
+        found[position] = grad
+    return first or NUMPY, found
+
+
+class _Measured(NamedTuple):
+    kernels: Norms
+    arrays: list[Array]
+    norm: Any
+    factor: Any
+
+
+def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
+    """Take the norm with a kernel, if one can take every gradient."""
+    arrays = [leaf for leaf in leaves if leaf is not None]
+    if (kernels := norms_for(arrays)) is None:
+        return None
+    if type(limit) is not float and (
+        kernels.gpu is None or kernels.backend.obstacle([limit], False)
+    ):
+        return None
+    if (norm := kernels.norm(arrays)) is None:
+        return None
+    if type(norm) is float:
+        factor = 1.0 if norm <= limit else limit / norm
+        return _Measured(kernels, arrays, norm, factor) if math.isfinite(norm) else None
+    xp = EagerNamespace(kernels.backend, norm, "float64")
+    with xp.backend.on_device(norm):
+        return _Measured(
+            kernels, arrays, norm, xp.array(clip_factor(xp, xp.wrap(norm), xp.number(limit)))
+        )
+
+
+def _clipped(
+    names: Sequence[str], leaves: Sequence[Any], limit: Any, *, widen: bool
+) -> tuple[list[Any], Array]:
+    """Clip with the library's own operations. With `widen`, 16-bit gradients become float32."""
+    backend, found = _present(names, leaves)
+    arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
+    if not arrays:
+        return list(leaves), np.array(0.0)
+    working = max(map(backend.working_dtype, arrays))
+    xp, clipped = EagerNamespace(backend, arrays[0], working), list(leaves)
+    with np.errstate(all="ignore"), backend.on_device(arrays[0]):
+        # Rows that cancel must do so before they are scaled and rounded.
+        summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
+        norm = xp.norm(
+            working, lambda scale: xp.wrap(backend.sum_of_squares(summed, xp.array(scale)))
+        )
+        factor = xp.array(xp.astype(clip_factor(xp, norm, xp.number(limit)), xp.working))
+        wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in summed]
+        products = backend.scaled(wide, factor)
+        for (position, grad), x, scaled in zip(found.items(), arrays, products, strict=True):
+            if not widen and backend.dtype_name(x) in FLOATS:
+                scaled = backend.astype(scaled, x.dtype)
+            is_sparse = isinstance(grad, RowSparse)
+            clipped[position] = replace(grad, values=scaled) if is_sparse else scaled
+    return clipped, backend.astype(xp.array(norm), xp.working)
+
+
+def _merged(backend: Backend, grad: RowSparse) -> Array:
+    """Return the values with each row's total at one of its places, and zeros at the others."""
+    totals = sparse.merged(backend, grad, backend.dtype(backend.working_dtype(grad.values)))[0]
+    ranks = backend.xp.argsort(backend.xp.argsort(grad.indices))
+    return backend.xp.take(totals, ranks, axis=0)

@@ -1,0 +1,204 @@
+"""From a rule to the engine's formula: its code and static values, with a gap for each scalar."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, count
+from types import SimpleNamespace
+from typing import Any
+
+from xpoptim._core.fields import Field
+from xpoptim._core.fingerprint import fingerprint, is_constant, is_ours
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._ir.formula import Formula
+from xpoptim._ir.sums import in_scope
+from xpoptim._state.layout import STAMP
+from xpoptim._util.cache import Cache
+from xpoptim._util.typing import Array, Namespace, Slots
+
+_GAP = object()
+_KEYS = Cache(1 << 16)
+
+
+class Template:
+    """A rule's class and attributes, those of its inner rules included.
+
+    Attributes:
+        constant: Its one formula, if nothing in it can ever change. A user's code can.
+        twins: Equal for rules that will have equal formulas at every step, or None if unknown.
+    """
+
+    def __init__(self, rule: Optimizer) -> None:
+        self._kind = type(rule)
+        self._scalars: list[tuple[Field, Any]] = []
+        self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
+        self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
+        self._scope = scope_of(rule)
+        self._shared = _slot_names(rule, "shared_slots")
+        self._scopes: dict[Hashable, tuple[str, ...]] = {self._scope: self._shared}
+        self._wide = frozenset([*_slot_names(rule, "wide_slots"), *self._shared, STAMP])
+        self._fields: dict[str, Any] = {}
+        for key, field in rule._fields.items():
+            value = rule.__dict__[key]
+            if field.interval is None:
+                self._fields[key] = self._static(value)
+            elif field.is_off(value):
+                self._fields[key] = None
+            else:
+                self._fields[key] = _GAP
+                self._scalars.append((field, value))
+        derived = vars(rule).keys() - self._fields.keys()
+        for key in derived & {"_paired"} if self._is_ours else sorted(derived):
+            if key not in rule._MEMOS:  # so `__post_init__` has derived it
+                self._fields[key] = self._static(vars(rule)[key])
+        self._key: Hashable = None
+        self.constant: Formula | None = None
+        self.twins: Hashable = None
+        if self._is_frozen and all(type(value) in (float, int) for _, value in self._scalars):
+            formula = self._formula(tuple([float(value) for _, value in self._scalars]))
+            self.constant = formula if self._is_ours else None
+            self.twins = formula.key, formula.scalars
+
+    def _static(self, value: Any) -> Any:
+        """Replace the rules in a static field by their templates, and take over their scalars."""
+        if type(value) is tuple:
+            return tuple([self._static(item) for item in value])
+        if not isinstance(value, Optimizer):
+            self._is_frozen &= is_constant(value)
+            return value
+        outer, inner = self._kind.__name__, getattr(value, "_template", None)
+        if not isinstance(inner, Template):
+            raise TypeError(f"{outer} can wrap only a Rule, found {type(value).__name__}")
+        if value._steps_itself():
+            raise TypeError(f"{outer} would skip the step of {type(value).__name__}")
+        self._scalars += inner._scalars
+        self._is_frozen &= inner._is_frozen
+        self._is_ours &= inner._is_ours
+        self._scopes |= inner._scopes
+        self._wide |= inner._wide
+        self._wraps = True
+        return inner
+
+    @property
+    def key(self) -> Hashable:
+        """The same object for all rules that differ only in the values of their scalars."""
+        if self._key is None or not (self._is_frozen and self._is_ours):
+            code: Any = (
+                self._kind if is_ours(self._kind) else (fingerprint(self._kind), *self._fields)
+            )
+            self._key = _KEYS.get((code, *map(_identity, self._fields.values())), object)
+        return self._key
+
+    def at(self, step: Array) -> Formula:
+        """Return the formula after `step` steps."""
+        if self.constant is not None:
+            return self.constant
+        return self._formula(tuple([field.at(value, step) for field, value in self._scalars]))
+
+    def reads_on_cpu(self, formula: Formula) -> bool:
+        """Tell whether a scalar that can change has come out as a number, in a formula of this."""
+        pairs = zip(reversed(self._scalars), reversed(formula.scalars), strict=False)
+        return any(type(x) is float and type(given) not in (int, float) for (_, given), x in pairs)
+
+    def _formula(self, scalars: tuple[Any, ...]) -> Formula:
+        kinds = tuple(map(type, scalars))
+        key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
+        fill = self._stamped if any(self._scopes.values()) else self.fill
+        traits = self._lazy, self._is_ours, self._wide, tuple(self._scopes.items())
+        return Formula(self._kind.__name__, key, scalars, fill, *traits)
+
+    def _stamped(self, scalars: Iterator[Any]) -> Any:
+        """Return what `fill` does, with one more slot that tells how new the shared ones are."""
+        rule = self.fill(scalars)
+
+        def slots(xp: Namespace, param: Array) -> Slots:
+            made: Slots = rule.slots(xp, param)
+            for name in chain.from_iterable(self._scopes.values()):
+                if name not in made or tuple(getattr(made[name], "shape", ())):
+                    raise ValueError(
+                        f"{self._kind.__name__}.slots must return a 0-d slot {name!r}, "
+                        "since that is among the shared_slots"
+                    )
+            return made | {STAMP: xp.zeros(())}
+
+        def update(xp: Namespace, param: Array, grad: Array, t: Array, /, **old: Any) -> Any:
+            stamp = old.pop(STAMP)
+            change, new = rule.update(xp, param, grad, t, **old)
+            return change, new | {STAMP: stamp + 1}
+
+        def eval_param(xp: Namespace, param: Array, t: Array, /, **held: Any) -> Array:
+            return rule.eval_param(xp, param, t, **{k: x for k, x in held.items() if k != STAMP})
+
+        return SimpleNamespace(slots=slots, update=update, eval_param=eval_param)
+
+    def fill(self, scalars: Iterator[Any]) -> Any:
+        """Return the rule that `update` is called on, with `scalars` in the gaps."""
+        values = {key: _filled(value, scalars) for key, value in self._fields.items()}
+        methods = {"update": partial(in_scope, self._scope, _made(self._kind, values).update)}
+        if self._wraps and not is_ours(self._kind):
+            methods["slots"] = partial(_unmerged_slots, self._kind, values)
+        return _made(self._kind, values, **methods)
+
+
+def scope_of(rule: Optimizer) -> Any:
+    """Return what is equal for the rules that share their sums over the model."""
+    return type(rule), getattr(rule, "_sum_scope", None)
+
+
+def _slot_names(rule: Optimizer, attribute: str) -> tuple[str, ...]:
+    names = getattr(rule, attribute, ())
+    if isinstance(names, str):
+        raise TypeError(
+            f"{type(rule).__name__}.{attribute} must be a tuple of names, found {names!r}"
+        )
+    return tuple(names)
+
+
+def _made(kind: type, values: dict[str, Any], **methods: Any) -> Any:
+    rule: Any = object.__new__(kind)
+    rule.__dict__.update(values, **methods)
+    return rule
+
+
+def _unmerged_slots(kind: type, values: dict[str, Any], xp: Namespace, param: Array) -> Slots:
+    """Return a wrapper's slots, unless two of them have fallen together under one name.
+
+    To see that, `slots` is first tried with inner rules that mark their names as their own.
+    """
+
+    def marked(x: Any) -> Any:
+        if not isinstance(x, Optimizer):
+            return tuple(map(marked, x)) if type(x) is tuple else x
+        mark, slots = f"\0{next(numbers)}", x.slots  # type: ignore[attr-defined]
+        return _made(
+            type(x), vars(x), slots=lambda *args: {k + mark: v for k, v in slots(*args).items()}
+        )
+
+    numbers, names = count(), Counter[str]()
+    with suppress(KeyError):  # the wrapper asks for an inner slot by name, and so knows of it
+        trial = _made(kind, {key: marked(value) for key, value in values.items()})
+        names.update(re.sub(r"\0\d+", "", name) for name in trial.slots(xp, param))
+    for name in (name for name, times in names.items() if times > 1):
+        raise ValueError(
+            f"{kind.__name__} and a rule inside it both have a slot {name!r}: rename one of them"
+        )
+    slots: Slots = _made(kind, values).slots(xp, param)
+    return slots
+
+
+def _identity(value: Any) -> Hashable:
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    if value is _GAP:
+        return ...
+    return value.key if isinstance(value, Template) else fingerprint(value)
+
+
+def _filled(value: Any, scalars: Iterator[Any]) -> Any:
+    if type(value) is tuple:
+        return tuple([_filled(item, scalars) for item in value])
+    if isinstance(value, Template):
+        return value.fill(scalars)
+    return next(scalars) if value is _GAP else value

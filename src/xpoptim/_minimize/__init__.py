@@ -1,0 +1,1 @@
+"""Minimizing a function: L-BFGS, its line search, and the loop around them."""

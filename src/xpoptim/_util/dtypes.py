@@ -1,0 +1,21 @@
+"""Dtypes, which the library knows by their names."""
+
+import ml_dtypes
+import numpy as np
+
+from xpoptim._util.typing import DType
+
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+"""The dtypes that a parameter may have, with their sizes in bytes."""
+
+COMPLEX = {"float32": "complex64", "float64": "complex128"}
+"""The complex dtype that a pair of reals makes."""
+
+
+def working(dtype: str) -> str:
+    """Name the dtype in which a parameter of `dtype` is computed."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def in_numpy(name: str) -> DType:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -1,0 +1,18 @@
+"""Looking inside any Python object."""
+
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return what an object holds. Code holds nothing."""
+    if isinstance(value, type | ModuleType | FunctionType):
+        return {}
+    if isinstance(value, partial | MethodType):
+        names = ["func", "args", "keywords", "__func__", "__self__"]
+    else:
+        slots = (vars(base).get("__slots__", ()) for base in type(value).__mro__)
+        names = [name for x in slots for name in ([x] if isinstance(x, str) else x)]
+    held = {n: getattr(value, n, None) for n in names if n not in ("__dict__", "__weakref__")}
+    return held | dict(getattr(value, "__dict__", {}))
