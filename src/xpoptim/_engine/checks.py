@@ -21,12 +21,12 @@ _KINDS = Cache(1 << 16)
 
 
 def checked_leaf(
-    name: str, index: int, places: Record | None, job: Job, schemas: dict[Hashable, Schema]
+    name: str, index: int, located: Record | None, job: Job, schemas: dict[Hashable, Schema]
 ) -> Leaf:
     """Validate a parameter with its gradient and its state.
 
     Args:
-        places: Its record, with positions in the job in place of the count and the arrays.
+        located: Its record, with positions in the job in place of the count and the arrays.
         schemas: Those found so far for this job, since finding one may allocate its slots.
     """
     param, formula = job.arrays[index], job.formulas[job.choices[index]]
@@ -34,15 +34,15 @@ def checked_leaf(
     if (key := (formula.key, backend.spec(param))) not in schemas:
         schemas[key] = schema(formula, name, param)
     wanted = schemas[key]
-    fit(wanted, name, places and places.map(job.arrays.__getitem__), advice=GROW)
-    assert places is not None
-    wanted = wanted.as_in(places.slots)
-    positions = [index, len(job.choices) + index, *map(places.slots.__getitem__, wanted.slots)]
-    positions += [] if places.residual is None else [places.residual]
+    fit(wanted, name, located and located.map(job.arrays.__getitem__), advice=GROW)
+    assert located is not None
+    wanted = wanted.as_in(located.slots)
+    positions = [index, len(job.choices) + index, *map(located.slots.__getitem__, wanted.slots)]
+    positions += [] if located.residual is None else [located.residual]
     arrays = [job.arrays[position] for position in positions]
     backend = _library(backend, [*arrays, *formula.scalars])
     size, slot_names = math.prod(wanted.param[1]), tuple(wanted.slots)
-    leaf = Leaf(name, index, places.updates, size, backend, slot_names, tuple(positions))
+    leaf = Leaf(name, index, located.updates, size, backend, slot_names, tuple(positions))
     specs = _checked_specs(leaf, job)
     _check_scalars(leaf, job)
     graph = traced(

@@ -9,7 +9,7 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, require_array
 from xpoptim._engine.checks import write_refusal
-from xpoptim._state.layout import LARGEST, as_count, ticked
+from xpoptim._state.layout import COUNTER_LABELS, LARGEST, advance_counters, as_count
 from xpoptim._targets.job import Commit, Job, Leaf
 from xpoptim._util.typing import Array
 
@@ -32,8 +32,8 @@ class Counters:
         samples = {b: job.arrays[leaf.index] for b, leaf in holders.items()}
         samples[backend] = job.counters[1]
         self._mutable = job.inplace and all(b.is_mutable(x) for b, x in samples.items())
-        for key, x in zip(("step", "counts"), job.counters, strict=True):
-            if self._mutable and (refusal := write_refusal(x, f"state[{key!r}]")):
+        for label, x in zip(COUNTER_LABELS, job.counters, strict=True):
+            if self._mutable and (refusal := write_refusal(x, label)):
                 raise ValueError(refusal)
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
         self._readable = job.counts_on_cpu
@@ -93,7 +93,7 @@ class Counters:
         if self._on_host:
             _refuse_negative(*(views := self._views(job)))
             step, counts = views
-            new = list(ticked(NUMPY.xp, step, counts, self._updated))
+            new = list(advance_counters(NUMPY.xp, step, counts, self._updated))
             job.counts = new[1]
             pairs = zip(self._backends, map(np.asarray, new), old, strict=True)
             new = [holder.from_numpy(values, like) for holder, values, like in pairs]
@@ -101,7 +101,7 @@ class Counters:
             self.check(job)
             updated = self._all or self._mask(old[1])
             with backend.on_device(old[1]):
-                new = list(backend.compiled(ticked)(old[0], old[1], updated))
+                new = list(backend.compiled(advance_counters)(old[0], old[1], updated))
             job.counts = new[1]  # even if they are not kept: a count of 0 would divide by zero
             if job.skip is not None:
                 skip = backend.beside(job.skip, old[1])
@@ -137,5 +137,5 @@ class Counters:
 
 
 def _refuse_negative(step: Any, counts: Array) -> None:
-    as_count(int(step), "state['step']")
-    as_count(int(counts.min(initial=0)), "each of state['counts']")
+    as_count(int(step), COUNTER_LABELS[0])
+    as_count(int(counts.min(initial=0)), f"each of {COUNTER_LABELS[1]}")

@@ -79,14 +79,14 @@ class Coupling:
 
     def _shared(self) -> dict[Hashable, dict[str, Any]]:
         """Return the newest copy of each scope's shared slots. An idle parameter may hold it."""
-        found, arrays, places = {}, self._job.arrays, self._plan.places
+        found, arrays, records = {}, self._job.arrays, self._plan.positions
         for scope, own in dict(chain.from_iterable(x.scopes for x in self._formulas)).items():
             if not own:
                 continue
             names, rows = (STAMP, *own), []
             belongs = [*(scope in dict(x.scopes) for x in self._formulas), True]  # or is frozen
             for name, choice in zip(self._plan.names, self._choices, strict=True):
-                held = places[name].slots if belongs[choice] and name in places else {}
+                held = records[name].slots if belongs[choice] and name in records else {}
                 if all(map(held.__contains__, names)) and backend_of(arrays[held[STAMP]]):
                     rows.append([arrays[held[slot]] for slot in names])
             found[scope] = dict(zip(names, _newest(rows), strict=True)) if rows else {}

@@ -14,6 +14,9 @@ from xpoptim._targets.eager import eagerly
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Leaf, Route, Runner
 from xpoptim._util.lists import picker
 
+Modes = dict[Backend, Hashable]
+"""The settings of each library that a plan may depend on, such as whether autograd is on."""
+
 
 @dataclass(slots=True, eq=False)
 class Known:
@@ -42,9 +45,7 @@ class Selection:
         routes: Each route that is taken, with its leaves.
     """
 
-    def __init__(
-        self, known: list[Known], job: Job, signature: object, modes: dict[Backend, Hashable]
-    ) -> None:
+    def __init__(self, known: list[Known], job: Job, signature: object, modes: Modes) -> None:
         self.signature, self.known, self._modes = signature, known, list(modes.items())
         leaves = [one.leaf for one in known]
         self._counters = Counters(leaves, job)

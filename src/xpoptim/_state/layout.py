@@ -9,7 +9,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -25,11 +25,14 @@ LARGEST = 2**31 - 1
 STAMP = "shared_updates"
 """Each parameter has its own copy of shared slots, and in this slot the count of their updates."""
 
+COUNTER_LABELS = ("state['step']", "state['counts']")
+"""What messages call the two counters."""
+
 _VALUES = methodcaller("values")
 
 
 class Record(NamedTuple):
-    """One parameter's share of a state. Its count is an int, or 0-d if it is off the host."""
+    """One parameter's share of a state. Its count is an int, or 0-d if Python cannot read it."""
 
     updates: Any
     slots: Slots
@@ -38,7 +41,8 @@ class Record(NamedTuple):
     def map(self, change: Callable[[Array], Array]) -> "Record":
         """Return the record with each of its arrays passed through `change`."""
         slots = {slot: change(x) for slot, x in self.slots.items()}
-        return Record(self.updates, slots, None if self.residual is None else change(self.residual))
+        residual = None if self.residual is None else change(self.residual)
+        return Record(self.updates, slots, residual)
 
 
 def check_keys(state: Any) -> None:
@@ -65,7 +69,9 @@ def as_count(value: Any, label: str) -> int:
     return min(int(number), LARGEST)
 
 
-def ticked(xp: Namespace, step: Array, counts: Array, updated: Array) -> tuple[Array, Array]:
+def advance_counters(
+    xp: Namespace, step: Array, counts: Array, updated: Array
+) -> tuple[Array, Array]:
     """Add one to `step`, and to `counts` where `updated`. Both stop at `LARGEST`."""
     return (
         step + xp.astype(xp.asarray(step < LARGEST), step.dtype),
@@ -75,7 +81,8 @@ def ticked(xp: Namespace, step: Array, counts: Array, updated: Array) -> tuple[A
 
 def check_counters(step: Array, counts: Array, size: int) -> None:
     """Raise unless these have the dtype and shape of the counters for `size` parameters."""
-    if (found := spec_of(step, "state['step']")) not in (("int32", ()), ("int64", ())):
+    found = spec_of(step, "state['step']")
+    if found not in (("int32", ()), ("int64", ())):
         raise ValueError(f"state['step'] must be one integer, an int32 of shape (), found {found}")
     found = spec_of(counts, "state['counts']")
     if found not in (("int32", (size,)), ("int64", (size,))):
@@ -91,44 +98,77 @@ def unpack(state: State, *, wait: bool = False) -> tuple[Any, dict[str, Record]]
     Args:
         wait: Fetch counts that are on a device, so that all are ints.
     """
-    layout, (step, *_) = StateLayout.of(state)
-    counts = state["counts"]
-    check_counters(np.int32(0) if type(step) is int else step, counts, len(layout.names))
+    names = StateLayout.of(state)[0].names
+    step, counts = state["step"], state["counts"]
+    is_number = type(step) is int
+    check_counters(np.int32(0) if is_number else step, counts, len(names))
 
-    def read(x: Array) -> Any:
-        backend = require_array(x, "a count")
-        return backend.fetch(x) if wait else backend.numpy_view(x)
+    readable_step = step if is_number else _read_counter(step, wait)
+    if readable_step is not None:
+        step = as_count(readable_step, "state['step']")
 
-    if (host := step if type(step) is int else read(step)) is not None:
-        step = as_count(host, "state['step']")
-    host, residuals = read(counts), state.get("residuals", {})
-    numbers = {
-        name: counts[i] if host is None else as_count(host[i], f"the count of {parameter(name)}")
-        for name, i in count_positions(layout.names).items()
+    readable_counts = _read_counter(counts, wait)
+    updates = {}
+    for name, position in count_positions(names).items():
+        if readable_counts is None:
+            updates[name] = counts[position]
+        else:
+            updates[name] = as_count(readable_counts[position], f"the count of {parameter(name)}")
+
+    residuals = state.get("residuals", {})
+    records = {
+        name: Record(updates[name], dict(slots), residuals.get(name))
+        for name, slots in state["slots"].items()
     }
-    held = state["slots"].items()
-    return step, {name: Record(numbers[name], dict(x), residuals.get(name)) for name, x in held}
+    return step, records
+
+
+def _read_counter(counter: Array, wait: bool) -> Any:
+    """Return a counter in NumPy. Without `wait`, one that is traced or on a device gives None."""
+    backend = require_array(counter, "a count")
+    return backend.fetch(counter) if wait else backend.numpy_view(counter)
 
 
 def pack(step: Any, records: Mapping[str, Record], like: Sequence[Array] = ()) -> State:
     """Build a state. Counts that are ints go where the parameters `like` want them."""
     counts = [records[name].updates for name in count_positions(records)]
-    if unread := [x for x in (step, *counts) if type(x) is not int]:
-        backend = require_array(unread[0], "a count")
-        zero = backend.xp.zeros_like(unread[0], dtype=backend.dtype("int32"))
-        if len(set(map(id, counts))) > 1:
-            vector = backend.xp.stack([zero + count for count in counts])
-        else:
-            vector = backend.xp.zeros(len(counts), dtype=zero.dtype, **backend.at(zero))
-            vector = vector + (counts[0] if counts else 0)
-        step = zero + step
+    arrays = [x for x in (step, *counts) if type(x) is not int]
+    if arrays:
+        step, vector = _stack_counters(step, counts, arrays[0])
     else:
-        backends = {require_array(param, "a parameter") for param in like}
-        backend, beside = (backends.pop(), like[0]) if len(backends) == 1 else (NUMPY, None)
-        step, vector = (backend.counter(np.array(x, np.int32), beside) for x in (step, counts))
-    state = {"step": step, "slots": {n: x.slots for n, x in records.items()}, "counts": vector}
+        step, vector = _make_counters(step, counts, like)
+    slots = {name: record.slots for name, record in records.items()}
+    state = {"step": step, "slots": slots, "counts": vector}
     residuals = {name: x.residual for name, x in records.items() if x.residual is not None}
-    return state | {"residuals": residuals} if residuals else state
+    if residuals:
+        state["residuals"] = residuals
+    return state
+
+
+def _make_counters(step: int, counts: list[int], params: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the counters in the library of `params`, or in NumPy unless they have just one."""
+    backends = {require_array(param, "a parameter") for param in params}
+    if len(backends) == 1:
+        backend, like = backends.pop(), params[0]
+    else:
+        backend, like = NUMPY, None
+    return (
+        backend.counter(np.array(step, np.int32), like),
+        backend.counter(np.array(counts, np.int32), like),
+    )
+
+
+def _stack_counters(step: Any, counts: list[Any], like: Array) -> tuple[Array, Array]:
+    """Return the counters beside the 0-d `like`, without reading those that are arrays."""
+    backend = require_array(like, "a count")
+    # Adding to this zero makes an array of an int, in the right place.
+    zero = backend.xp.zeros_like(like, dtype=backend.dtype("int32"))
+    if len(set(map(id, counts))) > 1:
+        vector = backend.xp.stack([zero + updates for updates in counts])
+    else:  # one count for all, which a trace then has once and not once for each parameter
+        zeros = backend.xp.zeros(len(counts), dtype=zero.dtype, **backend.at(zero))
+        vector = zeros + (counts[0] if counts else 0)
+    return zero + step, vector
 
 
 class StateLayout(NamedTuple):
@@ -147,22 +187,53 @@ class StateLayout(NamedTuple):
     def of(cls, state: State) -> tuple["StateLayout", list[Array]]:
         """Take a state apart."""
         check_keys(state)
-        by_name, residuals = state["slots"], state.get("residuals") or {}
+        by_name = state["slots"]
+        residuals = state.get("residuals") or {}
+        # Every call of `Optimizer.step` comes here, so no Python loop visits the parameters.
         try:
-            held = by_name.values()
-            slots = chain.from_iterable(map(_VALUES, held))
-            arrays = [state["step"], *slots, state["counts"], *residuals.values()]
+            slot_dicts = by_name.values()
+            slot_arrays = chain.from_iterable(map(_VALUES, slot_dicts))
+            arrays = [state["step"], *slot_arrays, state["counts"], *residuals.values()]
         except (AttributeError, TypeError):
             raise TypeError("state['slots'] must be a dict of dicts of arrays") from None
-        return cls(tuple(by_name), tuple(map(tuple, held)), tuple(residuals)), arrays
+        return cls(tuple(by_name), tuple(map(tuple, slot_dicts)), tuple(residuals)), arrays
 
     def filled(self, arrays: Iterable[Array]) -> State:
         """Put a state together."""
-        rest = iter(arrays)
+        rest = iter(arrays)  # each part takes its arrays from the front
         state = {"step": next(rest)}
-        pairs = zip(self.names, self.slots, strict=True)
-        state["slots"] = {n: dict(zip(x, islice(rest, len(x)), strict=True)) for n, x in pairs}
+        state["slots"] = {
+            name: dict(zip(slots, islice(rest, len(slots)), strict=True))
+            for name, slots in zip(self.names, self.slots, strict=True)
+        }
         state["counts"] = next(rest)
         if self.residuals:
             state["residuals"] = dict(zip(self.residuals, rest, strict=False))
         return state
+
+    @property
+    def counts_position(self) -> int:
+        """Where the vector of counts is in the list."""
+        return 1 + sum(map(len, self.slots))
+
+    @property
+    def size(self) -> int:
+        """The length of the list."""
+        return self.counts_position + 1 + len(self.residuals)
+
+    @property
+    def has_shared_slots(self) -> bool:
+        return any(STAMP in slots for slots in self.slots)
+
+    def locate_records(self, first: int) -> dict[str, Record]:
+        """Return each record with positions: of its count in the vector, and of its arrays.
+
+        Args:
+            first: The position at which the state's arrays start.
+        """
+        state = self.filled(count(first))
+        residuals = state.get("residuals", {})
+        return {
+            name: Record(position, state["slots"][name], residuals.get(name))
+            for name, position in count_positions(self.names).items()
+        }

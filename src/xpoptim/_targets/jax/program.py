@@ -13,7 +13,7 @@ from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._backends.namespace import EagerNamespace, Number
 from xpoptim._ir.formula import Formula, advance
 from xpoptim._ir.symbol import UntraceableError
-from xpoptim._state.layout import ticked
+from xpoptim._state.layout import advance_counters
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode
 from xpoptim._util.typing import Array
@@ -73,7 +73,7 @@ class Program:
         vector: Array,
     ) -> tuple[list[Array], list[Array]]:
         if self._advances:
-            counters = list(ticked(jnp, counters[0], counters[1], True))
+            counters = list(advance_counters(jnp, counters[0], counters[1], True))
         counts = counters[1] if self._advances else counters[0][counters[1]]
         unknown = jnp.ravel(counters[0])[0].astype(np.int32)  # to XLA: any input would do
 
