@@ -1,17 +1,16 @@
 """Making one parameter's share of a state, from nothing or from one that is stored otherwise."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
 from xpoptim._backends import moved, require_array, spec_of
 from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
 from xpoptim._ir.stored import CODES, SCALES, SEED, rule_slots, slot_of
-from xpoptim._state import storage as _storage
+from xpoptim._state import conversion
 from xpoptim._state.layout import Record
 from xpoptim._state.schema import Schema, check_parameter, fit, new_slots, schema
 from xpoptim._state.storage import Storage
-from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
 
@@ -22,48 +21,69 @@ def completed(
     formula: Formula, name: str, param: Array, storage: Storage, old: Record | None = None
 ) -> Record:
     """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
-    backend, old = check_parameter(name, param), old or Record(0, {})
+    backend = check_parameter(name, param)
     storage.chosen(backend, backend.dtype_name(param))  # which checks it, even if it goes unused
-    traced, slots = traced_slots(formula, backend.spec(param), backend), Slots()
-    real = cache(partial(new_slots, formula, param))
+    old = old or Record(0, {})
+    traced = traced_slots(formula, backend.spec(param), backend)
+    slots: Slots = {}
 
-    def made(slot: str) -> Slots:
-        owner = require_array(x := real()[slot], f"slot {slot!r} of {parameter(name)}")
-        # Traced, the rule used only functions that return a new array or else their argument.
+    @cache
+    def run_rule() -> Slots:
+        """Allocate all the slots in full width, which is put off until one is needed."""
+        return new_slots(formula, param)
+
+    def make_slot(slot: str) -> Slots:
+        if not isinstance(traced, str):
+            narrow = _fill_narrow_slot(formula, traced, slot, param, storage)
+            if narrow is not None:
+                return narrow
+        x = run_rule()[slot]
+        owner = require_array(x, f"slot {slot!r} of {parameter(name)}")
+        # No slot may share memory with the parameter or with another slot. A rule that could be
+        # traced uses only functions that return a new array or else their argument.
         x = owner.copy(x) if isinstance(traced, str) else owner.result(x, [param, *slots.values()])
-        spec = owner.spec(x)
-        dtype = storage.dtype(param, spec, slot in formula.wide) if spec[0] in FLOATS else spec[0]
-        if dtype == "int8" != spec[0]:
-            return _storage.packed(slot, x, param)
+        dtype, shape = owner.spec(x)
+        if dtype in FLOATS:
+            dtype = storage.dtype(param, (dtype, shape), slot in formula.wide)
+            if dtype == "int8":
+                return conversion.encode_slot(slot, x, param)
         return {slot: owner.as_state(owner.astype(x, owner.dtype(dtype)), param)}
 
     with backend.untracked(), backend.on_device(param):
-        for slot in real() if isinstance(traced, str) else traced.specs:
-            held = _arrays_of(slot, old.slots)
-            slots |= held or _filled(formula, traced, slot, param, storage) or made(slot)
-        seed = storage.seed(name, param, slots, old.slots.get(SEED))
-        return Record(old.updates, seed | slots, storage.residual(param, old.residual))
+        slot_names = run_rule() if isinstance(traced, str) else traced.specs
+        for slot in slot_names:
+            slots |= _pick_arrays(slot, old.slots) or make_slot(slot)
+        if storage.needs_seed([param, *slots.values()]):
+            seed = old.slots.get(SEED)
+            if seed is None:
+                seed = conversion.make_seed(name, param)
+            slots = {SEED: seed, **slots}  # first, as in `Schema.as_in`
+        return Record(old.updates, slots, storage.residual(param, old.residual))
 
 
-def _arrays_of(slot: str, slots: Slots) -> Slots:
+def _pick_arrays(slot: str, slots: Slots) -> Slots:
+    """Return the arrays that stand for one of a rule's slots: none, itself, or codes and scales."""
     names = (slot + CODES, slot + SCALES) if slot + CODES in slots else (slot,)
     return {name: slots[name] for name in names if name in slots}
 
 
-def _filled(
-    formula: Formula, traced: TracedSlots | str, slot: str, param: Array, storage: Storage
-) -> Slots:
+def _fill_narrow_slot(
+    formula: Formula, traced: TracedSlots, slot: str, param: Array, storage: Storage
+) -> Slots | None:
     """Make a narrow slot with no wider copy of it, if all of it has one value that is known."""
-    if isinstance(traced, str) or (node := traced.fills.get(slot)) is None:
-        return {}
+    node = traced.fills.get(slot)
+    if node is None:
+        return None
     value = node.value if node.op == "constant" else formula.scalars[node.value]
-    spec = traced.specs[slot]
-    if type(value) is not float or spec[0] not in FLOATS or spec[1] != tuple(param.shape):
-        return {}
-    dtype = storage.dtype(param, spec, slot in formula.wide)
+    found, shape = traced.specs[slot]
+    if type(value) is not float or found not in FLOATS or shape != tuple(param.shape):
+        return None
+    dtype = storage.dtype(param, (found, shape), slot in formula.wide)
     if dtype == "int8":
-        return _storage.packed_fill(slot, param, value)
-    return {slot: _storage.filled(param, value, dtype)} if FLOATS[dtype] == 2 else {}
+        return conversion.encode_constant(slot, value, param)
+    if has_16_bits(dtype):
+        return {slot: conversion.fill_like(param, value, dtype)}
+    return None
 
 
 def recoded(
@@ -78,38 +98,52 @@ def recoded(
     Args:
         place: Returns an array beside `param`, in the dtype that is named.
     """
-    new = {SEED: place(slots[SEED], "float32")} if SEED in slots else {}
-    for slot, (own, shape) in wanted.slots.items():
-        if not (held := _arrays_of(slot, slots)):
+    new: Slots = {}
+    if SEED in slots:
+        new[SEED] = place(slots[SEED], "float32")
+    for slot, (rule_dtype, shape) in wanted.slots.items():
+        held = _pick_arrays(slot, slots)
+        if not held:
             continue
-        found = spec_of(next(iter(held.values())))[0]
-        dtype = choose(param, (found, shape), slot in wanted.wide) if own in FLOATS else found
-        if (dtype == "int8") == (found == "int8"):
-            new |= {name: place(x, dtype) for name, x in held.items()}
-        elif dtype == "int8":
-            new |= _storage.packed(slot, place(slots[slot], found), param)
+        arrays = list(held.values())
+        found = spec_of(arrays[0])[0]
+        dtype = found  # a slot of integers or booleans is never converted
+        if rule_dtype in FLOATS:
+            dtype = choose(param, (found, shape), slot in wanted.wide)
+
+        if dtype == "int8" and found != "int8":
+            new |= conversion.encode_slot(slot, place(arrays[0], found), param)
+        elif found == "int8" and dtype != "int8":
+            codes, scales = (place(x, "int8") for x in arrays)
+            values = conversion.decode_slot(codes, scales, param)
+            new[slot] = moved(values, param, "a slot", dtype)
         else:
-            codes, scales = (place(x, found) for x in held.values())
-            new[slot] = moved(_storage.unpacked(codes, scales, param), param, "a slot", dtype)
+            new |= {name: place(x, dtype) for name, x in held.items()}
     return new
 
 
 def recycled(
     formula: Formula | None, name: str, param: Array, old: Record, storage: Storage
 ) -> Record:
-    """Return what `Optimizer.init` keeps of a record."""
-    keeps = storage.compensate and old.residual is not None and old.residual.shape == param.shape
-    residual = old.residual if keeps else None
+    """Return what `Optimizer.init` keeps of a record. A frozen parameter has no formula."""
+    residual = None
+    if storage.compensate and old.residual is not None and old.residual.shape == param.shape:
+        residual = old.residual
     if formula is None:
         return old._replace(residual=residual)
-    wanted, fitting = schema(formula, name, param), Slots()
-    with suppress(ValueError):  # one slot of a wrong shape discredits them all
+
+    wanted = schema(formula, name, param)
+    try:
         fitting = fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True).slots
-    slots = recoded(wanted, param, fitting, storage.dtype, _cast)
-    goes_on = rule_slots(slots) or not rule_slots(old.slots) or not wanted.slots
-    return Record(old.updates if goes_on else 0, slots, residual)
+    except ValueError:  # one slot of a wrong shape discredits them all
+        fitting = {}
+    slots = recoded(wanted, param, fitting, storage.dtype, _cast_slot)
+
+    # The count says how far the slots have come, so it starts again if all of them do.
+    starts_afresh = rule_slots(old.slots) and wanted.slots and not rule_slots(slots)
+    return Record(0 if starts_afresh else old.updates, slots, residual)
 
 
-def _cast(x: Array, dtype: str) -> Array:
+def _cast_slot(x: Array, dtype: str) -> Array:
     backend = require_array(x, "a slot")
     return backend.astype(x, backend.dtype(dtype))

@@ -9,7 +9,7 @@ from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
 from xpoptim._ir.stored import CODES, SCALES, SEED
 from xpoptim._state.layout import Record
-from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
 
@@ -18,7 +18,8 @@ GROW = "If the model or the rule has grown, use state = opt.init(params, state=s
 
 def check_parameter(name: str, param: Array) -> Backend:
     backend = require_array(param, parameter(name))
-    if (dtype := backend.dtype_name(param)) not in FLOATS:
+    dtype = backend.dtype_name(param)
+    if dtype not in FLOATS:
         hint = " Pass its real and imaginary parts as a real array." if "complex" in dtype else ""
         raise TypeError(f"{parameter(name)} is {dtype}, expected {', '.join(FLOATS)}.{hint}")
     return backend
@@ -34,9 +35,12 @@ class Schema(NamedTuple):
 
     def as_in(self, names: Container[str]) -> "Schema":
         """Return the arrays that stand for these slots in a record that has `names`."""
-        slots: dict[str, Spec] = {SEED: ("float32", ())} if SEED in names else {}
+        slots: dict[str, Spec] = {}
+        if SEED in names:
+            slots[SEED] = "float32", ()
         for slot, (dtype, shape) in self.slots.items():
-            if slot + CODES in names and shape and shape == self.param[1]:
+            can_have_blocks = shape and shape == self.param[1]
+            if can_have_blocks and slot + CODES in names:
                 slots[slot + CODES] = "int8", shape
                 slots[slot + SCALES] = "int8", scales_shape(shape)
             else:
@@ -47,10 +51,12 @@ class Schema(NamedTuple):
 def schema(formula: Formula, name: str, param: Array) -> Schema:
     """Find the slots of a rule, if possible without allocating them."""
     backend = check_parameter(name, param)
-    traced = traced_slots(formula, spec := backend.spec(param), backend)
-    if not isinstance(traced, str):
-        return Schema(formula.name, spec, traced.specs, formula.wide)
-    slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
+    spec = backend.spec(param)
+    traced = traced_slots(formula, spec, backend)
+    if isinstance(traced, str):  # the reason why it cannot be traced
+        slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
+    else:
+        slots = traced.specs
     return Schema(formula.name, spec, slots, formula.wide)
 
 
@@ -73,30 +79,26 @@ def fit(
     what = parameter(name)
     if record is None:
         raise ValueError(f"the state has no slots for {what}. {advice}")
-    held, wanted = [], wanted.as_in(record.slots)
+    wanted = wanted.as_in(record.slots)
+
+    expected = []  # a label, an array, and the spec that it should have
     for slot, spec in wanted.slots.items():
         if slot in record.slots:
-            held.append((f"slot {slot!r} of {what}", record.slots[slot], spec))
-        elif slot.endswith(SCALES) or not may_lack(slot):
+            expected.append((f"slot {slot!r} of {what}", record.slots[slot], spec))
+        elif slot.endswith(SCALES) or not may_lack(slot):  # codes mean nothing without scales
             raise ValueError(
                 f"the state has no slot {slot!r} for {what}, which {wanted.rule} needs; "
                 f"found {list(record.slots)}. {advice}"
             )
     if record.residual is not None:
         label = f"the rounding residual of {what}"
-        is_int8 = spec_of(record.residual, label)[0] == "int8" and FLOATS[wanted.param[0]] == 2
-        held.append(
-            (label, record.residual, ("int8", wanted.param[1]) if is_int8 else wanted.param)
-        )
-    for label, x, (dtype, shape) in held:
-        found = spec_of(x, label)
-        if (found[0] in FLOATS) != (dtype in FLOATS) or dtype == "int8" != found[0]:
-            raise TypeError(f"{label} is {found[0]}, expected {dtype}")
-        if found[1] != shape:
-            raise ValueError(
-                f"{label} has shape {found[1]}, expected {shape}. "
-                "Is this the state of another model?"
-            )
+        dtype, shape = wanted.param
+        if spec_of(record.residual, label)[0] == "int8" and has_16_bits(dtype):
+            dtype = "int8"
+        expected.append((label, record.residual, (dtype, shape)))
+    for label, x, spec in expected:
+        _check_array(x, label, spec)
+
     for slot in record.slots:
         if slot not in wanted.slots and not may_keep(slot):
             raise ValueError(
@@ -106,12 +108,28 @@ def fit(
     return record
 
 
+def _check_array(x: Array, label: str, expected: Spec) -> None:
+    """Raise unless `x` can serve. Any float can stand for another, since a step converts it."""
+    dtype, shape = expected
+    found_dtype, found_shape = spec_of(x, label)
+    is_other_kind = (found_dtype in FLOATS) != (dtype in FLOATS)
+    lacks_codes = dtype == "int8" and found_dtype != "int8"
+    if is_other_kind or lacks_codes:
+        raise TypeError(f"{label} is {found_dtype}, expected {dtype}")
+    if found_shape != shape:
+        raise ValueError(
+            f"{label} has shape {found_shape}, expected {shape}. "
+            "Is this the state of another model?"
+        )
+
+
 def new_slots(formula: Formula, param: Array) -> Slots:
     """Run a rule's `slots`. The arrays that come back may alias each other or `param`."""
     backend = require_array(param, "a parameter")
     xp = EagerNamespace(backend, param, backend.working_dtype(param))
     with backend.untracked(), backend.on_device(param), backend.exact(param):
-        param = param if formula.is_pure else backend.lent(param)
+        if not formula.is_pure:
+            param = backend.lent(param)
         rule = formula.fill(map(xp.number, formula.scalars))
         slots = rule.slots(xp, xp.hand_over(xp.astype(param, xp.working)))
         if not isinstance(slots, dict) or not all(isinstance(name, str) for name in slots):

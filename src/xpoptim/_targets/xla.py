@@ -5,7 +5,7 @@ import tensorflow as tf
 from xpoptim._compat.tensorflow import under_xla
 from xpoptim._targets.eager import Eager
 from xpoptim._targets.job import Commit, Job, Leaf, Route, kernel_refusal
-from xpoptim._util.dtypes import FLOATS
+from xpoptim._util.dtypes import has_16_bits
 
 _SMALLEST = 1 << 16  # elements, below which calling a compiled piece costs more than it saves
 
@@ -15,7 +15,7 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return "TensorFlow fuses only inside tf.function"
     if leaf.size < _SMALLEST:
         return "it is too small to gain from XLA"
-    if any(FLOATS.get(leaf.backend.dtype_name(x)) == 2 for x in leaf.take(job)):
+    if any(has_16_bits(leaf.backend.dtype_name(x)) for x in leaf.take(job)):
         return "XLA might skip a rounding to 16 bits"
     return kernel_refusal(leaf, job, True) or Route(Marked, "jit", "fused by XLA", None, True)
 

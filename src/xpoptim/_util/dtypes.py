@@ -17,5 +17,9 @@ def working(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def has_16_bits(dtype: str) -> bool:
+    return FLOATS.get(dtype) == 2
+
+
 def in_numpy(name: str) -> DType:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
