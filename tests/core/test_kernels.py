@@ -27,9 +27,9 @@ SWITCHED_OFF = {
 
 @pytest.fixture(params=SWITCHED_OFF if platform.machine() in ("x86_64", "AMD64") else ["this CPU"])
 def cpu(request, monkeypatch):
-    real, off = machine.host(), SWITCHED_OFF[request.param]
+    real, off = machine.this_cpu(), SWITCHED_OFF[request.param]
     features = [f"-{f[1:]}" if f[1:].startswith(off) else f for f in real.features.split(",")]
-    monkeypatch.setattr(machine, "host", lambda: real._replace(features=",".join(features)))
+    monkeypatch.setattr(machine, "this_cpu", lambda: real._replace(features=",".join(features)))
     plan.forget()
     yield
     plan.forget()

@@ -12,13 +12,15 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from xpoptim._backends.base import Backend, Guard, Host, Layout, Threads
+from xpoptim._backends.base import Backend, Guard, MemoryLayout, NumPyArray, Threads
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._compat import versions
 from xpoptim._util.messages import type_name
 from xpoptim._util.typing import Array, Spec
 
-__all__ = ["NUMPY", "Backend", "Guard", "Host", "Layout", "Threads"]
+__all__ = ["NUMPY", "Backend", "Guard", "Host", "MemoryLayout", "NumPyArray", "Threads"]
+
+Host = NumPyArray
 
 _REGISTRY = {
     "numpy": ["numpy.ndarray", "numpy.number", "numpy.bool_", "ml_dtypes.bfloat16"],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends.base import Host
+from xpoptim._backends.base import NumPyArray
 from xpoptim._backends.numpy import NUMPY, WithNumPyDtypes
 from xpoptim._util.typing import Array, DType
 
@@ -17,10 +17,10 @@ class Autograd(WithNumPyDtypes):
     def device(self, x: Array) -> Any:
         return None
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         return None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:

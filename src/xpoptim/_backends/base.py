@@ -25,12 +25,12 @@ NO_DERIVATIVE = (
     "and compensate=True, or keep the step out of the derivative"
 )
 
-Host = npt.NDArray[Any]
+NumPyArray = npt.NDArray[Any]
 Guard = Callable[..., bool]
 """Takes arrays as its arguments. It may answer no when the answer is yes, never the reverse."""
 
 
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     """Where an array's elements lie, relative to its address. Strides count bytes."""
 
     shape: Shape
@@ -91,10 +91,10 @@ class Backend:
     """Whether an in-place step uses up its arrays, though it cannot overwrite them."""
 
     queues = False
-    """Whether reading an array waits for a queue of work, even on the host."""
+    """Whether reading an array waits for a queue of work, even on the CPU."""
 
     widens_scalars = False
-    """Whether scalars that the host cannot read are computed in float64 by the library itself."""
+    """Whether scalars that Python cannot read are computed in float64 by the library itself."""
 
     def __init__(self, name: str, xp: Namespace) -> None:
         self.name = name
@@ -185,7 +185,7 @@ class Backend:
 
     # Memory
 
-    def layout(self, x: Array) -> Layout | None:
+    def layout(self, x: Array) -> MemoryLayout | None:
         """Return the layout of `x`, or None where its memory cannot be addressed."""
         return None
 
@@ -201,7 +201,7 @@ class Backend:
         """Tell whether the memory of a non-empty array has been taken from under it."""
         return False
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         """Return `x` as a NumPy array, or None if that would wait for a device or cut a trace."""
         try:
             if x.__dlpack_device__()[0] != _DLPACK_CPU:
@@ -212,7 +212,7 @@ class Backend:
             return None
         return np.from_dlpack(x)
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         """Copy a NumPy array to the device of `like`."""
         made = self.xp.asarray(
             values.tolist(), dtype=self.dtype(values.dtype.name), **self.at(like)
@@ -342,7 +342,7 @@ class Backend:
         return None
 
     def exact(self, x: Array) -> AbstractContextManager[Any]:
-        """Return a context in which products with `x` keep its precision, whatever the host set."""
+        """Return a context in which products with `x` keep its precision, whatever the user set."""
         return nullcontext()
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
@@ -412,8 +412,8 @@ class Backend:
         """Say what `x` is, if its values cannot be fetched."""
         return self.refusal(x)
 
-    def fetch(self, x: Array) -> Host:
-        """Return the values of `x`, without a copy if they are on the host."""
+    def fetch(self, x: Array) -> NumPyArray:
+        """Return the values of `x`, without a copy if they are on the CPU."""
         if not hasattr(x, "__dlpack__"):
             return np.asarray(x.todense() if hasattr(x, "todense") else x)
         return np.from_dlpack(array_api_compat.to_device(x, self.device(self.xp.zeros(()))))
@@ -428,7 +428,7 @@ class Backend:
             return False
         return True
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         """Put `values` where `like` is, and lay them out like it if they have its shape.
 
         A kernel needs one memory order for a parameter and its slots. The result may share memory
@@ -436,7 +436,7 @@ class Backend:
         """
         return self.xp.asarray(values, **self.at(like))
 
-    def put_parameter(self, values: Host, like: Array) -> Array:
+    def put_parameter(self, values: NumPyArray, like: Array) -> Array:
         """Return `values` as an array that can take the place of the parameter `like`."""
         return self.put(values, like)
 

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from xpoptim._backends.base import Host, Layout
+from xpoptim._backends.base import MemoryLayout, NumPyArray
 from xpoptim._backends.facade import clip_by
 from xpoptim._backends.numpy import WithNumPyDtypes
 from xpoptim._util.typing import Array
@@ -38,21 +38,21 @@ class CuPy(WithNumPyDtypes):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return "rows", "branches", "cuda", "staged"
 
-    def layout(self, x: Array) -> Layout | None:
-        return Layout(x.shape, x.strides, x.itemsize)
+    def layout(self, x: Array) -> MemoryLayout | None:
+        return MemoryLayout(x.shape, x.strides, x.itemsize)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [x.data.ptr for x in arrays]
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         return None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         with like.device:
             return cupy.array(values)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
-        # On the host: scalars are then computed without launching a kernel for each.
+        # On the CPU: scalars are then computed without launching a kernel for each.
         return np.array(values)
 
     def beside(self, x: Array, like: Array) -> Array:
@@ -90,11 +90,11 @@ class CuPy(WithNumPyDtypes):
         with self.on_device(target):
             target[...] = value
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         with self.on_device(x):
             return np.asarray(x.get())
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         made = self.from_numpy(np.asarray(values, order="C"), like)
         return made if like.flags.c_contiguous else self.copy_beside(made, like, made.dtype)
 

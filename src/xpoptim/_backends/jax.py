@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host
+from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, NumPyArray
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._util.typing import Array, DType, Spec
 
@@ -106,12 +106,12 @@ class Jax(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return "rows", "jax"
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         if is_traced(x) or not x.is_fully_addressable:
             return None
         return np.asarray(x) if all(d.platform == "cpu" for d in x.devices()) else None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return jnp.array(values)
 
     def beside(self, x: Array, like: Array) -> Array:
@@ -182,16 +182,16 @@ class Jax(Backend):
             return "sharded over several processes: gather it first"
         return self.refusal(x)
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         x = jax.random.key_data(x) if _is_key(x) else x
-        # An array keeps any host copy that is made of it, so the copy is made of a temporary.
+        # An array keeps any CPU copy that is made of it, so the copy is made of a temporary.
         in_place = [device.platform for device in x.devices()] == ["cpu"]
         return np.asarray(x if in_place else x.copy())
 
     def holds(self, dtype: str, like: Array) -> bool:
         return bool(jax.dtypes.canonicalize_dtype(NUMPY.dtype(dtype)).name == dtype)
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         placed = not is_traced(like) and getattr(like, "committed", True)
         sharding = getattr(like, "sharding", None) if placed else None
         if sharding is not None and values.shape != like.shape and len(sharding.device_set) > 1:
@@ -200,7 +200,7 @@ class Jax(Backend):
             sharding = None if mesh is None else jax.NamedSharding(mesh, whole)
         return jax.device_put(values, sharding)
 
-    def put_parameter(self, values: Host, like: Array) -> Array:
+    def put_parameter(self, values: NumPyArray, like: Array) -> Array:
         made = self.put(values, like)
         if not _is_key(like):
             return made

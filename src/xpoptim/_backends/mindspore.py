@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import Facade, clip_by
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.typing import Array, DType
@@ -40,10 +40,10 @@ class MindSpore(Backend):
     def device(self, x: Array) -> Any:
         return None
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         return self.fetch(x) if x.device == "CPU" else None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         if values.dtype.name == "bfloat16":
             return ms.Tensor(values.astype("float32")).astype(ms.bfloat16)
         return ms.Tensor(values)
@@ -53,7 +53,7 @@ class MindSpore(Backend):
     def is_mutable(self, x: Array) -> bool:
         return False
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         """Return the values of `x`: a view, if it is on the CPU and not in bfloat16."""
         if x.dtype == ms.bfloat16:  # which it cannot hand to NumPy 2
             return self.fetch(x.astype(ms.float32)).astype(in_numpy("bfloat16"))

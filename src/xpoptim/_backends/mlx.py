@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import clip_by
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.typing import Array, DType
@@ -56,7 +56,7 @@ class Mlx(Backend):
     def modes(self) -> Hashable:
         return str(mx.default_device())
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         # Reading a float would force all the work that has been put off, and cut a derivative.
         if not mx.issubdtype(x.dtype, mx.integer):
             return None
@@ -66,7 +66,7 @@ class Mlx(Backend):
             return None
         return np.array(x)
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         name = values.dtype.name
         return mx.array(
             values.astype("float32") if name == "bfloat16" else values, self.dtype(name)
@@ -83,7 +83,7 @@ class Mlx(Backend):
     def is_mutable(self, x: Array) -> bool:
         return True
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         wide = x.astype(mx.float32) if x.dtype == mx.bfloat16 else x
         return np.array(wide, in_numpy(self.dtype_name(x)))
 

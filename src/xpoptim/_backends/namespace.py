@@ -1,7 +1,7 @@
 """The `xp` that a rule gets when it runs on real arrays.
 
 It is the library's own namespace, except that scalars keep their promises on every library:
-arithmetic among them is done in float64 on the host, so `1 - beta` loses nothing, and they take
+arithmetic among them is done in float64 on the CPU, so `1 - beta` loses nothing, and they take
 the dtype and device of whatever array they meet.
 """
 
@@ -28,8 +28,8 @@ _MISSING: Any = object()
 _CREATORS = {"zeros", "ones", "empty", "eye", "linspace"}
 
 
-class Host(Protocol):
-    """Where arithmetic among scalars happens."""
+class ScalarMath(Protocol):
+    """A way to do the arithmetic among scalars."""
 
     xp: Any
 
@@ -53,7 +53,7 @@ class Immediate:
 
 
 class Widened:
-    """Computes with the library's own float64 scalars, where the host cannot read them."""
+    """Computes with the library's own float64 scalars, where Python cannot read them."""
 
     def __init__(self, backend: Backend, like: Array) -> None:
         self.xp = EagerNamespace(backend, like, "float64")
@@ -94,7 +94,7 @@ class _StandIn(Operand):
 
 
 class Number(_StandIn):
-    """A scalar on the host, which behaves as a 0-d array that never widens another."""
+    """A scalar of a `ScalarMath`, which behaves as a 0-d array that never widens another."""
 
     __slots__ = ()
     shape = ()
@@ -154,12 +154,14 @@ class Boxed(_StandIn, Shaped):
 class EagerNamespace:
     """The namespace for arrays beside `like`, computed in the dtype named `working`."""
 
-    def __init__(self, backend: Backend, like: Array, working: str, host: Host | None = None):
+    def __init__(
+        self, backend: Backend, like: Array, working: str, scalar_math: ScalarMath | None = None
+    ) -> None:
         self.backend = backend
         self.like = like
         self.working = backend.dtype(working)
         self._widens = backend.widens_scalars and working != "float64"
-        self._host = host or (Widened(backend, like) if self._widens else Immediate())
+        self._scalar_math = scalar_math or (Widened(backend, like) if self._widens else Immediate())
 
     def __getattr__(self, name: str) -> Any:
         return self.lookup(self.backend.xp, name)
@@ -180,7 +182,7 @@ class EagerNamespace:
     def number(self, value: Any) -> Any:
         """Return a scalar, given as a number or as a 0-d array of this library, for a rule."""
         if self._widens or isinstance(value, numbers.Real | np.bool_):
-            return Number(self, self._host.number(value))
+            return Number(self, self._scalar_math.number(value))
         return self.wrap(self.backend.astype(self.backend.beside(value, self.like), self.working))
 
     def wrap(self, x: Any) -> Any:
@@ -194,7 +196,7 @@ class EagerNamespace:
     def operand(self, x: Any) -> Any:
         """Return `x` as the library's operators take it."""
         if isinstance(x, Number):
-            return self._host.operand(x.value, self.working)
+            return self._scalar_math.operand(x.value, self.working)
         if type(x) in (tuple, list):
             return type(x)(map(self.operand, x))
         return x.value if isinstance(x, Boxed) else x
@@ -214,7 +216,9 @@ class EagerNamespace:
 
     # Calls
 
-    def _on_host(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Number | None:
+    def _among_scalars(
+        self, name: str, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Number | None:
         given = (*args, *options.values())
         if not all(x is None or isinstance(x, Number | int | float) for x in given):
             return None
@@ -223,7 +227,7 @@ class EagerNamespace:
             return x if x is None else (x if isinstance(x, Number) else self.number(x)).value
 
         try:
-            function = SPELLED_AS_OPERATOR.get(name) or getattr(self._host.xp, name)
+            function = SPELLED_AS_OPERATOR.get(name) or getattr(self._scalar_math.xp, name)
             return Number(
                 self, function(*map(value, args), **{k: value(options[k]) for k in options})
             )
@@ -231,7 +235,7 @@ class EagerNamespace:
             return None
 
     def operate(self, name: str, *operands: Any) -> Any:
-        if (number := self._on_host(name, operands, {})) is not None:
+        if (number := self._among_scalars(name, operands, {})) is not None:
             return number
         if not self.backend.defers and name in self.backend.overrides:
             return self.call(name, self.backend.overrides[name], *operands)
@@ -240,7 +244,7 @@ class EagerNamespace:
     def call(self, name: str, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         convert = self._argument
         if name in _POINTWISE:
-            if (number := self._on_host(name, args, options)) is not None:
+            if (number := self._among_scalars(name, args, options)) is not None:
                 return number
             # Libraries disagree on which functions take Python numbers, and on what comes out.
             arrays = (x for x in args if not isinstance(x, Number) and hasattr(x, "dtype"))
@@ -317,8 +321,8 @@ class EagerNamespace:
         total = squares(None)
         if FLOATS[self.dtype_name(total)] > FLOATS[dtype]:
             return self.sqrt(total)
-        host = self.backend.numpy_view(self.array(total))
-        if host is not None and is_safe(host, dtype).all():
+        view = self.backend.numpy_view(self.array(total))
+        if view is not None and is_safe(view, dtype).all():
             return self.sqrt(total)
 
         def rescaled(scale: Any) -> Any:

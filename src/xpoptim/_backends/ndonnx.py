@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import ndonnx
 from spox.opset.ai.onnx import v21 as operators
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._util.typing import Array
 
 
@@ -26,13 +26,13 @@ class Ndonnx(Backend):
     def describe(self, x: Array) -> Hashable:
         return super().describe(x), self.numpy_view(x) is None
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         try:
             return x.unwrap_numpy()  # type: ignore[no-any-return]
         except ValueError:
             return None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return ndonnx.asarray(values.copy())
 
     def is_mutable(self, x: Array) -> bool:
@@ -41,7 +41,7 @@ class Ndonnx(Backend):
     def fetch_refusal(self, x: Array) -> str | None:
         return "a model's input, which has no values" if self.numpy_view(x) is None else None
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         return x.unwrap_numpy()  # type: ignore[no-any-return]
 
 

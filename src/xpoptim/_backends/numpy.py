@@ -10,7 +10,7 @@ from typing import Any
 import array_api_compat.numpy
 import numpy as np
 
-from xpoptim._backends.base import Backend, Guard, Host, Layout
+from xpoptim._backends.base import Backend, Guard, MemoryLayout, NumPyArray
 from xpoptim._util.dtypes import COMPLEX, in_numpy
 from xpoptim._util.typing import Array, DType
 
@@ -99,16 +99,16 @@ class NumPy(WithNumPyDtypes):
             return "one of its arrays has its bytes swapped"
         return None
 
-    def layout(self, x: Array) -> Layout | None:
-        return Layout(x.shape, x.strides, x.itemsize) if isinstance(x, np.ndarray) else None
+    def layout(self, x: Array) -> MemoryLayout | None:
+        return MemoryLayout(x.shape, x.strides, x.itemsize) if isinstance(x, np.ndarray) else None
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return addresses(arrays)
 
-    def numpy_view(self, x: Array) -> Host:
+    def numpy_view(self, x: Array) -> NumPyArray:
         return np.asarray(x)
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return np.array(values)
 
     def astype(self, x: Array, dtype: DType) -> Array:
@@ -143,10 +143,10 @@ class NumPy(WithNumPyDtypes):
             return "is a NumPy scalar (np.array(x) makes a 0-d array of it)"
         return None if x.flags.writeable else "is read-only"
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         return np.asarray(x)
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         if values.shape != like.shape or like.flags.c_contiguous:
             return np.asarray(values, order="C")
         return self.copy_beside(values, like, values.dtype)

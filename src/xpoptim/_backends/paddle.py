@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import paddle
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import Facade, clip_by, named
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.typing import Array, DType
@@ -78,23 +78,23 @@ class Paddle(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return ("rows",)
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         return self.fetch(x) if x.place.is_cpu_place() and x.stop_gradient else None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         if values.dtype.name == "bfloat16":
             return self.from_numpy(values.astype("float32"), like).astype("bfloat16")
         return paddle.to_tensor(np.array(values, order="C"), place=like.place)
 
     put = from_numpy
 
-    def put_parameter(self, values: Host, like: Array) -> Array:
+    def put_parameter(self, values: NumPyArray, like: Array) -> Array:
         made = self.put(values, like)
         made.stop_gradient = like.stop_gradient
         return made
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
-        # On the host: scalars are then computed without launching a kernel for each.
+        # On the CPU: scalars are then computed without launching a kernel for each.
         return np.array(values)
 
     def beside(self, x: Array, like: Array) -> Array:
@@ -115,7 +115,7 @@ class Paddle(Backend):
         with paddle.no_grad():
             paddle.assign(value, target)
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         return x.numpy().view(in_numpy(self.dtype_name(x)))  # type: ignore[no-any-return]
 
     def all_dense(self, arrays: Sequence[Array]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import Facade, clip_by
 from xpoptim._ir.operators import Operand
 from xpoptim._util.dtypes import FLOATS, in_numpy
@@ -127,10 +127,10 @@ _XP: Any = Facade(
 class Relax(Backend):
     widens_scalars = True
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         return None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return _constant(values)
 
     def is_mutable(self, x: Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from xpoptim._backends.base import Backend, Host
+from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import Facade, LackingError, clip_by, named
 from xpoptim._compat.tensorflow import new_variable, optimization_barrier, under_xla
 from xpoptim._util.typing import Array, DType, Spec
@@ -129,12 +129,12 @@ class TensorFlow(Backend):
     def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
         return "rows", "xla"
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         # A tape may be watching a float, and no public call tells.
         is_count = x.dtype.is_integer and tf.executing_eagerly() and "CPU" in x.device
         return self.fetch(x) if is_count else None
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         return tf.constant(values)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
@@ -194,13 +194,13 @@ class TensorFlow(Backend):
     def fetch_refusal(self, x: Array) -> str | None:
         return None if tf.executing_eagerly() else "traced: save outside tf.function"
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         return np.asarray(tf.convert_to_tensor(x))
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         return self.as_state(tf.constant(values), like)
 
-    def put_parameter(self, values: Host, like: Array) -> Array:
+    def put_parameter(self, values: NumPyArray, like: Array) -> Array:
         return self.as_state(tf.constant(values), like, getattr(like, "trainable", False))
 
     def copy_beside(self, x: Array, like: Array, dtype: DType) -> Array:

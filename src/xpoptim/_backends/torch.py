@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, Host, Layout, Threads
+from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, MemoryLayout, NumPyArray, Threads
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._compat import torch as private
 from xpoptim._compat.torch import is_recording
@@ -71,13 +71,13 @@ def _prefer_huge_pages(address: int, size: int) -> None:
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
-def _from_numpy(values: Host) -> Array:
+def _from_numpy(values: NumPyArray) -> Array:
     if values.dtype.name == "bfloat16":
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
 
 
-def _to_numpy(x: Array) -> Host:
+def _to_numpy(x: Array) -> NumPyArray:
     if x.dtype is torch.bfloat16:
         return np.asarray(x.view(torch.int16).numpy()).view(NUMPY.dtype("bfloat16"))
     return np.asarray(x.numpy())
@@ -162,14 +162,14 @@ class Torch(Backend):
         found: list[Array] = _dtensor().by_parts(function, arrays, shapes)
         return found
 
-    def layout(self, x: Array) -> Layout | None:
+    def layout(self, x: Array) -> MemoryLayout | None:
         x = x if type(x) in _PLAIN else _parts([x])[0]
         if type(x) not in _PLAIN or x.layout is not torch.strided or is_recording():
             return None
         if not x.is_cpu and x.device.type in ("meta", *_LAZY_DEVICES):
             return None
         size = x.element_size()
-        return Layout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
+        return MemoryLayout(tuple(x.shape), tuple(size * stride for stride in x.stride()), size)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         found = list(map(torch.Tensor.data_ptr, arrays))  # a DTensor's is 0
@@ -190,7 +190,7 @@ class Torch(Backend):
         x = _parts([x])[0]
         return not (x.is_meta or private.is_zero(x)) and x.untyped_storage().nbytes() == 0
 
-    def numpy_view(self, x: Array) -> Host | None:
+    def numpy_view(self, x: Array) -> NumPyArray | None:
         if type(x) not in _PLAIN or not x.is_cpu or is_recording():
             return None
         if x.requires_grad:
@@ -199,12 +199,12 @@ class Torch(Backend):
             x = x.detach()
         return _to_numpy(x)
 
-    def from_numpy(self, values: Host, like: Array) -> Array:
+    def from_numpy(self, values: NumPyArray, like: Array) -> Array:
         # CUDA stages pageable memory before it returns, so it need not wait for its queue.
         return _from_numpy(np.array(values, order="C")).to(like.device, non_blocking=like.is_cuda)
 
     def counter(self, values: npt.NDArray[np.int32], like: Array) -> Array:
-        # On the host, as in torch.optim: scalars are then computed without touching the device.
+        # On the CPU, as in torch.optim: scalars are then computed without touching the device.
         return torch.from_numpy(np.array(values))
 
     def beside(self, x: Array, like: Array) -> Array:
@@ -224,7 +224,7 @@ class Torch(Backend):
         return private.raw_stream(gpu)
 
     def is_capturing(self, x: Array) -> bool:
-        cuda: Any = torch.cuda  # wherever `x` is: a replay would leave out work on the host
+        cuda: Any = torch.cuda  # wherever `x` is: a replay would leave out work on the CPU
         return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
     def scratch(self, size: int, like: Array) -> Array:
@@ -318,11 +318,11 @@ class Torch(Backend):
     def fetch_refusal(self, x: Array) -> str | None:
         return "a meta tensor, which has no values" if x.is_meta else self.refusal(x)
 
-    def fetch(self, x: Array) -> Host:
+    def fetch(self, x: Array) -> NumPyArray:
         x = x.detach().full_tensor() if _has_dtensor([x]) else x.detach()
         return _to_numpy(x.cpu().resolve_conj().resolve_neg())
 
-    def put(self, values: Host, like: Array) -> Array:
+    def put(self, values: NumPyArray, like: Array) -> Array:
         made = _from_numpy(np.asarray(values, order="C"))
         if _has_dtensor([like]):
             return _dtensor().distributed(made, like)
@@ -331,7 +331,7 @@ class Torch(Backend):
             return made.to(device)
         return torch.empty_like(like, dtype=made.dtype, device=device).copy_(made)
 
-    def put_parameter(self, values: Host, like: Array) -> Array:
+    def put_parameter(self, values: NumPyArray, like: Array) -> Array:
         made = self.put(values, like)
         if isinstance(like, torch.nn.Parameter):
             return torch.nn.Parameter(made, like.requires_grad)

@@ -38,13 +38,13 @@ class Counters:
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
         self._readable = job.counts_on_cpu
         self._on_gpu: Array = None
-        self._on_host = job.counts_on_cpu and bool(foreign or not backend.queues)
-        if foreign and not self._on_host:
+        self._in_numpy = job.counts_on_cpu and bool(foreign or not backend.queues)
+        if foreign and not self._in_numpy:
             raise TypeError(
                 f"the state's counts are {backend.name} arrays that are traced or on a device, "
                 f"but {foreign[0].label(foreign[0].index)} is a {foreign[0].backend.name} array"
             )
-        self._addressable = self._on_host and self._mutable and self._is_plain(job)
+        self._addressable = self._in_numpy and self._mutable and self._is_plain(job)
         self._increments = self._updated.astype(np.int32)
         self._ceilings = LARGEST - self._increments
         self._mapped: tuple[list[int], Any, Any] = ([], None, None)
@@ -76,7 +76,7 @@ class Counters:
         return self._on_gpu
 
     def check(self, job: Job) -> None:
-        """Raise for a negative count in host memory, unless a step has just made these."""
+        """Raise for a negative count in CPU memory, unless a step has just made these."""
         if self._readable and not all(map(_MADE.__contains__, map(id, job.counters))):
             _refuse_negative(*self._views(job))
 
@@ -90,7 +90,7 @@ class Counters:
         if self._addressable:
             return self._prepare_in_memory(job)
         old, backend = job.counters, self._backends[1]
-        if self._on_host:
+        if self._in_numpy:
             _refuse_negative(*(views := self._views(job)))
             step, counts = views
             new = list(advance_counters(NUMPY.xp, step, counts, self._updated))

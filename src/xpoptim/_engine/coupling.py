@@ -128,7 +128,7 @@ class Coupling:
             }
 
 
-def _on_host(arrays: Sequence[Array]) -> list[float] | None:
+def _read_floats(arrays: Sequence[Array]) -> list[float] | None:
     """Read 0-d arrays, unless that would wait for a device or cut a trace."""
     found = []
     for x in arrays:
@@ -145,7 +145,7 @@ def _compiled(function: Any, rows: Sequence[Sequence[Array]]) -> Any:
 
 
 def _total(terms: Sequence[Array]) -> Any:
-    found = _on_host(terms)
+    found = _read_floats(terms)
     return _compiled(_sum, [terms]) if found is None else sum(found)
 
 
@@ -155,9 +155,9 @@ def _sum(xp: Namespace, rows: list[list[Array]]) -> Array:
 
 def _newest(rows: list[list[Array]]) -> Sequence[Any]:
     """Return the first row of those that start with the largest stamp."""
-    if (stamps := _on_host([row[0] for row in rows])) is not None:
+    if (stamps := _read_floats([row[0] for row in rows])) is not None:
         row = rows[stamps.index(max(stamps))]
-        return _on_host(row) or row
+        return _read_floats(row) or row
     newest: Sequence[Any] = _compiled(_row_of_largest, rows)
     return newest
 

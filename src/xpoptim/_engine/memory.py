@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._backends import Backend, Layout, require_array
+from xpoptim._backends import Backend, MemoryLayout, require_array
 from xpoptim._engine.checks import write_refusal
 from xpoptim._targets.job import Ints, Job, Leaf, joined
 from xpoptim._util.lists import picker
@@ -68,8 +68,8 @@ class Memory:
         self._firsts, self._lasts = self._spans[:, :_FEW].tolist()
         self._pack = struct.Struct(f"8x{len(self._positions)}Q").pack
         self._verified: tuple[list[int] | None, bytes] = (None, b"")
-        job.places = np.zeros(len(job.arrays), np.int64)
-        job.places[self._positions] = np.arange(1, 1 + len(self._positions))
+        job.address_indices = np.zeros(len(job.arrays), np.int64)
+        job.address_indices[self._positions] = np.arange(1, 1 + len(self._positions))
 
     def locate(self, job: Job) -> bool:
         """Set `job.addresses`. Return False if an array turns out to have no memory."""
@@ -151,19 +151,19 @@ def _crowds(starts: Ints, ends: Ints, writes: Any, among: Ints) -> Iterator[Ints
             yield crowd
 
 
-def _layout(x: Any) -> Layout:
+def _layout(x: Any) -> MemoryLayout:
     layout = require_array(x, "an array").layout(x)
     assert layout is not None
     return layout
 
 
-def _reach_within(period: int, layout: Layout) -> int:
+def _reach_within(period: int, layout: MemoryLayout) -> int:
     """Return how many bytes an array covers, but for its strides that are whole periods."""
     pairs = zip(layout.shape, layout.strides, strict=True)
     return layout.itemsize + sum(abs(stride) * (n - 1) for n, stride in pairs if stride % period)
 
 
-def _ghost(address: int, layout: Layout) -> Any:
+def _ghost(address: int, layout: MemoryLayout) -> Any:
     """Describe memory to NumPy, to ask about its geometry. It may be a device's: never read it."""
     interface = {
         "version": 3,

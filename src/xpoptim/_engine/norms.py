@@ -38,7 +38,7 @@ def _graph(what: str, dtype: str) -> Graph:
 
 
 class Norms:
-    """Kernels for dense arrays of one backend, all in host memory or all on one GPU.
+    """Kernels for dense arrays of one backend, all in CPU memory or all on one GPU.
 
     A method returns None if an array turns out to have no memory, or a kernel fails its probe.
     """

@@ -25,7 +25,7 @@ class Formula(NamedTuple):
     Attributes:
         key: Equal for formulas that differ only in the values of their scalars. It holds no array,
             so caches keep this and not the formula.
-        scalars: Floats, and any 0-d arrays that are off the host.
+        scalars: Floats, and any 0-d arrays that are traced or on a device.
         fill: Returns the object with `slots` and `update`, given stand-ins for the scalars.
         lazy: Whether a sparse gradient leaves the rows that it does not list alone.
         is_pure: Whether it is known, even without a trace, to write to no argument.
@@ -250,5 +250,5 @@ def traced(
 
 def _declared(xp: Tracer, name: str, dtype: str, shape: Shape) -> Any:
     if name.endswith(SCALES):
-        return xp.array(name, integers.SCALES, shape, encoded=True)
+        return xp.array(name, integers.SCALES_DTYPE, shape, encoded=True)
     return xp.array(name, dtype, shape, encoded=name.endswith(CODES) or name == "residual")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._ir.integers import PREFIX, SCALES
+from xpoptim._ir.integers import PREFIX, SCALES_DTYPE
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.shapes import OTHER, listed, shape_of
 from xpoptim._util.typing import Shape
@@ -120,7 +120,7 @@ class Graph:
 
     @cached_property
     def has_blocks(self) -> bool:
-        return any(node.dtype == SCALES for node in self.nodes)
+        return any(node.dtype == SCALES_DTYPE for node in self.nodes)
 
     @cached_property
     def needs_shapes(self) -> bool:

@@ -28,11 +28,11 @@ BINARY = frozenset(
     {"add", "subtract", "multiply", "maximum", "minimum"}
     | {f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift")}
 )
-SCALES = "scales"
+SCALES_DTYPE = "scales"
 """In a graph, the dtype of an int8 array that has one element for each block."""
 
-DTYPES = ("int32", "int16", "int8", SCALES)
-RESULTS = {"float": "float32", "bfloat16": "bfloat16", "narrow": "int8", "scales": SCALES}
+DTYPES = ("int32", "int16", "int8", SCALES_DTYPE)
+RESULTS = {"float": "float32", "bfloat16": "bfloat16", "narrow": "int8", "scales": SCALES_DTYPE}
 RESULTS |= dict.fromkeys(("short", "widen", "repeat"), "int16")
 RESULTS |= dict.fromkeys(("bits", "long", "index"), "int32")
 """The dtype of a result, where it is not that of the first argument."""

@@ -22,7 +22,7 @@ from xpoptim._ir.shapes import ALL_AXES, NO_AXES
 class Stage(IntEnum):
     """The most that a node depends on, which tells a target where and how often to compute it."""
 
-    SCALAR = 0  # hyperparameters and constants: once a step, on the host
+    SCALAR = 0  # hyperparameters and constants: once a step, on the CPU
     COUNT = 1  # the count too: once for each different count
     TENSOR = 2  # a reduction, a 0-d slot or the size: once a parameter, where its arrays are
     ELEMENT = 3

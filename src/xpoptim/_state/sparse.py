@@ -78,13 +78,14 @@ def checked(grad: RowSparse, label: str, rows: int | None = None) -> tuple[Backe
             f"{label} needs indices of shape (k,) and values of shape (k, ...), "
             f"found {tuple(indices.shape)} and {tuple(values.shape)}"
         )
-    host = source.numpy_view(indices)
-    if source is not backend and host is None:
+    readable = source.numpy_view(indices)
+    if source is not backend and readable is None:
         raise TypeError(f"{label} has {source.name} indices and {backend.name} values")
-    indices = backend.as_indices(indices if source is backend else host, values)
-    host = backend.numpy_view(indices) if host is None else host  # a subclass's are plain by now
-    if host is not None and rows is not None and host.size:
-        for row in (host.min(), host.max()):
+    indices = backend.as_indices(indices if source is backend else readable, values)
+    if readable is None:  # a subclass's are plain by now
+        readable = backend.numpy_view(indices)
+    if readable is not None and rows is not None and readable.size:
+        for row in (readable.min(), readable.max()):
             if not 0 <= row < rows:
                 raise ValueError(f"{label} lists row {row}, expected 0 to {rows - 1}")
     return backend, RowSparse(indices, values, lazy=grad.lazy)
@@ -105,7 +106,7 @@ def gradient_of(name: str, param: Array, grad: Any) -> Any:
 
 
 def merged(backend: Backend, grad: RowSparse, dtype: DType) -> tuple[Array, Array]:
-    """Add up repeated rows, in shapes that do not depend on the data, so with no host read.
+    """Add up repeated rows, in shapes that do not depend on the data, so that nothing is read.
 
     Returns:
         An array that holds each distinct row's total once and zeros elsewhere, and, for each

@@ -36,15 +36,15 @@ def route(leaf: Leaf, job: Job) -> Route | str:
 
 
 def _predicates(graph: Graph, leaf: Leaf, job: Job) -> list[int]:
-    """List those that the host can decide."""
-    scalars, on_host = job.formula(leaf).scalars, rewrite.without_arrays(graph)
+    """List those that Python can decide before a kernel runs."""
+    scalars, is_known = job.formula(leaf).scalars, rewrite.without_arrays(graph)
     for index, node in enumerate(graph.nodes):
         if node.op == "scalar":
-            on_host[index] = type(scalars[node.value]) is float
+            is_known[index] = type(scalars[node.value]) is float
         elif node.op in ("count", "size"):
-            on_host[index] = node.op == "count" and job.counts_on_cpu
-        on_host[index] &= all(on_host[arg] for arg in node.args)
-    return sorted({x.args[0] for x in graph.nodes if x.op == "cond" and on_host[x.args[0]]})
+            is_known[index] = node.op == "count" and job.counts_on_cpu
+        is_known[index] &= all(is_known[arg] for arg in node.args)
+    return sorted({x.args[0] for x in graph.nodes if x.op == "cond" and is_known[x.args[0]]})
 
 
 def _route(leaf: Leaf, job: Job, outcomes: Outcomes) -> tuple[Leaf, Route]:
@@ -59,7 +59,8 @@ class Branches(Runner):
     """The leaves share a formula and a graph, but their counts may send them different ways."""
 
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
-        self._leaves, self._places, self._graph = leaves, job.places, leaves[0].traced
+        self._leaves, self._graph = leaves, leaves[0].traced
+        self._address_indices = job.address_indices
         self._predicates = _predicates(self._graph, leaves[0], job)
         self._counts = np.array([leaf.count for leaf in leaves])
         self._runners = Cache(0)
@@ -80,7 +81,7 @@ class Branches(Runner):
         return tuple(map(found.__getitem__, counts))
 
     def _build(self, outcomes: Sequence[Outcomes], job: Job) -> list[Runner]:
-        job, batches = replace(job, places=self._places), defaultdict(list)
+        job, batches = replace(job, address_indices=self._address_indices), defaultdict(list)
         for leaf, own in zip(self._leaves, outcomes, strict=True):
             leaf, found = _route(leaf, job, own)
             batches[found].append(leaf)

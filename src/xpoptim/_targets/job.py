@@ -45,12 +45,12 @@ class Job:
         fuse: The value of XPOPTIM_FUSE.
         complete: Whether every parameter that has a rule has a gradient too.
         recurs: Whether this choice of parameters is likely to come again, and so worth compiling.
-        counts_on_cpu: Whether the host can read the counters.
+        counts_on_cpu: Whether Python can read the counters without waiting.
         skip: A 0-d array on a device. Where it is true, nothing is counted.
         results: Where runners put each new array, under the position of the old one.
-        counts: The vector of counts after this step: a NumPy array if it is on the host.
+        counts: The vector of counts after this step: a NumPy array if it is on the CPU.
         addresses: A list of int64 that starts with 0, and has the address of every array with one.
-        places: Each array's place in that list. It is there while runners are being built.
+        address_indices: Each array's index in that list. It is there while runners are being built.
     """
 
     arrays: list[Array]
@@ -67,7 +67,7 @@ class Job:
     results: dict[int, Array] = field(default_factory=dict)
     counts: Array = None
     addresses: bytes = b""
-    places: Any = None
+    address_indices: Any = None
 
     @property
     def inplace(self) -> bool:

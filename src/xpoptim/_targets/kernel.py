@@ -32,7 +32,7 @@ class Batch(Protocol):
 
     It is made from a graph, those sizes, the places of each tensor's inputs in a step's list of
     addresses, likewise those of its outputs, a backend, and any `Shards`. A graph that
-    `needs_shapes` takes them as `layouts`, and its arrays must be in row-major order.
+    `needs_shapes` takes them as `shapes`, and its arrays must be in row-major order.
     """
 
     def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
@@ -69,14 +69,14 @@ class Kernel(Runner):
     ) -> None:
         table = joined([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
         written = table.take([2 + array for array, _ in leaves[0].traced.outputs], axis=1)
-        sources, targets = job.places[table[:, 2:]], job.places[written]
+        sources, targets = job.address_indices[table[:, 2:]], job.address_indices[written]
         if not job.inplace:  # the new arrays' addresses follow the job's own
-            targets = job.places.max() + 1 + np.arange(written.size).reshape(written.shape)
+            targets = job.address_indices.max() + 1 + np.arange(written.size).reshape(written.shape)
         self._backend = leaves[0].backend
         graph = in_memory_order(leaves[0], job)[0]
         shapes = [in_memory_order(leaf, job)[1] for leaf in leaves] if graph.needs_shapes else None
         self._batch = make(
-            graph, table[:, 1], sources, targets, self._backend, shards=shards, layouts=shapes
+            graph, table[:, 1], sources, targets, self._backend, shards=shards, shapes=shapes
         )
         self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
         self._counts_on_cpu = job.counts_on_cpu

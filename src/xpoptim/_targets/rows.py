@@ -26,8 +26,8 @@ def route(leaf: Leaf, job: Job) -> Route | str:
         return ""
     if graph.has_blocks and len(job.arrays[leaf.index].shape) < 2:  # a block has several rows
         return ""
-    on_host = "cpu" in leaf.backend.targets(leaf.take(job))
-    if on_host and cpu.refusal(leaf, job) is None and _row_major(leaf, job):
+    on_cpu = "cpu" in leaf.backend.targets(leaf.take(job))
+    if on_cpu and cpu.refusal(leaf, job) is None and _row_major(leaf, job):
         return Route(RowsKernel, "rows", f"{_SUMMARY}, by a compiled CPU kernel", leaf.index)
     return Route(Rows, "rows", _SUMMARY)
 

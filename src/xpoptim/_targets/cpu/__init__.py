@@ -1,4 +1,4 @@
-"""One compiled kernel for many parameters in host memory: LLVM IR, compiled with llvmlite."""
+"""One compiled kernel for many parameters in CPU memory: LLVM IR, compiled with llvmlite."""
 
 import importlib
 from functools import cache, partial

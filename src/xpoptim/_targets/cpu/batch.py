@@ -1,4 +1,4 @@
-"""Running one compiled graph over many tensors in host memory."""
+"""Running one compiled graph over many tensors in CPU memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ class _Argument:
 
 
 class Batch:
-    """A `kernel.Batch` on the host's threads."""
+    """A `kernel.Batch` on the CPU's threads."""
 
     def __init__(
         self,
@@ -44,13 +44,13 @@ class Batch:
         targets: Table,
         backend: Backend,
         shards: Shards | None = None,
-        layouts: Sequence[Shape] | None = None,
+        shapes: Sequence[Shape] | None = None,
     ) -> None:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
-        graph, lengths = merged(graph, sizes, layouts)
+        graph, lengths = merged(graph, sizes, shapes)
         self._nodes, self._index = graph.nodes, graph.index
-        self._kernels = machine.compile_graph(graph, machine.host())
+        self._kernels = machine.compile_graph(graph, machine.this_cpu())
         self._backend, self._shards = backend, shards
         self._idle: list[_Argument] = []
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
-from xpoptim._ir.integers import BLOCK, SCALES
+from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cpu import halves
@@ -86,7 +86,7 @@ class _Places(NamedTuple):
 
 
 def _is_streamed(node: Node) -> bool:
-    return node.op == "array" and node.axes == ALL_AXES and node.dtype != SCALES
+    return node.op == "array" and node.axes == ALL_AXES and node.dtype != SCALES_DTYPE
 
 
 class _Emitter:
@@ -278,7 +278,7 @@ class _Emitter:
             return w.counting(
                 w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), "i32", lanes
             )
-        if node.dtype == SCALES:
+        if node.dtype == SCALES_DTYPE:
             return w.load(place.base, "i8", w.let(f"udiv i64 {i}, {BLOCK}"), -(-lanes // BLOCK))
         if self.left:
             w.copy("%block", w.pointer(place.base, place.element, i), place.element, self.left)
@@ -293,7 +293,7 @@ class _Emitter:
 
     def _store(self, place: _Place, i: str, x: Value) -> None:
         w = self.w
-        if self.nodes[place.node].dtype == SCALES:
+        if self.nodes[place.node].dtype == SCALES_DTYPE:
             w.store(x, place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
         elif self.left:
             w.store(x, "%block", 0)
@@ -393,7 +393,7 @@ class _Emitter:
         w, offset = self.w, None
         for axis in reversed(spanned(self.graph, self.nodes[place.node].axes)):
             length = self._length(axis) if offset else ""
-            if offset and not axis and self.nodes[place.node].dtype == SCALES:
+            if offset and not axis and self.nodes[place.node].dtype == SCALES_DTYPE:
                 length = w.let(f"udiv i64 {w.let(f'add i64 {length}, {BLOCK - 1}')}, {BLOCK}")
             above = w.let(f"mul i64 {offset}, {length}") if offset else 0
             offset = w.let(f"add i64 {above}, {at.get(axis, 0)}")

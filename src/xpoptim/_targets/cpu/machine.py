@@ -42,7 +42,7 @@ class Cpu(NamedTuple):
 
 
 @cache
-def host() -> Cpu:
+def this_cpu() -> Cpu:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     try:

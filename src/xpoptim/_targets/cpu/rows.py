@@ -22,7 +22,7 @@ class RowsKernel(Runner):
         self._row_bytes = np.array(
             [math.prod(x.shape[1:]) * x.itemsize * bool(x.shape) for x in self._leaf.take(job)]
         )
-        self._places = job.places[list(self._leaf.arrays)]
+        self._places = job.address_indices[list(self._leaf.arrays)]
         self._batches: dict[int, Batch] = {}
 
     def _batch(self, rows: int) -> Batch:

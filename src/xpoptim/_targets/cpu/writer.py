@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpoptim._ir.integers import SCALES
+from xpoptim._ir.integers import SCALES_DTYPE
 
 ELEMENT = {
     "float16": "i16",
@@ -22,7 +22,7 @@ ELEMENT = {
     "int32": "i32",
     "int16": "i16",
     "int8": "i8",
-    SCALES: "i8",
+    SCALES_DTYPE: "i8",
 }
 
 _INSTRUCTIONS = {

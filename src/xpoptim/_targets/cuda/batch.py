@@ -59,11 +59,11 @@ class Batch:
         targets: Ints,
         backend: Backend,
         shards: Shards | None = None,
-        layouts: Sequence[Shape] | None = None,
+        shapes: Sequence[Shape] | None = None,
     ) -> None:
         from xpoptim._targets.cuda import driver  # which loads NVIDIA's libraries
 
-        graph, grid = merged(graph, sizes, layouts)
+        graph, grid = merged(graph, sizes, shapes)
         self._gpu, self._graph, self._backend, self._shards = gpu, graph, backend, shards
         self._launch = partial(driver.launch, gpu)
         functions, self._passes = driver.loaded(*emit.emit(graph), gpu), split(graph)

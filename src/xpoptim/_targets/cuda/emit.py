@@ -19,7 +19,7 @@ from functools import lru_cache
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.grid import spanned
-from xpoptim._ir.integers import BLOCK, SCALES
+from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass, gather, split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cuda.prelude import PRELUDE
@@ -66,7 +66,7 @@ def capacity(graph: Graph) -> int:
 
 
 _TYPES = {"float16": "Bits", "bfloat16": "Bits", "float32": "float", "float64": "double"}
-_TYPES |= {"int32": "unsigned", "int16": "unsigned", "int8": "Byte", SCALES: "Byte"}
+_TYPES |= {"int32": "unsigned", "int16": "unsigned", "int8": "Byte", SCALES_DTYPE: "Byte"}
 _ON_INTEGERS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -211,7 +211,7 @@ def _sweep(graph: Graph, work: Pass) -> list[str]:
     nodes, outputs = graph.nodes, {column: graph.outputs[column][1] for column in work.outputs}
     loads = {f"sources[{nodes[i].value}]": i for i in work.varying if nodes[i].op == "array"}
     stores = {f"targets[{column}]": i for column, i in outputs.items() if nodes[i].axes}
-    packs = [x for x, i in (loads | stores).items() if nodes[i].dtype != SCALES]
+    packs = [x for x, i in (loads | stores).items() if nodes[i].dtype != SCALES_DTYPE]
     addresses = " | ".join(f"bits_as<unsigned long long>(tensor.{x})" for x in packs)
 
     # Every load is above every store, so a target may be its own source.
@@ -379,11 +379,11 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
     lines = []
     for index in (*work.repeated, *work.varying):
         node = graph.nodes[index]
-        at = _offset(graph, node.axes) if node.dtype != SCALES else _block_offset(graph)
+        at = _offset(graph, node.axes) if node.dtype != SCALES_DTYPE else _block_offset(graph)
         if node.op == "array":
             read = f"static_cast<const {_TYPES[node.dtype]}*>(tensor.sources[{node.value}])[{at}]"
             value = f"x{index}.at[k]" if packed and node.axes == work.axes else read
-            value = f"x{index}" if packed and node.dtype == SCALES else value
+            value = f"x{index}" if packed and node.dtype == SCALES_DTYPE else value
         elif index == graph.index:
             value = "tensor.first_index + i + k"
         elif node.op == "int.block_max":

@@ -54,7 +54,7 @@ INLINE Bits to_float16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
     return y;
 }
-#else  // on the host, for tests
+#else  // on a CPU, for tests
 INLINE void put(Wide* to, Wide v) { *to = v; }
 INLINE float from_float16(Bits x) { return bits_as<_Float16>(x); }
 INLINE Bits to_float16(float x) { return bits_as<Bits>(_Float16(x)); }

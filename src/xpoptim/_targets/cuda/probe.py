@@ -11,7 +11,7 @@ from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.graph import Graph, Node
 from xpoptim._ir.grid import merged, spanned
-from xpoptim._ir.integers import BLOCK, SCALES, scales_shape
+from xpoptim._ir.integers import BLOCK, SCALES_DTYPE, scales_shape
 from xpoptim._ir.shapes import ALL_AXES, shape_of
 from xpoptim._targets.cuda import emit
 from xpoptim._targets.cuda.batch import Batch
@@ -59,7 +59,7 @@ def _shapes(rank: int) -> list[Shape]:
 
 def _made_up(rng: np.random.Generator, node: Node, size: int) -> Array:
     """Return values for an array. A slot's are positive, since it may be under a root."""
-    if node.dtype == SCALES:
+    if node.dtype == SCALES_DTYPE:
         return np.full(size, _SCALE, np.int8)
     if node.dtype == "int8":
         return rng.integers(-16, 0, size, np.int8)
@@ -67,7 +67,7 @@ def _made_up(rng: np.random.Generator, node: Node, size: int) -> Array:
 
 
 def _shape_of(node: Node, shape: Shape) -> Shape:
-    return scales_shape(shape) if node.dtype == SCALES else shape_of(node.axes, shape)
+    return scales_shape(shape) if node.dtype == SCALES_DTYPE else shape_of(node.axes, shape)
 
 
 def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
@@ -91,7 +91,7 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     places = np.arange(located.size).reshape(located.shape)
     written = [array for array, _ in graph.outputs]
     gpu: Any = backend.gpu(like)
-    batch = Batch(gpu, graph, sizes, places, places[:, written], backend, layouts=shapes)
+    batch = Batch(gpu, graph, sizes, places, places[:, written], backend, shapes=shapes)
     batch.start(scalars, _COUNT, located.tobytes(), tuple(buffers))()
 
     xp = EagerNamespace(NUMPY, None, "float64" if nodes[0].dtype == "float64" else "float32")

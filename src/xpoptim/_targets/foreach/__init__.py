@@ -175,7 +175,7 @@ class _Machine:
         if not isinstance(operand, Uniform):
             return self.values[operand] if isinstance(operand, int) else operand
         node, dtype, negated = operand
-        if self._uniforms.is_on_host(node):
+        if self._uniforms.is_on_cpu(node):
             number = self._uniforms.number(node, dtype, self.batch.cohort).item()
             return -number if negated else number
         if operand not in self._items:

@@ -70,7 +70,7 @@ class Program(NamedTuple):
 
 
 def conditions(graph: Graph) -> tuple[int, ...]:
-    """List the values on the host that choose between whole arrays."""
+    """List the values on the CPU that choose between whole arrays."""
     found = {node.args[0] for node in graph.nodes if node.op == "where" and node.axes}
     return tuple(i for i, stage in enumerate(stages(graph)) if i in found and stage <= Stage.COUNT)
 

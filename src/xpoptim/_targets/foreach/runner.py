@@ -20,7 +20,7 @@ class Uniforms:
     """The uniform values of one step, for all of a runner's parameters.
 
     Parameters with equal counts make a *cohort*, and there is usually only one. A value on the
-    host is a number for each cohort. A value on the device is a vector, with an item for each
+    CPU is a number for each cohort. A value on the device is a vector, with an item for each
     parameter. Both are float64, where the device has it.
 
     Attributes:
@@ -35,25 +35,25 @@ class Uniforms:
         self._xp = EagerNamespace(runner.backend, like, self.dtype)
         self._device: dict[int, Array] = {}
         xp, graph = EagerNamespace(NUMPY, None, "float64"), runner.graph
-        nodes = [node for work in runner.passes for node in work.uniform if self.is_on_host(node)]
+        nodes = [node for work in runner.passes for node in work.uniform if self.is_on_cpu(node)]
         given = graph.given(map(xp.number, scalars), t=distinct.astype(float))
         values = map(xp.operand, graph.evaluate(xp, given, nodes))
-        self._host = {n: np.full(len(distinct), x) for n, x in zip(nodes, values, strict=True)}
+        self._numbers = {n: np.full(len(distinct), x) for n, x in zip(nodes, values, strict=True)}
 
-    def is_on_host(self, node: int) -> bool:
+    def is_on_cpu(self, node: int) -> bool:
         return self._runner.stages[node] <= Stage.COUNT
 
     def number(self, node: int, dtype: str, cohort: int) -> Any:
-        """Return a value on the host as a NumPy scalar. One too large for `dtype` is infinite."""
-        return np.dtype(dtype).type(self._host[node][cohort])
+        """Return a value on the CPU as a NumPy scalar. One too large for `dtype` is infinite."""
+        return np.dtype(dtype).type(self._numbers[node][cohort])
 
     def vector(self, node: int, dtype: str) -> Array:
         """Return any value as a vector on the device."""
         backend = self._runner.backend
-        if not self.is_on_host(node):
+        if not self.is_on_cpu(node):
             return backend.astype(self._device[node], backend.dtype(dtype))
         if self.cohort_count > 1:
-            return backend.from_numpy(self._host[node][self.cohorts].astype(dtype), self._like)
+            return backend.from_numpy(self._numbers[node][self.cohorts].astype(dtype), self._like)
         value, options = self.number(node, dtype, 0).item(), backend.at(self._like)
         return backend.xp.full(self.cohorts.shape, value, dtype=backend.dtype(dtype), **options)
 
@@ -63,7 +63,7 @@ class Uniforms:
     def evaluate(self, nodes: Sequence[int], sources: Columns) -> None:
         """Compute those of `nodes` that are on the device."""
         runner, xp, graph = self._runner, self._xp, self._runner.graph
-        wanted = [n for n in nodes if not self.is_on_host(n) and n not in self._device]
+        wanted = [n for n in nodes if not self.is_on_cpu(n) and n not in self._device]
         values = {node: xp.wrap(x) for node, x in self._device.items()}
         for index in wanted:
             node = graph.nodes[index]
@@ -73,7 +73,7 @@ class Uniforms:
                 )
             elif node.op == "array":
                 values[index] = xp.astype(xp.stack(sources[node.value]), xp.working)
-            for arg in filter(self.is_on_host, node.args):
+            for arg in filter(self.is_on_cpu, node.args):
                 dtype = "bool" if graph.nodes[arg].dtype == "bool" else self.dtype
                 values[arg] = xp.wrap(self.vector(arg, dtype))
         computed = map(xp.array, graph.evaluate(xp, values, wanted))

@@ -107,8 +107,8 @@ class Program:
         row: "_HiddenRow",
         table: Array,
     ) -> list[Array]:
-        host = TapeReader(self._tape, vector, table, row.number())
-        xp = EagerNamespace(JAX, arrays[0], JAX.working_dtype(arrays[0]), host)
+        reader = TapeReader(self._tape, vector, table, row.number())
+        xp = EagerNamespace(JAX, arrays[0], JAX.working_dtype(arrays[0]), reader)
         symbols = self._tape.xp.scalars[self._starts[formula] : self._starts[formula + 1]]
         scalars = [
             xp.number(traced[i]) if i in traced else Number(xp, symbol)

@@ -3,7 +3,7 @@
 While JAX traces a rule, that arithmetic is recorded on a tape. Each result that meets an array gets
 a place in one of two inputs:
 
-- The *vector* has those that depend on host scalars alone. It is computed on the host in float64,
+- The *vector* has those that depend on Python floats alone. It is computed by NumPy in float64,
   so `1 - beta` keeps its digits, and a new value is only a new input.
 - The *table* has those that depend on `t`, in a row per count, computed once for all parameters.
 """
@@ -88,7 +88,7 @@ class Tape:
 
 
 class TapeReader:
-    """The `Host` of one parameter's trace."""
+    """The `ScalarMath` of one parameter's trace."""
 
     def __init__(self, tape: Tape, vector: Sequence[Array], table: Array, row: Array) -> None:
         self.xp = tape.xp

@@ -243,7 +243,7 @@ class Staged(Runner):
                 places[:, len(sources) :],
                 self._backend,
                 shards=self._shards(count),
-                layouts=[tuple(param.shape)] * count,
+                shapes=[tuple(param.shape)] * count,
             )
         located = array("Q", self._backend.addresses(arrays)).tobytes()
         return self._batches[piece, count].start(scalars, t, located, (param, arrays))
