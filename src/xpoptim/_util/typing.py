@@ -2,9 +2,12 @@
 
 from typing import Any, TypeAlias
 
+import numpy.typing as npt
+
 Array: TypeAlias = Any
 DType: TypeAlias = Any
 Namespace: TypeAlias = Any
+NumPyArray: TypeAlias = npt.NDArray[Any]
 Tree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Spec: TypeAlias = tuple[str, Shape]  # the name of a dtype, and a shape
