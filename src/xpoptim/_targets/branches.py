@@ -11,23 +11,26 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir import rewrite
 from xpoptim._ir.graph import Graph
 from xpoptim._targets import choose
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, graph_refusal, in_turn
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
+from xpoptim._targets.refusals import graph_refusal
 from xpoptim._util.cache import Cache
 
 Outcomes = tuple[tuple[int, bool], ...]
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     graph = leaf.graph
-    if isinstance(graph, str) or "cond" not in graph.ops or graph_refusal(leaf, job, True):
-        return ""
+    if isinstance(graph, str) or "cond" not in graph.ops:
+        return Refusal("it has no branch that was traced", is_routine=True)
+    if refused := graph_refusal(leaf, job, on_device=True):
+        return refused._replace(is_routine=True)  # the targets that follow give their own reasons
     known = _predicates(graph, leaf, job)
     others = [node for node in graph.nodes if node.op == "cond" and node.args[0] not in known]
     # Computing both branches costs a kernel little, but would cost the library a decomposition.
     if others and (
         "call" in graph.ops or any(x.dtype not in ("float32", "float64") for x in others)
     ):
-        return ""
+        return Refusal("a branch must be decided on the arrays", is_routine=True)
     sample = _route(leaf, job, tuple((predicate, True) for predicate in known))[1]
     if sample.mixes_formulas:  # it runs the rule's own code
         return sample

@@ -11,7 +11,6 @@ import numpy.typing as npt
 from xpoptim._backends import Backend
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.integers import BLOCK
 from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._ir.stored import SCALES
@@ -175,70 +174,19 @@ class Route(NamedTuple):
     mixes_formulas: bool = False
 
 
-# What the targets that lower a graph have in common
+class Refusal(NamedTuple):
+    """A target's answer when it will not take a leaf. A check that finds nothing returns None.
 
-
-def fusion_refusal(job: Job) -> str | None:
-    return {"0": "XPOPTIM_FUSE is 0", NO_MEMORY: "an array has no memory of its own"}.get(job.fuse)
-
-
-def graph_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
-    """Say why no lowering of its graph can take a leaf, whatever its layout.
-
-    Args:
-        on_device: Whether the lowering can read scalars and counts where they are.
+    Attributes:
+        reason: Why, as `explain` prints it.
+        is_routine: The target is not meant for such a leaf, so this explains no slower path.
     """
-    if reason := fusion_refusal(job) or leaf.backend.obstacle(leaf.take(job), job.inplace):
-        return reason
-    if isinstance(leaf.graph, str):
-        return leaf.graph
-    arrays = [x for x in job.formula(leaf).scalars if type(x) is not float]
-    if not on_device and (arrays or not job.counts_on_cpu):
-        return "a hyperparameter or the count is traced or on a device"
-    return leaf.backend.obstacle(arrays, job.inplace) if arrays else None
+
+    reason: str
+    is_routine: bool = False
 
 
-def kernel_refusal(leaf: Leaf, job: Job, on_device: bool = False) -> str | None:
-    """Do the same for a target that only makes passes over memory."""
-    if reason := graph_refusal(leaf, job, on_device):
-        return reason
-    return None if leaf.traced.is_plain else "it branches, or calls the array library"
-
-
-def broadcast_refusal(leaf: Leaf, job: Job) -> str | None:
-    """Refuse for a target that knows only values of the parameter's shape, and 0-d ones."""
-    shapes = {tuple(job.arrays[i].shape) for i in {*leaf.arrays[2:]}.difference(leaf.scales)}
-    shapes -= {(), tuple(job.arrays[leaf.index].shape)}
-    return "it works along axes" if shapes or leaf.traced.broadcasts else None
-
-
-def block_refusal(leaf: Leaf, job: Job) -> str | None:
-    """Refuse where the loop along a kernel's fastest axis might end inside a block."""
-    graph, shape = leaf.traced, job.arrays[leaf.index].shape
-    if graph.has_blocks and graph.broadcasts and len(shape) > 2 and shape[-1] % BLOCK:
-        return "its blocks of 8 bits run across an axis that it works along"
-    return None
-
-
-def layout_refusal(leaf: Leaf, job: Job) -> str | None:
-    """Say why a kernel cannot take the arrays of a leaf for flat vectors, if it cannot."""
-    if reason := block_refusal(leaf, job):
-        return reason
-    first = None
-    for position in leaf.arrays:
-        layout = leaf.backend.layout(job.arrays[position])
-        assert layout is not None
-        if (order := layout.order()) is None:
-            return f"{leaf.label(position)} is a strided view"
-        if leaf.traced.has_integers and not layout.is_row_major():
-            return f"{leaf.label(position)} is not in row-major order, as its storage needs"
-        if position in leaf.scales:
-            continue
-        axes = [axis - len(layout.shape) for axis in order]  # a slot may have fewer
-        first = axes if first is None else first
-        if axes != [axis for axis in first if axis in axes]:
-            return f"{leaf.label(position)} is in another memory order"
-    return None
+# What the targets that lower a graph have in common
 
 
 def kernel_of(leaf: Leaf, job: Job) -> Hashable:

@@ -11,21 +11,22 @@ from xpoptim._state import sparse
 from xpoptim._targets import cpu
 from xpoptim._targets.cpu.rows import RowsKernel
 from xpoptim._targets.eager import computing
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, broadcast_refusal
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner
+from xpoptim._targets.refusals import broadcast_refusal
 from xpoptim._util.typing import Array
 
 SEES_SPARSE = True
 _SUMMARY = "only the rows that the gradient lists are touched"
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     grad, graph = job.sparse.get(leaf.index), leaf.graph
     if not (grad and job.inplace and isinstance(graph, Graph) and sparsity.is_elementwise(graph)):
-        return ""
+        return Refusal("it is no elementwise step in place, with sparse rows", is_routine=True)
     if broadcast_refusal(leaf, job) or not (grad.lazy or _rests(leaf, job)):
-        return ""
-    if graph.has_blocks and len(job.arrays[leaf.index].shape) < 2:  # a block has several rows
-        return ""
+        return Refusal("the step reaches the other rows too", is_routine=True)
+    if graph.has_blocks and len(job.arrays[leaf.index].shape) < 2:
+        return Refusal("a block of 8 bits has several rows", is_routine=True)
     on_cpu = "cpu" in leaf.backend.targets(leaf.take(job))
     if on_cpu and cpu.refusal(leaf, job) is None and _row_major(leaf, job):
         return Route(RowsKernel, "rows", f"{_SUMMARY}, by a compiled CPU kernel", leaf.index)

@@ -21,42 +21,39 @@ from xpoptim._targets import cpu, cuda, foreach, staged
 from xpoptim._targets.compiled import batch_maker
 from xpoptim._targets.eager import Eager, eagerly
 from xpoptim._targets.foreach.runner import Columns, Uniforms
-from xpoptim._targets.job import (
-    Commit,
-    Job,
-    Leaf,
-    Route,
-    Runner,
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner
+from xpoptim._targets.kernel import Kernel
+from xpoptim._targets.refusals import (
     broadcast_refusal,
     graph_refusal,
     kernel_refusal,
     layout_refusal,
 )
-from xpoptim._targets.kernel import Kernel
 from xpoptim._util.typing import Array
 
 SEES_SPARSE = True  # to refuse it
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route:
+    """Never refuse: no other target can take a DTensor."""
     _check(leaf, job)
     param, moved = job.arrays[leaf.index], _misplaced(leaf, job)
-    reason = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
+    refused = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
     graph = leaf.graph if isinstance(leaf.graph, Graph) else None
     if slots := [position for position in moved if position != leaf.arrays[1]]:
-        reason = f"{leaf.label(slots[0])} is not sharded as its parameter is"
-    elif graph is not None and graph.has_integers and (lack := _without_kernel(leaf, job)):
-        reason = lack
+        refused = Refusal(f"{leaf.label(slots[0])} is not sharded as its parameter is")
+    elif graph is not None and graph.has_integers and (lack := _storage_refusal(leaf, job)):
+        refused = lack
     elif staged.refusal(leaf, job) is None and all(map(dtensor.can_be_stacked, leaf.take(job))):
         make = staged.planned(leaf, job, dtensor.local(param), "whole")[1]
         held = tuple((x.shape, dtensor.placement(x)) for x in (param, *leaf.take(job)[2:]))
         summary = f"{staged.summary(make)}, with each parameter in one process"
         return Route(Dealt, "staged", summary, (held, param.device, leaf.graph))
     elementwise = graph is not None and sparsity.is_elementwise(graph)
-    if reason is not None:
+    if refused is not None:
         if elementwise and not moved and not leaf.traced.has_integers:
-            return eagerly(reason)
-        summary = f"eager on the whole tensor, since {reason}"
+            return eagerly(refused.reason)
+        summary = f"eager on the whole tensor, since {refused.reason}"
         return Route(Gathered, "gathered", summary, mixes_formulas=True)
     where = ", on the local shard" + ("" if elementwise else ", with reductions all-reduced")
     batch = (dtensor.split_of(param), param.device, leaf.graph)
@@ -67,21 +64,23 @@ def route(leaf: Leaf, job: Job) -> Route | str:
     return Route(Sharded, "foreach", foreach.summary(leaf) + where, batch)
 
 
-def _without_kernel(leaf: Leaf, job: Job) -> str | None:
-    """Say why no kernel can decode and encode the local parts. Nothing else can."""
+def _storage_refusal(leaf: Leaf, job: Job) -> Refusal | None:
+    """Refuse where no kernel can decode and encode the local parts. Nothing else can."""
     param, graph = job.arrays[leaf.index], leaf.traced
     if graph.has_blocks and dtensor.splits_blocks(param):
-        return "its shards cut through blocks of 8 bits"
+        return Refusal("its shards cut through blocks of 8 bits")
     if _misplaced(leaf, job) or not all(x.is_contiguous() for x in leaf.take(job)):
-        return "one of its tensors is not contiguous, or not sharded as the parameter is"
-    if reason := graph_refusal(leaf, job) or ("it branches" * ("cond" in graph.ops)):
-        return reason
+        return Refusal("one of its tensors is not contiguous, or not sharded as the parameter is")
+    if refused := graph_refusal(leaf, job):
+        return refused
+    if "cond" in graph.ops:
+        return Refusal("it branches")
     like = dtensor.local(param)
     if staged.refusal(leaf, job) is None:
         make = staged.planned(leaf, job, like, "whole")[1]
     else:
         make = batch_maker(leaf, job, like, [graph])
-    return None if make else "there is no kernel for its storage"
+    return None if make else Refusal("there is no kernel for its storage")
 
 
 def _check(leaf: Leaf, job: Job) -> None:
@@ -172,9 +171,9 @@ class Fused(Sharded):
     """Prefers a compiled kernel. Both runners make the same collective calls."""
 
     def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
-        if reason := next(filter(None, (layout_refusal(leaf, job) for leaf in leaves)), None):
+        if refused := next(filter(None, (layout_refusal(leaf, job) for leaf in leaves)), None):
             if leaves[0].traced.has_integers:  # any other way takes other collective calls
-                raise ValueError(f"in this process's part, {reason}")
+                raise ValueError(f"in this process's part, {refused.reason}")
             return super()._local_runner(leaves, job, shards)
         gpu = TORCH.gpu(job.arrays[leaves[0].index])
         make = cpu.Batch if isinstance(gpu, str) else partial(cuda.Batch, gpu)

@@ -4,19 +4,20 @@ import tensorflow as tf
 
 from xpoptim._compat.tensorflow import under_xla
 from xpoptim._targets.eager import Eager
-from xpoptim._targets.job import Commit, Job, Leaf, Route, kernel_refusal
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route
+from xpoptim._targets.refusals import kernel_refusal
 from xpoptim._util.dtypes import has_16_bits
 
 _SMALLEST = 1 << 16  # elements, below which calling a compiled piece costs more than it saves
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     if tf.executing_eagerly():
-        return "TensorFlow fuses only inside tf.function"
+        return Refusal("TensorFlow fuses only inside tf.function")
     if leaf.size < _SMALLEST:
-        return "it is too small to gain from XLA"
+        return Refusal("it is too small to gain from XLA")
     if any(has_16_bits(leaf.backend.dtype_name(x)) for x in leaf.take(job)):
-        return "XLA might skip a rounding to 16 bits"
+        return Refusal("XLA might skip a rounding to 16 bits")
     return kernel_refusal(leaf, job, True) or Route(Marked, "jit", "fused by XLA", None, True)
 
 

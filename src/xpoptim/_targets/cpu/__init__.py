@@ -4,25 +4,30 @@ import importlib
 from functools import cache, partial
 
 from xpoptim._targets import job as jobs
+from xpoptim._targets import refusals
 from xpoptim._targets.cpu.batch import Batch
-from xpoptim._targets.job import Job, Leaf, Route
+from xpoptim._targets.job import Job, Leaf, Refusal, Route
 from xpoptim._targets.kernel import Kernel, in_memory_order
 
 __all__ = ["Batch"]
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
-    if reason := refusal(leaf, job) or jobs.layout_refusal(leaf, job):
-        return reason
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
+    if refused := refusal(leaf, job) or refusals.layout_refusal(leaf, job):
+        return refused
     batch = jobs.kernel_of(leaf, job), in_memory_order(leaf, job)[0]
     return Route(_build, "fused", summary(leaf), batch)
 
 
-def refusal(leaf: Leaf, job: Job) -> str | None:
-    """Say why the kernel cannot take a leaf, whatever its layout."""
+def refusal(leaf: Leaf, job: Job) -> Refusal | None:
+    """Refuse a leaf that the kernel cannot take, whatever its layout."""
     if job.fuse == "foreach" and "foreach" in leaf.backend.targets(leaf.take(job)):
-        return jobs.graph_refusal(leaf, job) or "XPOPTIM_FUSE is foreach"
-    return jobs.kernel_refusal(leaf, job) or missing_compiler()
+        return refusals.graph_refusal(leaf, job) or Refusal("XPOPTIM_FUSE is foreach")
+    if refused := refusals.kernel_refusal(leaf, job):
+        return refused
+    if reason := missing_compiler():
+        return Refusal(reason)
+    return None
 
 
 def summary(leaf: Leaf) -> str:

@@ -6,26 +6,29 @@ from typing import Any
 
 from xpoptim._backends import Backend
 from xpoptim._targets import job as jobs
+from xpoptim._targets import refusals
 from xpoptim._targets.cuda import probe
 from xpoptim._targets.cuda.batch import Batch
-from xpoptim._targets.job import Job, Leaf, Route
+from xpoptim._targets.job import Job, Leaf, Refusal, Route
 from xpoptim._targets.kernel import Kernel, in_memory_order
 from xpoptim._util.typing import Array
 
 __all__ = ["Batch", "probe"]
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     backend, param = leaf.backend, job.arrays[leaf.index]
-    if reason := jobs.kernel_refusal(leaf, job, on_device=True):
-        return reason
+    if refused := refusals.kernel_refusal(leaf, job, on_device=True):
+        return refused
     if job.fuse == "foreach" and "foreach" in backend.targets([param]):
-        return "XPOPTIM_FUSE is foreach"
-    if reason := missing(backend, param) or jobs.layout_refusal(leaf, job):
-        return reason
+        return Refusal("XPOPTIM_FUSE is foreach")
+    if reason := missing(backend, param):
+        return Refusal(reason)
+    if refused := refusals.layout_refusal(leaf, job):
+        return refused
     graph = in_memory_order(leaf, job)[0]
     if reason := probe.verdict(graph, job.formula(leaf).name, backend, param):
-        return reason
+        return Refusal(reason)
     batch = jobs.kernel_of(leaf, job), graph
     return Route(_builder(backend.gpu(param)), "fused", summary(leaf), batch)
 

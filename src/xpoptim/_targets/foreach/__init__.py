@@ -14,28 +14,21 @@ from xpoptim._ir.passes import Pass
 from xpoptim._targets.foreach import lower
 from xpoptim._targets.foreach.lower import Instruction, Operand, Program, Uniform
 from xpoptim._targets.foreach.runner import Columns, DeviceRunner, Uniforms
-from xpoptim._targets.job import (
-    Job,
-    Leaf,
-    Route,
-    broadcast_refusal,
-    kernel_of,
-    kernel_refusal,
-    passes_of,
-)
+from xpoptim._targets.job import Job, Leaf, Refusal, Route, kernel_of, passes_of
+from xpoptim._targets.refusals import broadcast_refusal, kernel_refusal
 from xpoptim._util.typing import Array, Shape
 
 BATCH_ELEMENTS = 1 << 25
 """The size of a temporary, unless one parameter alone is larger."""
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     if job.fuse != "foreach" and "cpu" in TORCH.targets(leaf.take(job)):
-        return ""
-    if reason := kernel_refusal(leaf, job) or broadcast_refusal(leaf, job):
-        return reason
+        return Refusal("on a CPU it is taken only if it is asked for", is_routine=True)
+    if refused := kernel_refusal(leaf, job) or broadcast_refusal(leaf, job):
+        return refused
     if leaf.traced.has_integers:
-        return "8-bit storage and stochastic rounding have no foreach form"
+        return Refusal("8-bit storage and stochastic rounding have no foreach form")
     return Route(Foreach, "foreach", summary(leaf), kernel_of(leaf, job))
 
 

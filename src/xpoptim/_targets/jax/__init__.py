@@ -9,7 +9,8 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX
 from xpoptim._targets.jax.program import Program
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner, fusion_refusal, in_turn
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
+from xpoptim._targets.refusals import fusion_refusal
 from xpoptim._util.cache import Cache
 from xpoptim._util.lists import picker
 
@@ -17,7 +18,7 @@ _BUNDLE = 8  # parameters in one call, for a choice of them that will not come a
 _SHARED = Cache(1 << 12)
 
 
-def route(leaf: Leaf, job: Job) -> Route | str:
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
     place = JAX.place(leaf.take(job))
     return fusion_refusal(job) or Route(_build, "jit", "compiled by jax.jit", place, True)
 

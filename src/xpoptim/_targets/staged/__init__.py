@@ -18,9 +18,10 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.cut import Cut, Piece, Reach, cut
 from xpoptim._ir.shapes import shape_of
 from xpoptim._targets import job as jobs
+from xpoptim._targets import refusals
 from xpoptim._targets.compiled import batch_maker
 from xpoptim._targets.eager import computing
-from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner
 from xpoptim._targets.kernel import Batch, Shards
 from xpoptim._targets.staged.library import Library
 from xpoptim._util.typing import Array, Shape
@@ -31,30 +32,35 @@ STACK_ELEMENTS = {True: 1 << 21, False: 1 << 25}
 _Column: TypeAlias = list[Array]
 """The same array, such as the gradient, of each leaf in a stack."""
 
+_NO_KERNEL = Refusal("it needs a kernel, and there is none", is_routine=True)
 
-def route(leaf: Leaf, job: Job) -> Route | str:
-    if reason := refusal(leaf, job):
-        return reason
+
+def route(leaf: Leaf, job: Job) -> Route | Refusal:
+    refused = refusal(leaf, job)
+    if refused and not refused.is_routine:
+        return refused
     # Only a kernel can work on bits. Here it gets row-major copies, whatever the layout.
     graph = leaf.traced
-    if reason is not None and not (graph.has_integers and graph.is_plain):
-        return reason
+    if refused and not (graph.has_integers and graph.is_plain):
+        return refused
     _, make = planned(leaf, job, job.arrays[leaf.index], "axes")
-    if graph.has_integers and (make is None or jobs.block_refusal(leaf, job)):
-        return jobs.block_refusal(leaf, job) or ""
-    if graph.is_plain and not graph.has_integers and make is not None:  # it has refused the layout
-        return ""
+    if graph.has_integers and (make is None or refusals.block_refusal(leaf, job)):
+        return refusals.block_refusal(leaf, job) or _NO_KERNEL
+    if graph.is_plain and not graph.has_integers and make is not None:
+        return Refusal("the kernel has refused its layout", is_routine=True)
     shapes = tuple(tuple(x.shape) for x in leaf.take(job))
     how = "a kernel on row-major copies" if graph.is_plain and make else summary(make)
     return Route(Staged, "staged", how, (jobs.kernel_of(leaf, job), shapes))
 
 
-def refusal(leaf: Leaf, job: Job) -> str | None:
+def refusal(leaf: Leaf, job: Job) -> Refusal | None:
     on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and job.counts_on_cpu
-    if reason := jobs.graph_refusal(leaf, job, on_device):
-        return reason
-    is_simple = leaf.traced.is_plain and not jobs.broadcast_refusal(leaf, job)
-    return "" if is_simple or "cond" in leaf.traced.ops else None
+    if refused := refusals.graph_refusal(leaf, job, on_device):
+        return refused
+    is_simple = leaf.traced.is_plain and not refusals.broadcast_refusal(leaf, job)
+    if is_simple or "cond" in leaf.traced.ops:
+        return Refusal("it needs no stacks, or it branches", is_routine=True)
+    return None
 
 
 def summary(make: object) -> str:
