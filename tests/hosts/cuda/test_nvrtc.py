@@ -1,6 +1,7 @@
 """Every kernel goes through NVIDIA's compiler."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,19 +12,50 @@ import xpoptim as xo
 from benchmarks.workloads import MODES
 from xpoptim._ir.formula import traced
 from xpoptim._ir.graph import Graph
-from xpoptim._targets.cuda import driver, emit
+from xpoptim._targets.cuda import driver, emit, structs
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
 
-def source(opt, dtype, shape=6, **options):
+def graph_of(opt, dtype, shape=6, **options):
     param = np.ones(shape, dtype)
     state = opt.init(param, **options)
     arrays = [param, param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
     graph = traced(opt._template.at(0), tuple(state["slots"][""]), specs)
     assert isinstance(graph, Graph), graph
-    return emit.emit(graph)
+    return graph
+
+
+def source(opt, dtype, shape=6, **options):
+    return emit.emit(graph_of(opt, dtype, shape, **options))
+
+
+@pytest.mark.parametrize(
+    ("opt", "options", "optional"),
+    [
+        (xo.AdamW(), {}, set()),
+        (xo.Adafactor(), {}, {"grid"}),
+        (xo.AdamW(), {"state_dtype": "int8"}, {"grid", "first_index"}),
+    ],
+)
+def test_the_dtypes_mirror_the_structs(opt, options, optional):
+    graph = graph_of(opt, "float32", (64, 128), **options)
+    launch = structs.launch_dtype(emit.define_macros(graph))
+    tensor, scalar = launch["tensors"].base, launch["scalars"].base
+    assert {"grid", "first_index"}.intersection(tensor.names) == optional
+    claims = [f"sizeof(Tensor) == {tensor.itemsize}"]
+    for struct, dtype in {"Launch": launch, "Tensor": tensor, "Scalar": scalar}.items():
+        for name, (field, offset) in dtype.fields.items():
+            if name == "unused":
+                claims.append(f"sizeof({struct}) == {offset}")
+            else:
+                claims.append(f"__builtin_offsetof({struct}, {name}) == {offset}")
+                claims.append(f"sizeof({struct}::{name}) == {field.itemsize}")
+    macros = [f"-D{name}={size}" for name, size in emit.define_macros(graph).items()]
+    text = structs.STRUCTS + "".join(f"static_assert({claim});\n" for claim in claims)
+    command = ["g++", "-fsyntax-only", *macros, "-x", "c++", "-"]
+    subprocess.run(command, input=text, text=True, check=True)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

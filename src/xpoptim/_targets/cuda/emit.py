@@ -12,8 +12,8 @@ copied to the device, and a CUDA graph captures it.
 Every function with many blocks has the same ones. Those that a small pass does not need, return.
 """
 
+import re
 import struct
-from enum import IntEnum
 from functools import lru_cache
 
 from xpoptim._ir import integers
@@ -23,30 +23,12 @@ from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass, gather, split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cuda.prelude import PRELUDE
+from xpoptim._targets.cuda.structs import STRUCTS, count_capacity
 from xpoptim._util.dtypes import FLOATS
 
 THREADS = 256
 CHUNK = 1 << 14
 _DEPTH, _TEAM = 256, 32  # the most terms for a thread, and threads for a partial result
-WORDS = 512  # of 8 bytes in a `Launch`: the most that every driver allows
-
-
-class Word(IntEnum):
-    """The words at the start of a `Launch`. Each scalar then has two, and each tensor `width`."""
-
-    TENSOR_COUNT = 0
-    UNIFORMS = 1
-    PARTIALS = 2
-    COUNTS = 3
-
-
-def header(graph: Graph) -> int:
-    return len(Word) + 2 * graph.inputs["t"]
-
-
-def width(graph: Graph) -> int:
-    grid = len(spanned(graph, ALL_AXES)) + len(buffers(graph)) if graph.needs_shapes else 0
-    return len(graph.arrays) + len(graph.outputs) + grid + (graph.index is not None) + 3
 
 
 def buffers(graph: Graph) -> list[tuple[int, int]]:
@@ -60,9 +42,22 @@ def layer_depth(axes: int, result: int) -> int:
     return _DEPTH if result & axes & -axes else _DEPTH * _TEAM
 
 
-def capacity(graph: Graph) -> int:
-    """Return how many tensors one launch holds."""
-    return min((WORDS - header(graph)) // width(graph), THREADS)
+def define_macros(graph: Graph) -> dict[str, int]:
+    """Return the sizes that the text has in capitals."""
+    arrays = [graph.nodes[index] for index in graph.arrays]
+    macros = {
+        "SOURCES": len(arrays),
+        "TARGETS": len(graph.outputs),
+        "SCALARS": graph.inputs["t"],
+        "NODES": len(graph.nodes),
+        "RANK": len(spanned(graph, ALL_AXES)),
+        "BUFFERS": len(buffers(graph)),
+        "INDEXED": int(graph.index is not None),
+        "LANES": 16 // min(FLOATS.get(node.dtype, 1) for node in arrays if node.axes),
+        "THREADS": THREADS,
+        "CHUNK": CHUNK,
+    }
+    return macros | {"CAPACITY": count_capacity(macros)}
 
 
 _TYPES = {"float16": "Bits", "bfloat16": "Bits", "float32": "float", "float64": "double"}
@@ -121,20 +116,6 @@ _PER_TENSOR = ["const int number = threadIdx.x;", "if (number >= launch.tensor_c
 @lru_cache(maxsize=256)
 def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
     """Return the text, and the names of its functions in the order in which they run."""
-    arrays = [graph.nodes[index] for index in graph.arrays]
-    sizes = {
-        "SOURCES": len(arrays),
-        "TARGETS": len(graph.outputs),
-        "SCALARS": graph.inputs["t"],
-        "NODES": len(graph.nodes),
-        "CAPACITY": capacity(graph),
-        "RANK": len(spanned(graph, ALL_AXES)),
-        "BUFFERS": len(buffers(graph)),
-        "INDEXED": int(graph.index is not None),
-        "LANES": 16 // min(FLOATS.get(node.dtype, 1) for node in arrays if node.axes),
-        "THREADS": THREADS,
-        "CHUNK": CHUNK,
-    }
     functions = {}
     for number, work in enumerate(split(graph)):
         functions[f"prepare{number}"] = _prepare(graph, work)
@@ -148,10 +129,17 @@ def emit(graph: Graph) -> tuple[str, tuple[str, ...]]:
             functions[f"sweep{number}"] = _sweep(graph, rest)
         if whole:
             functions[f"fold{number}"] = _fold(graph, rest)
-    lines = [*(f"#define {name} {size}" for name, size in sizes.items()), PRELUDE]
+    lines = [f"#define {name} {size}" for name, size in define_macros(graph).items()]
+    lines += [STRUCTS, PRELUDE]
     for name, body in functions.items():
         lines += _block(f"KERNEL({name})", body)
     return "\n".join(lines), tuple(functions)
+
+
+def parse_name(function: str) -> tuple[int, bool]:
+    """Return the number of a function's pass, and whether it has a block for each chunk."""
+    kind, number = re.findall(r"[a-z]+|\d+", function)[:2]
+    return int(number), kind in ("sweep", "across")
 
 
 def _block(head: str, body: list[str]) -> list[str]:

@@ -1,30 +1,8 @@
-"""The C++ that every kernel starts with. `emit` defines the sizes in capitals before it."""
+"""The C++ that every kernel starts with. The macros and the structs come before it."""
 
 PRELUDE = """
 typedef unsigned short Bits;
 typedef signed char Byte;
-struct Scalar { double value; const double* on_device; };
-struct Tensor {
-    const void* sources[SOURCES];
-    void* targets[TARGETS];
-#if BUFFERS + RANK > 1
-    long long grid[RANK + BUFFERS];  // each axis's length, and each buffer's offset from `uniforms`
-#endif
-#if INDEXED
-    long long first_index;
-#endif
-    long long size, whole_size;
-    int first_block, count;  // the count itself, or its place among those on the device
-};
-struct Launch {
-    long long tensor_count;
-    double *uniforms, *partials;  // [tensor][node] and [block][reduction]
-    const int* counts;
-#if SCALARS
-    Scalar scalars[SCALARS];
-#endif
-    Tensor tensors[CAPACITY];
-};
 #define KERNEL(name) extern "C" __global__ void name(const __grid_constant__ Launch launch)
 #define INLINE __device__ __forceinline__
 
