@@ -40,7 +40,9 @@ _REGISTRY = {
 _NOT_ARRAYS = ("jax.Ref", "numpy.generic")  # though they have a namespace
 
 BACKENDS: dict[type, Backend] = {}
-"""The backend of each array type met so far."""
+"""The backend of each array type met lately."""
+
+_MAX_TYPES = 256  # a program may make subclasses as it runs
 
 _PLAIN = {dict, list, tuple, str, int, float, bool, type(None)}
 
@@ -56,6 +58,8 @@ def backend_of(value: Any) -> Backend | None:
     kind = type(value)
     backend = BACKENDS.get(kind)
     if backend is None and kind not in _PLAIN and (backend := _identify(value)) is not None:
+        if len(BACKENDS) >= _MAX_TYPES:
+            BACKENDS.clear()
         BACKENDS[kind] = backend
     return backend
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, cast
 
@@ -46,7 +46,7 @@ def _no_derivative(primals: Any, tangents: Any) -> Any:  # JAX would take it for
     raise ValueError(f"{NO_DERIVATIVE} with jax.lax.stop_gradient")
 
 
-@cache
+@lru_cache(maxsize=64)
 def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(partial(function, jnp))
 

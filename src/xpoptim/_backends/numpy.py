@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter, eq
 from typing import Any
 
@@ -38,7 +38,7 @@ addresses = (
 )
 
 
-@cache
+@lru_cache(maxsize=64)
 def _name_of(dtype: DType) -> str:
     return str(np.dtype(dtype).name)
 

@@ -16,7 +16,7 @@ from xpoptim._util.typing import Array
 _MADE = weakref.WeakValueDictionary[int, Array]()
 """Counters that a step has returned. Reading them would wait for that step."""
 
-_CAPTURED: list[Array] = []
+_CAPTURED: dict[tuple[object, ...], Array] = {}
 """Masks that a CUDA graph reads, which may be replayed after its plan has been dropped."""
 
 
@@ -72,7 +72,8 @@ class Counters:
                 )
             self._on_gpu = backend.from_numpy(self._updated, like)
         if backend.is_capturing(like):
-            _CAPTURED.append(self._on_gpu)
+            key = (backend, backend.gpu(like), self._updated.tobytes())
+            return _CAPTURED.setdefault(key, self._on_gpu)
         return self._on_gpu
 
     def check(self, job: Job) -> None:

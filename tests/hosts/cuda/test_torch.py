@@ -11,6 +11,7 @@ from test_runner import PLANTED, plant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xpoptim as xo
+from xpoptim._engine import counters, plan
 from xpoptim.adapters import torch as optim
 
 pytestmark = pytest.mark.usefixtures("torch_on_gpu")
@@ -119,6 +120,21 @@ def test_the_core_replays_a_schedule_and_clipping_with_a_skipped_parameter(gpu):
     # Under a steady gradient, Adam steps by its rate.
     assert params[0].tolist() == pytest.approx([-(0.5 + 0.4 + 0.3 + 0.2)] * 3)
     assert (int(state["step"]), state["counts"].tolist()) == (4, [4, 0])
+
+
+def test_capturing_again_keeps_no_more_masks(gpu):
+    kept = []
+    for _ in range(3):
+        plan.forget()
+        opt, params, grads = xo.SGD(1.0), [torch.zeros(3), torch.zeros(2)], [None, torch.ones(2)]
+        state = on_device(opt.init(params))
+        opt.step(params, grads, state, inplace=True)
+        with capture(gpu) as replay:
+            opt.step(params, grads, state, inplace=True)
+        replay()
+        assert state["counts"].tolist() == [0, 2]
+        kept.append(len(counters._CAPTURED))
+    assert kept[0] == kept[-1] > 0
 
 
 @pytest.mark.parametrize("frozen", ["count", "hyperparameter", "max_norm", "first step"])
