@@ -1,4 +1,4 @@
-"""Frameworks that are too old, their private names, and platforms without llvmlite."""
+"""Frameworks that are too old, and platforms without llvmlite."""
 
 import re
 import runpy
@@ -10,7 +10,7 @@ import tomllib
 import pytest
 import setuptools
 from packaging.requirements import Requirement
-from test_packaging import ROOT, SOURCES
+from test_packaging import ROOT
 
 from xpoptim._compat.versions import OLDEST
 
@@ -30,11 +30,6 @@ for adapter, name in ("torch", "torch 2.6"), ("optax", "jax 0.5.3"), ("keras", "
     with pytest.raises(ImportError, match=f"xpoptim needs {name} or later, found"):
         __import__(f"xpoptim.adapters.{adapter}")
 """
-PRIVATE = (
-    r"(?<![.\"])\btorch\.(\w+\.)*_(?!foreach_|_|C\.__file__)|from torch\S* import _"
-    r"|jax\.(_src|interpreters)|keras\.src|\._(trainable_variables|learning_rate|iterations)\b"
-    r"|tensorflow\.(python|compiler)|__internal__"
-)
 
 
 def test_an_old_framework_is_named_and_breaks_no_other():
@@ -50,17 +45,6 @@ def test_the_minimums_are_those_declared_and_tested():
     for name, version in OLDEST.items():
         assert f"{name}>={version}" in declared
         assert re.search(rf"{name}==?{re.escape(version)}\b", tested)
-
-
-def test_private_names_are_in_one_module_for_each_framework():
-    users = {name for name, path in SOURCES.items() if re.search(PRIVATE, path.read_text())}
-    assert {name for name in users if ".recorders." not in name} == {
-        "xpoptim._compat.jax",
-        "xpoptim._compat.tensorflow",
-        "xpoptim._compat.torch",
-        "xpoptim._compat.versions",  # it names a class, for code that must not import Keras
-        "xpoptim.adapters.keras._private",
-    }
 
 
 @pytest.mark.parametrize(

@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from xpoptim._compat.torch import pending_type
+from xpoptim._compat import torch as private
 from xpoptim._ir.integers import BLOCK, lines, scales_shape
 from xpoptim._util.typing import Array, Shape
 
 Split = tuple[Any, tuple[bool, ...]]
 """A device mesh, and whether a tensor is cut along each of its dimensions."""
 
-_PENDING = pending_type()
+_PENDING = private.pending_type()
 
 
 def local(x: Array) -> Array:
     """Return this process's part of a DTensor, outside autograd, or else `x` itself."""
     if not isinstance(x, DTensor):
         return x
-    part = x._local_tensor
+    part = private.read_local_part(x)
     return part.wait() if isinstance(part, _PENDING) else part
 
 
@@ -75,7 +75,7 @@ def distributed(x: Array, like: Array) -> Array:
 
 def from_part(part: Array, like: Array) -> Array:
     """Return the tensor that is distributed as `like` is, and of which this process has `part`."""
-    return DTensor(part, like._spec, requires_grad=False) if isinstance(like, DTensor) else part
+    return private.wrap_local_part(part, like) if isinstance(like, DTensor) else part
 
 
 def _whole(part: Array, mesh: Any, placements: Any, shape: Sequence[int]) -> Array:
@@ -132,7 +132,7 @@ class Shards:
     def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
         """Do as `combined` does to some columns of a NumPy array or a tensor."""
         totals = [torch.as_tensor(table)[:, column] for column in columns]
-        torch._foreach_copy_(totals, self.combined(totals, ops))
+        private.foreach_copy(totals, self.combined(totals, ops))
 
     def combined(self, totals: Sequence[Array], ops: Sequence[str]) -> list[Array]:
         """Reduce each vector of `totals` over the parts, by "sum", "max" or "min".

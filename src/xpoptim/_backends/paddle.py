@@ -10,6 +10,7 @@ import paddle
 
 from xpoptim._backends.base import Backend, NumPyArray
 from xpoptim._backends.facade import Facade, clip_by, named
+from xpoptim._compat.paddle import read_selected_rows
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.typing import Array, DType
 
@@ -124,7 +125,7 @@ class Paddle(Backend):
     def sparse_rows(self, x: Array) -> tuple[Array, Array] | Array:
         if not x.is_selected_rows():
             return x.to_dense()
-        return self.from_numpy(np.array(x.rows(), "int64"), x), x._get_tensor_from_selected_rows()
+        return self.from_numpy(np.array(x.rows(), "int64"), x), read_selected_rows(x)
 
     def add_rows(self, table: Array, indices: Array, values: Array) -> Array:
         return paddle.index_add(table, indices, 0, values)

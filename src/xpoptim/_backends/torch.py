@@ -58,7 +58,7 @@ def _openmp() -> Callable[[int, int, int, int], None] | None:
         None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
     )
     try:
-        return prototype(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+        return prototype(("GOMP_parallel", ctypes.CDLL(private.locate_extension())))
     except (AttributeError, OSError):
         return None
 
@@ -274,14 +274,14 @@ class Torch(Backend):
         by_kind = defaultdict(list)  # torch batches a list only if it has one device and dtype
         for x in arrays:
             by_kind[x.device, x.dtype].append(x)
-        norms = (torch.stack(torch._foreach_norm(xs, 2, dtype=dtype)) for xs in by_kind.values())
+        norms = (torch.stack(private.foreach_norm(xs, 2, dtype=dtype)) for xs in by_kind.values())
         return torch.cat([x.to(arrays[0].device) for x in norms]).square().sum()
 
     def scaled(self, arrays: Sequence[Array], factor: Array) -> list[Array]:
         alike = {(type(x) in _PLAIN, x.device, x.dtype) for x in arrays}
         if alike != {(True, factor.device, factor.dtype)} or factor.requires_grad or is_recording():
             return super().scaled(arrays, factor)
-        return list(torch._foreach_mul(list(arrays), factor))
+        return list(private.foreach_mul(list(arrays), factor))
 
     def all_finite(self, arrays: Sequence[Array]) -> Array:
         if not _has_dtensor(arrays):

@@ -1,7 +1,6 @@
 """All that is used of torch's private names, and of those that differ between its releases.
 
-The exceptions are `torch._foreach_*`, which torch documents, and `disable` in `dynamo`, which must
-work with a torch that is too old for this module.
+`tracers` has the one name that must also work with a torch that is too old for this module.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,10 +18,23 @@ versions.require("torch")
 
 autocasts = torch._C._is_any_autocast_enabled
 lazy_clone = torch._lazy_clone
+foreach_copy = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
+foreach_norm = torch._foreach_norm
 
 _TAKES_TAGS = versions.release(torch.__version__) >= (2, 8)
 NO_CUDA_GRAPH: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if _TAKES_TAGS else {}
 """The options of a custom operation that no CUDA graph may replay."""
+
+
+def find_foreach(op: str, inplace: bool) -> Any:
+    """Return the function that applies an operation to lists of tensors."""
+    return getattr(torch, f"_foreach_{op}_" if inplace else f"_foreach_{op}")
+
+
+def locate_extension() -> str:
+    """Return the path of the shared library that links to all of torch's others."""
+    return torch._C.__file__
 
 
 def is_recording() -> bool:
@@ -113,6 +125,18 @@ def has_one_owner(x: Tensor) -> bool:
 def sparse_parts(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values of a COO tensor, which need not be coalesced."""
     return x._indices(), x._values()
+
+
+def read_local_part(dtensor: Any) -> Any:
+    """Return this process's part of a DTensor. `to_local` would go through autograd."""
+    return dtensor._local_tensor
+
+
+def wrap_local_part(part: Tensor, like: Any) -> Any:
+    """Return the DTensor that is distributed as `like` is."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(part, like._spec, requires_grad=False)
 
 
 def pending_type() -> Any:

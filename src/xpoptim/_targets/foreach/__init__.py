@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from xpoptim._backends.torch import TORCH
+from xpoptim._compat import torch as private
 from xpoptim._ir.graph import REDUCTIONS
 from xpoptim._ir.passes import Pass
 from xpoptim._targets.foreach import lower
@@ -72,7 +73,7 @@ class Foreach(DeviceRunner):
         return torch.inference_mode()  # it may write to tensors made in either mode
 
     def _new_like(self, arrays: list[Array]) -> list[Array]:
-        return list(torch._foreach_mul(arrays, 1.0))  # copies, since a program works in place
+        return list(private.foreach_mul(arrays, 1.0))  # copies, since a program works in place
 
     def _programs(
         self, work: Pass, sources: Columns, uniforms: Uniforms
@@ -104,10 +105,10 @@ class Foreach(DeviceRunner):
         for program, machine in self._programs(work, sources | targets, uniforms):
             machine.run(program)
             for array, name in program.copies:
-                torch._foreach_copy_(machine.batch.of(targets[array]), machine.values[name])
+                private.foreach_copy(machine.batch.of(targets[array]), machine.values[name])
         for array, index in self.graph.outputs:
             if not (node := self.graph.nodes[index]).axes:
-                torch._foreach_copy_(targets[array], uniforms.vector(index, node.dtype).unbind())
+                private.foreach_copy(targets[array], uniforms.vector(index, node.dtype).unbind())
 
 
 def _geometry_of(x: Array) -> _Geometry:
@@ -180,7 +181,7 @@ class _Machine:
         if instruction.factor is not None:
             keyword = "alpha" if instruction.op == "add" else "value"
             options[keyword] = self._operand(instruction.factor)
-        function = getattr(torch, f"_foreach_{instruction.op}{'_' * instruction.overwrites}")
+        function = private.find_foreach(instruction.op, instruction.overwrites)
         result = function(*operands, **options)
         return list(operands[0] if instruction.overwrites else result)
 
@@ -195,7 +196,7 @@ class _Machine:
             )
             results += (stack if isinstance(source, list) else stack.fill_(source)).unbind()
         if isinstance(source, list):
-            torch._foreach_copy_(results, source)
+            private.foreach_copy(results, source)
         return results
 
     def _stacked(self, instruction: Instruction, *operands: Any) -> list[Array]:
@@ -216,8 +217,8 @@ class _Machine:
     def _reduce(self, instruction: Instruction, tensors: list[Array]) -> list[Array]:
         op, dtype = instruction.op, TORCH.dtype(self._uniforms.dtype)
         if op == "sum_of_squares":
-            norms = torch._foreach_norm(tensors, 2, dtype=dtype)
-            return list(torch._foreach_mul(norms, norms))
+            norms = private.foreach_norm(tensors, 2, dtype=dtype)
+            return list(private.foreach_mul(norms, norms))
         results: list[Array] = []
         for geometry, part in self.batch.geometries:
             rows = _stack(tensors[part], geometry).reshape(
