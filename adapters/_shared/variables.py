@@ -182,7 +182,7 @@ def base_of(variable: Variable) -> Array:
         return None
     if is_a(variable, "torch.Tensor"):  # after detach or .data, only the storage tells
         is_plain = memory_of(variable) is not None
-        return variable.untyped_storage() if is_plain else _private("torch").viewed(variable)
+        return variable.untyped_storage() if is_plain else _private("torch").find_base(variable)
     base = getattr(variable, "base", None)
     return None if backend_of(base) is None else base
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpoptim._backends import moved, spec_of
+from xpoptim._backends import move_array, spec_of
 from xpoptim._compat.torch import is_fake
 from xpoptim._core.complex import as_pairs
 from xpoptim._core.rule import Rule
@@ -15,7 +15,7 @@ from xpoptim._host import slots_of
 from xpoptim._rules.muon import Muon
 from xpoptim._rules.sgd import SGD
 from xpoptim._state.layout import Record, as_count
-from xpoptim._state.records import recoded, slot_of
+from xpoptim._state.records import recode_slots, slot_of
 from xpoptim._state.schema import Schema, fit
 from xpoptim._state.storage import Storage
 from xpoptim._util.messages import parameter
@@ -148,9 +148,9 @@ def admitted(
         def place(x: Any, dtype: str) -> Any:
             if lazily and _is_in_place(x, like, dtype):
                 return copy_on_write(x)
-            return moved(x, like, f"the state of {parameter(member.name)}", dtype)
+            return move_array(x, like, f"the state of {parameter(member.name)}", dtype)
 
-        slots = recoded(wanted, like, record.slots, storage.loaded_dtype, place)
+        slots = recode_slots(wanted, like, record.slots, storage.loaded_dtype, place)
         if (residual := record.residual) is not None:
             residual = storage.residual(like, place(residual, spec_of(residual)[0]))
         if counted and (slots or "step" in entry):
@@ -165,7 +165,7 @@ def admitted(
 
 
 def _is_in_place(x: Any, like: Tensor, dtype: str) -> bool:
-    """Tell whether `x` is already what `moved` would make of it."""
+    """Tell whether `x` is already what `move_array` would make of it."""
     if not isinstance(x, Tensor) or (x.device, x.dtype) != (like.device, getattr(torch, dtype)):
         return False
     return x.stride() == like.stride() if x.shape == like.shape else x.is_contiguous()

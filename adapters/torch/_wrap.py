@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from xpoptim._backends import moved
+from xpoptim._backends import move_array
 from xpoptim._compose.clipping import Clipped
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import PerArray, Rule
@@ -237,7 +237,7 @@ class Wrapped(ByGroup):
 
 def _entry(record: Record, name: str, param: Tensor) -> Entry:
     label, like = f"the state of {parameter(name)}", as_real(param)
-    record = record.map(lambda x: x if isinstance(x, Tensor) else moved(x, like, label))
+    record = record.map(lambda x: x if isinstance(x, Tensor) else move_array(x, like, label))
     return {"step": record.updates} | entry_of(record, param)
 
 

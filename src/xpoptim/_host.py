@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._backends import backend_of, moved, require_array, spec_of
+from xpoptim._backends import backend_of, move_array, require_array, spec_of
 from xpoptim._compose.groups import Groups
 from xpoptim._core.complex import stepper_for, viewed
 from xpoptim._core.evaluation import evaluated
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import Rule, is_made_of_rules, is_per_array
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
-from xpoptim._ir.formula import traced
+from xpoptim._ir.formula import trace_formula
 from xpoptim._state.layout import Record, pack, unpack
 from xpoptim._state.model import Model
-from xpoptim._state.records import completed
+from xpoptim._state.records import complete_record
 from xpoptim._state.schema import Schema, schema
 from xpoptim._state.storage import USUAL, Storage
 from xpoptim._state.tree import flatten
@@ -110,7 +110,7 @@ def why_untraceable(rule: Rule, name: str, param: Array) -> str | None:
     rule, param = viewed(rule, name, param)
     wanted, backend = slots_of(rule, name, param), require_array(param, parameter(name))
     specs = (wanted.param, wanted.param, *wanted.slots.values())
-    graph = traced(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
+    graph = trace_formula(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
     return graph if isinstance(graph, str) else None
 
 
@@ -119,7 +119,7 @@ def record_for(
 ) -> Record:
     """Return the record that `rule` needs: what `old` has of that, and the rest new."""
     rule, param = viewed(rule, name, param)
-    return completed(rule._template.at(0), name, param, storage, old)
+    return complete_record(rule._template.at(0), name, param, storage, old)
 
 
 def eval_weights(rule: Rule, name: str, param: Array, record: Record, step: int) -> Array:
@@ -223,7 +223,7 @@ class _OwnStepper(Stepper):
             return list(map(_converted, names, map(saved.get, names), fresh))
         pairs = zip(self.borrow(state), self._skeleton.names, strict=True)
         return [
-            x if backend_of(x) is None else moved(x, params[0], f"state {name!r}")
+            x if backend_of(x) is None else move_array(x, params[0], f"state {name!r}")
             for x, name in pairs
         ]
 
@@ -270,4 +270,6 @@ def _converted(name: str, x: Any, fresh: Any) -> Any:
             f"{label} is {found} of shape {shape}, expected {dtype} of shape {expected}. "
             "Is this the state of another model?"
         )
-    return moved(x, fresh, label, "float32" if FLOATS.get(dtype) == 2 and found != dtype else dtype)
+    return move_array(
+        x, fresh, label, "float32" if FLOATS.get(dtype) == 2 and found != dtype else dtype
+    )

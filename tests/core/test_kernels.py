@@ -12,7 +12,7 @@ from support import BFLOAT16, RULES, displacement_error, host, on, problem, trai
 
 import xpoptim as xo
 from xpoptim._engine import plan
-from xpoptim._ir.formula import traced
+from xpoptim._ir.formula import trace_formula
 from xpoptim._targets.cpu import machine, threads
 
 TRACED = [rule for rule in RULES if rule.__name__ not in STAGED]
@@ -83,7 +83,7 @@ def test_compiles_for_aarch64(rule):
     w = np.ones((2, 3), "float16")
     slots = opt.init(w)["slots"][""]
     specs = tuple((x.dtype.name, x.shape) for x in (w, w, *slots.values()))
-    graph = traced(opt._template.at(0), tuple(slots), specs)
+    graph = trace_formula(opt._template.at(0), tuple(slots), specs)
     assembly = arm.machine().emit_assembly(machine.module_for(graph, arm))
     assert ".4s" in assembly  # NEON's four float32 lanes
     assert "hfsf" not in assembly  # no call to a run-time library for float16

@@ -127,7 +127,7 @@ def guard(arrays: Sequence[Array]) -> Guard:
     return lambda *new: describe(new) == known
 
 
-def moved(x: Any, like: Array, label: str, dtype: str | None = None) -> Array:
+def move_array(x: Any, like: Array, label: str, dtype: str | None = None) -> Array:
     """Return a copy of `x` in the library, place and memory order of `like`."""
     source, target = require_array(x, label), require_array(like, "a parameter")
     dtype = dtype or source.dtype_name(x)

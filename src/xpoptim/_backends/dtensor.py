@@ -45,7 +45,7 @@ def split_of(x: Array) -> Split:
     return x.device_mesh, tuple(not (p.is_replicate() or p.is_partial()) for p in x.placements)
 
 
-def gathered(x: Array) -> Array:
+def gather_tensor(x: Array) -> Array:
     """Return a plain tensor with all of `x`. Every process of its mesh must call this."""
     if not isinstance(x, DTensor):
         return x
@@ -63,7 +63,7 @@ def placed_like(x: Array, like: Array) -> Array:
     return x.redistribute(placements=like.placements)
 
 
-def distributed(x: Array, like: Array) -> Array:
+def distribute_like(x: Array, like: Array) -> Array:
     """Do as `placed_like` does for a plain tensor of any shape that every process has read."""
     if not x.shape and like.shape:
         return x.to(like.device)  # a plain 0-d tensor mixes with any DTensor
@@ -103,7 +103,7 @@ def by_parts(
     """Implement `Backend.by_parts`. The results are placed like the first of `arrays`."""
     like = arrays[0]
     if len({*map(tuple, shapes), *(tuple(x.shape) for x in arrays)}) > 1 and splits_blocks(like):
-        return [distributed(x, like) for x in function(*map(gathered, arrays))]
+        return [distribute_like(x, like) for x in function(*map(gather_tensor, arrays))]
     parts = function(*(local(placed_like(x, like)).detach() for x in arrays))
     return [
         _whole(x, like.device_mesh, like.placements, shape)
@@ -130,24 +130,24 @@ class Shards:
         self._split = split_of(tensors[0])
 
     def combine(self, table: Any, columns: Sequence[int], ops: Sequence[str]) -> None:
-        """Do as `combined` does to some columns of a NumPy array or a tensor."""
+        """Do as `combine_totals` does to some columns of a NumPy array or a tensor."""
         totals = [torch.as_tensor(table)[:, column] for column in columns]
-        private.foreach_copy(totals, self.combined(totals, ops))
+        private.foreach_copy(totals, self.combine_totals(totals, ops))
 
-    def combined(self, totals: Sequence[Array], ops: Sequence[str]) -> list[Array]:
+    def combine_totals(self, totals: Sequence[Array], ops: Sequence[str]) -> list[Array]:
         """Reduce each vector of `totals` over the parts, by "sum", "max" or "min".
 
         The sums share one collective for each dimension of the mesh, and so do the others.
         """
         results: dict[int, Array] = {}
         if sums := {row: totals[row] for row, op in enumerate(ops) if op == "sum"}:
-            reduced = _all_reduced(torch.stack([*sums.values()]), "sum", self._split)
+            reduced = _all_reduce_parts(torch.stack([*sums.values()]), "sum", self._split)
             results.update(zip(sums, reduced, strict=True))
         if signs := {row: 1 if op == "max" else -1 for row, op in enumerate(ops) if op != "sum"}:
             peaks = torch.stack([sign * totals[row] for row, sign in signs.items()])
             # A collective's maximum may drop a NaN, so those travel as flags.
             flagged = torch.stack([peaks, peaks.isnan().to(peaks.dtype)])
-            peaks, nans = _all_reduced(flagged, "max", self._split)
+            peaks, nans = _all_reduce_parts(flagged, "max", self._split)
             pairs = zip(signs.items(), peaks.where(nans == 0, torch.nan), strict=True)
             results.update((row, sign * peak) for (row, sign), peak in pairs)
         return [results[row] for row in range(len(ops))]
@@ -179,28 +179,28 @@ class Stacks:
         shards.sizes, shards.firsts = shards.sizes * count, shards.firsts * count
         return shards
 
-    def _moved(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
+    def _move_stack(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
         whole = _whole(stack.contiguous(), self._mesh, old, shape)
         return local(whole.redistribute(placements=new)).to(stack.device)
 
-    def dealt(self, stack: Array, like: int | None) -> Array:
+    def deal_stack(self, stack: Array, like: int | None) -> Array:
         """Given this process's part of every tensor, return all of those that it is dealt."""
         shape = stack.shape if like is None else (len(stack), *self.shapes[like])
-        return self._moved(stack, shape, self._usual[like], self._dealt)
+        return self._move_stack(stack, shape, self._usual[like], self._dealt)
 
     def parts(self, stack: Array, like: int | None, count: int) -> Array:
         """Undo that, for `count` tensors."""
-        return self._moved(stack, (count, *stack.shape[1:]), self._dealt, self._usual[like])
+        return self._move_stack(stack, (count, *stack.shape[1:]), self._dealt, self._usual[like])
 
     def share(self, count: int) -> int:
         """Say how many of `count` tensors this process is dealt."""
-        return len(self.dealt(torch.empty(count, device=self._mesh.device_type), None))
+        return len(self.deal_stack(torch.empty(count, device=self._mesh.device_type), None))
 
 
-def _all_reduced(x: Array, op: str, split: Split) -> Array:
+def _all_reduce_parts(x: Array, op: str, split: Split) -> Array:
     mesh, cuts = split
     placements = [Partial(op) if cut else Replicate() for cut in cuts]
-    return gathered(DTensor.from_local(x, mesh, placements, run_check=False)).to(x.device)
+    return gather_tensor(DTensor.from_local(x, mesh, placements, run_check=False)).to(x.device)
 
 
 def total(arrays: Sequence[Array], measure: Callable[[list[Array]], Array]) -> Array:
@@ -219,7 +219,9 @@ def total(arrays: Sequence[Array], measure: Callable[[list[Array]], Array]) -> A
         else:
             groups[None].append(x)
     totals = [
-        _all_reduced(measure(parts), "sum", split) if isinstance(split, tuple) else measure(parts)
+        _all_reduce_parts(measure(parts), "sum", split)
+        if isinstance(split, tuple)
+        else measure(parts)
         for split, parts in groups.items()
     ]
     return sum((x.to(totals[0].device) for x in totals[1:]), totals[0])

@@ -13,7 +13,7 @@ class LackingError(AttributeError):
         super().__init__(f"{library} has no {name}, which this step needs")
 
 
-def named(module: Any, names: str, prefix: str = "") -> dict[str, Any]:
+def pick_functions(module: Any, names: str, prefix: str = "") -> dict[str, Any]:
     """Return those of `names` that this version of `module` has."""
     return {x: getattr(module, prefix + x) for x in names.split() if hasattr(module, prefix + x)}
 
@@ -27,7 +27,7 @@ class Facade:
 
     def __init__(self, library: str, module: Any, same: str, /, **own: Any) -> None:
         self.__name__ = library
-        vars(self).update(named(module, same), **own)
+        vars(self).update(pick_functions(module, same), **own)
 
     def __getattr__(self, name: str) -> Any:
         raise LackingError(self.__name__, name)

@@ -8,7 +8,7 @@ from xpoptim._ir.integers import BINARY, BLOCK, lines, scales_shape
 from xpoptim._util.typing import Array, Shape
 
 
-def computed(backend: Backend, op: str, args: list[Array], constant: int | None) -> Array:
+def compute_op(backend: Backend, op: str, args: list[Array], constant: int | None) -> Array:
     x, xp, int32 = args[0], backend.xp, backend.dtype("int32")
 
     def binary(function: str, x: Array, y: Any) -> Array:
@@ -21,11 +21,11 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
         return binary("bitwise_and", x, (1 << 32 - shift) - 1) if shift else x
     match op:
         case "bits" | "float":
-            return backend.reinterpreted(x, "int32" if op == "bits" else "float32")
+            return backend.reinterpret_bits(x, "int32" if op == "bits" else "float32")
         case "short" | "long":
             return x
         case "bfloat16":
-            upper = backend.reinterpreted(binary("bitwise_and", x, -(1 << 16)), "float32")
+            upper = backend.reinterpret_bits(binary("bitwise_and", x, -(1 << 16)), "float32")
             return backend.astype(upper, backend.dtype(op))
         case "widen" | "narrow":
             return backend.astype(x, int32 if op == "widen" else backend.dtype("int8"))
@@ -34,25 +34,27 @@ def computed(backend: Backend, op: str, args: list[Array], constant: int | None)
         case "scales":
             return backend.astype(_blocks(xp, x)[..., 0], backend.dtype("int8"))
         case "repeat":
-            return _repeated(backend, backend.astype(x, int32), _shape(args[1]))
+            return _repeat_blocks(backend, backend.astype(x, int32), _shape(args[1]))
     low, high = (xp.max(_blocks(xp, byte), axis=-1) for byte in args)
-    return _repeated(backend, low + high * 256, _shape(x))
+    return _repeat_blocks(backend, low + high * 256, _shape(x))
 
 
 def _blocks(xp: Any, x: Array) -> Array:
     """Give each block an axis. A short one is filled up with its last element."""
     shape = _shape(x)
-    x = _reshaped(xp, x, lines(shape))
+    x = _reshape_array(xp, x, lines(shape))
     if lacking := -x.shape[-1] % BLOCK:
         x = xp.concat([x, *[x[..., -1:]] * lacking], axis=-1)
-    return _reshaped(xp, x, (*scales_shape(shape), BLOCK))
+    return _reshape_array(xp, x, (*scales_shape(shape), BLOCK))
 
 
 def indices(backend: Backend, rows: Array, like: Array) -> Array:
     """Return the index of each element of `like`, whose rows have these numbers in a tensor."""
     xp, int32, width = backend.xp, backend.dtype("int32"), math.prod(like.shape[1:])
     starts = backend.astype(rows, int32)[:, None] * width
-    return _reshaped(xp, starts + xp.arange(width, dtype=int32, **backend.at(like)), _shape(like))
+    return _reshape_array(
+        xp, starts + xp.arange(width, dtype=int32, **backend.at(like)), _shape(like)
+    )
 
 
 def _shape(x: Array) -> Shape:
@@ -60,12 +62,12 @@ def _shape(x: Array) -> Shape:
     return tuple(-1 if length is None else int(length) for length in x.shape)
 
 
-def _reshaped(xp: Any, x: Array, shape: Shape) -> Array:
+def _reshape_array(xp: Any, x: Array, shape: Shape) -> Array:
     return x if _shape(x) == shape else xp.reshape(x, shape)
 
 
-def _repeated(backend: Backend, x: Array, shape: Shape) -> Array:
+def _repeat_blocks(backend: Backend, x: Array, shape: Shape) -> Array:
     xp, (*leading, length) = backend.xp, lines(shape)
     spread = x[..., None] + xp.zeros((BLOCK,), dtype=x.dtype, **backend.at(x))
-    x = _reshaped(xp, spread, (*leading, BLOCK * x.shape[-1]))
-    return _reshaped(xp, x[..., :length] if length % BLOCK else x, shape)
+    x = _reshape_array(xp, spread, (*leading, BLOCK * x.shape[-1]))
+    return _reshape_array(xp, x[..., :length] if length % BLOCK else x, shape)

@@ -47,7 +47,7 @@ def _no_derivative(primals: Any, tangents: Any) -> Any:  # JAX would take it for
 
 
 @lru_cache(maxsize=64)
-def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+def _jit_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(partial(function, jnp))
 
 
@@ -120,7 +120,7 @@ class Jax(Backend):
     def astype(self, x: Array, dtype: DType) -> Array:
         return jnp.asarray(x, dtype=dtype)
 
-    def reinterpreted(self, x: Array, dtype: str) -> Array:
+    def reinterpret_bits(self, x: Array, dtype: str) -> Array:
         return _bits(x) if dtype == "int32" else x.view(dtype)
 
     def from_pairs(self, x: Array) -> Array:
@@ -146,7 +146,7 @@ class Jax(Backend):
         return self.copy(x) if not is_traced(x) and any(x is y for y in others) else x
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _jitted(function)
+        return _jit_function(function)
 
     def unless_one(self, scale: Any, known: Any, compute: Callable[[], Any]) -> Any:
         def skipping() -> Any:  # on an accelerator, XLA would wait for the condition

@@ -252,12 +252,12 @@ class EagerNamespace:
             if self.backend.name_of(dtype) in FLOATS:
                 convert = partial(self.array, dtype=dtype)
         elif name in _CREATORS:
-            options = self._placed(options)
+            options = self._place_options(options)
         elif name == "arange":
             options = self.backend.at(self.like) | options
         return self.wrap(function(*map(convert, args), **{k: convert(options[k]) for k in options}))
 
-    def _placed(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _place_options(self, options: dict[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in options.items() if value is not None}
         return {"dtype": self.working} | self.backend.at(self.like) | given
 
@@ -278,7 +278,9 @@ class EagerNamespace:
     def integer(self, op: str, *args: Any, constant: int | None = None) -> Any:
         if op == "bits":  # a graph leaves out the cast of a scalar
             args = (self.backend.astype(self.array(args[0]), self.dtype("float32")),)
-        return self.wrap(integers.computed(self.backend, op, list(map(self.array, args)), constant))
+        return self.wrap(
+            integers.compute_op(self.backend, op, list(map(self.array, args)), constant)
+        )
 
     def cond(self, predicate: Any, *branches: Callable[[], Any]) -> Any:
         def arrays(x: Any) -> Any:
@@ -302,7 +304,7 @@ class EagerNamespace:
             return self.astype(x, dtype, copy=bool(options.get("copy")))
         if np.asarray(x).dtype.kind != "f" or isinstance(x, np.ndarray):
             return self.wrap(self.backend.xp.asarray(x, **self.backend.at(self.like) | options))
-        return self.wrap(self.backend.xp.asarray(x, **self._placed(options)))
+        return self.wrap(self.backend.xp.asarray(x, **self._place_options(options)))
 
     def full(self, shape: Any, fill_value: Any, **options: Any) -> Any:
         if type(fill_value) in (bool, int) and options.get("dtype") is None:

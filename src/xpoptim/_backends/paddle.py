@@ -9,7 +9,7 @@ import numpy.typing as npt
 import paddle
 
 from xpoptim._backends.base import Backend, NumPyArray
-from xpoptim._backends.facade import Facade, clip_by, named
+from xpoptim._backends.facade import Facade, clip_by, pick_functions
 from xpoptim._compat.paddle import read_selected_rows
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.typing import Array, DType
@@ -38,7 +38,7 @@ _XP = Facade(
     maximum minimum multiply nan negative newaxis not_equal ones ones_like pi pow reciprocal
     remainder reshape round searchsorted sign sin sinh sort sqrt square squeeze stack subtract tan
     tanh tensordot trunc where zeros zeros_like""",
-    **{name: _reduction(x) for name, x in named(paddle, _REDUCTIONS).items()},
+    **{name: _reduction(x) for name, x in pick_functions(paddle, _REDUCTIONS).items()},
     asarray=lambda x, dtype=None, copy=None: paddle.to_tensor(x, dtype),
     astype=lambda x, dtype, copy=True: x.clone() if x.dtype == dtype else x.astype(dtype),
     clip=clip_by(paddle.maximum, paddle.minimum),

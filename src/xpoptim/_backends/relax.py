@@ -61,7 +61,7 @@ def _constant(x: Any, dtype: DType = None) -> Value:
     return Value(relax.const(values, values.dtype.name))  # unasked, it would narrow to 32 bits
 
 
-def _lifted(function: Callable[..., Any]) -> Callable[..., Value]:
+def _lift_function(function: Callable[..., Any]) -> Callable[..., Value]:
     def bare(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return list(map(bare, x))
@@ -102,13 +102,14 @@ _XP: Any = Facade(
     math,
     "e inf nan pi",
     **{
-        name: _lifted(getattr(op, _RENAMED.get(name, name))) for name in (*_SAME.split(), *_RENAMED)
+        name: _lift_function(getattr(op, _RENAMED.get(name, name)))
+        for name in (*_SAME.split(), *_RENAMED)
     },
     **{name: name for name in (*FLOATS, "bool", "int32", "int64")},
     all=_all,
     asarray=_asarray,
-    astype=lambda x, dtype, copy=True: _lifted(op.astype)(x, dtype),
-    clip=clip_by(_lifted(op.maximum), _lifted(op.minimum)),
+    astype=lambda x, dtype, copy=True: _lift_function(op.astype)(x, dtype),
+    clip=clip_by(_lift_function(op.maximum), _lift_function(op.minimum)),
     # Relax has neither. The rules take them of scalars alone, which have float64's digits to spare.
     expm1=lambda x: _XP.exp(x) - 1,
     log1p=lambda x: _XP.log(1 + x),

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from xpoptim._backends.base import Backend, NumPyArray
-from xpoptim._backends.facade import Facade, LackingError, clip_by, named
+from xpoptim._backends.facade import Facade, LackingError, clip_by, pick_functions
 from xpoptim._compat.tensorflow import new_variable, optimization_barrier, under_xla
 from xpoptim._util.typing import Array, DType, Spec
 
@@ -40,7 +40,7 @@ def _eigh(x: Array) -> Any:
     return tf.linalg.eigh(x)
 
 
-def _sorting(function: Callable[..., Array]) -> Callable[..., Array]:
+def _adapt_sort(function: Callable[..., Array]) -> Callable[..., Array]:
     def sort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
         return function(x, axis, "DESCENDING" if descending else "ASCENDING")
 
@@ -54,17 +54,19 @@ _XP = Facade(
     greater greater_equal less less_equal log log1p logical_and logical_not logical_or logical_xor
     maximum minimum multiply negative not_equal pow reciprocal round sign sin sinh sqrt square
     subtract tan tanh""",
-    **named(tf, "bool broadcast_to float16 float32 float64 int8 int32 int64 matmul ones reshape"),
-    **named(tf, "searchsorted squeeze stack tensordot where zeros"),
-    **named(tf, "all any max mean min prod sum", prefix="reduce_"),
-    **named(np, "e inf nan newaxis pi"),
+    **pick_functions(
+        tf, "bool broadcast_to float16 float32 float64 int8 int32 int64 matmul ones reshape"
+    ),
+    **pick_functions(tf, "searchsorted squeeze stack tensordot where zeros"),
+    **pick_functions(tf, "all any max mean min prod sum", prefix="reduce_"),
+    **pick_functions(np, "e inf nan newaxis pi"),
     **{f"is{name}": getattr(tf.math, f"is_{name}") for name in ("finite", "inf", "nan")},
-    **named(tf.bitwise, "bitwise_and bitwise_or bitwise_xor"),
+    **pick_functions(tf.bitwise, "bitwise_and bitwise_or bitwise_xor"),
     bitwise_left_shift=tf.bitwise.left_shift,
     bitwise_right_shift=tf.bitwise.right_shift,
     arange=tf.range,
     argmax=lambda x, axis=None: tf.argmax(tf.reshape(x, [-1]) if axis is None else x, axis),
-    argsort=_sorting(tf.argsort),
+    argsort=_adapt_sort(tf.argsort),
     asarray=_asarray,
     astype=lambda x, dtype, copy=True: tf.cast(x, dtype),
     clip=clip_by(tf.maximum, tf.minimum),
@@ -83,7 +85,7 @@ _XP = Facade(
     ones_like=partial(_full_like, fill_value=1),
     permute_dims=lambda x, axes: tf.transpose(x, axes),
     remainder=tf.math.floormod,
-    sort=_sorting(tf.sort),
+    sort=_adapt_sort(tf.sort),
     take=lambda x, indices, axis=0: tf.gather(x, indices, axis=axis),
     zeros_like=partial(_full_like, fill_value=0),
 )
@@ -150,7 +152,7 @@ class TensorFlow(Backend):
     def astype(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else tf.cast(self.copy(x), dtype)
 
-    def reinterpreted(self, x: Array, dtype: str) -> Array:
+    def reinterpret_bits(self, x: Array, dtype: str) -> Array:
         return tf.bitcast(x, dtype)
 
     def copy(self, x: Array) -> Array:

@@ -209,7 +209,7 @@ class Torch(Backend):
 
     def beside(self, x: Array, like: Array) -> Array:
         if _has_dtensor([x]):
-            x = _dtensor().gathered(x)
+            x = _dtensor().gather_tensor(x)
         return x.to(like.device)
 
     def threads(self) -> Threads:
@@ -233,7 +233,7 @@ class Torch(Backend):
     def astype(self, x: Array, dtype: DType) -> Array:
         return x.to(dtype)
 
-    def reinterpreted(self, x: Array, dtype: str) -> Array:
+    def reinterpret_bits(self, x: Array, dtype: str) -> Array:
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{NO_DERIVATIVE} with inplace=True or torch.no_grad()")
         return x.view(self.dtype(dtype))
@@ -300,7 +300,7 @@ class Torch(Backend):
             yield
 
     def result(self, x: Array, others: Sequence[Array]) -> Array:
-        return x.clone() if private.viewed(x) is not None or any(x is y for y in others) else x
+        return x.clone() if private.find_base(x) is not None or any(x is y for y in others) else x
 
     def untracked(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
@@ -325,7 +325,7 @@ class Torch(Backend):
     def put(self, values: NumPyArray, like: Array) -> Array:
         made = _from_numpy(np.asarray(values, order="C"))
         if _has_dtensor([like]):
-            return _dtensor().distributed(made, like)
+            return _dtensor().distribute_like(made, like)
         device = "cpu" if like.is_meta else like.device
         if made.shape != like.shape or like.is_contiguous() or 0 in like.stride():
             return made.to(device)

@@ -16,8 +16,8 @@ from xpoptim._compose.groups import Groups
 from xpoptim._compose.patterns import first_matches
 from xpoptim._core.rule import Rule
 from xpoptim._host import slots_of
+from xpoptim._ir.encoding import CODES, SCALES, slot_of
 from xpoptim._ir.integers import scales_shape
-from xpoptim._ir.stored import CODES, SCALES, slot_of
 from xpoptim._rules.matrices import Axes
 from xpoptim._rules.muon import Muon, NorMuon
 from xpoptim._state.storage import packed, unpacked

@@ -103,7 +103,7 @@ def is_zero(x: Tensor) -> bool:
     return x._is_zerotensor()
 
 
-def viewed(x: Tensor) -> Tensor | None:
+def find_base(x: Tensor) -> Tensor | None:
     """Return the tensor of which `x` is a view."""
     return x._base
 

@@ -185,7 +185,7 @@ def _present(names: Sequence[str], leaves: Sequence[Any]) -> tuple[Backend, dict
         if grad is None or isinstance(grad, str) or (callable(grad) and backend_of(grad) is None):
             continue
         if isinstance(grad, RowSparse):
-            grad = sparse.checked(grad, label)[1]
+            grad = sparse.check_rows(grad, label)[1]
         values = grad.values if isinstance(grad, RowSparse) else grad
         backend = require_array(values, label)
         if not backend.is_real(values):
@@ -255,6 +255,6 @@ def _clipped(
 
 def _merged(backend: Backend, grad: RowSparse) -> Array:
     """Return the values with each row's total at one of its places, and zeros at the others."""
-    totals = sparse.merged(backend, grad, backend.dtype(backend.working_dtype(grad.values)))[0]
+    totals = sparse.merge_rows(backend, grad, backend.dtype(backend.working_dtype(grad.values)))[0]
     ranks = backend.xp.argsort(backend.xp.argsort(grad.indices))
     return backend.xp.take(totals, ranks, axis=0)

@@ -12,7 +12,7 @@ from xpoptim._core.complex import from_pairs, viewed
 from xpoptim._core.template import Template
 from xpoptim._ir.formula import advance
 from xpoptim._state.layout import Record
-from xpoptim._state.records import recoded
+from xpoptim._state.records import recode_slots
 from xpoptim._state.schema import fit, schema
 from xpoptim._state.storage import USUAL
 from xpoptim._util.messages import parameter
@@ -40,7 +40,7 @@ def _evaluated(
     last = counter.asarray(step - counter.astype(counter.asarray(step > 0), step.dtype))
     formula, backend = template.at(last), require_array(param, parameter(name))
     record = fit(wanted := schema(formula, name, param), name, record)
-    slots = recoded(wanted, param, record.slots, _as_floats, lambda x, dtype: x)
+    slots = recode_slots(wanted, param, record.slots, _as_floats, lambda x, dtype: x)
 
     # As one more slot of an update that changes nothing, it gets a step's casts and checks.
     def fill(scalars: Iterator[Any]) -> Any:

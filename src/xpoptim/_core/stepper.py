@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import _engine
-from xpoptim._backends import moved, require_array
+from xpoptim._backends import move_array, require_array
 from xpoptim._core.template import Template
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
@@ -212,9 +212,9 @@ class RuleStepper(Stepper):
         for name, param, formula in self._each(step, params):
             record = old.get(name)
             if record is not None and recycle:
-                record = _records.recycled(formula, name, param, record, self.storage)
+                record = _records.recycle_record(formula, name, param, record, self.storage)
             if formula is not None and param is not None:
-                record = _records.completed(formula, name, param, self.storage, record)
+                record = _records.complete_record(formula, name, param, self.storage, record)
             if record is not None:  # one that is frozen for now may thaw and go on
                 records[name] = record
         return self._packed(step, records, params)
@@ -231,13 +231,15 @@ class RuleStepper(Stepper):
             wanted, label = schema(formula, name, param), f"the state of {parameter(name)}"
             record = fit(wanted, name, saved.get(name), may_keep=lambda _: False, advice=advice)
             choose = self.storage.loaded_dtype if convert else lambda _, spec, wide: spec[0]
-            slots = _records.recoded(
+            slots = _records.recode_slots(
                 wanted, param, record.slots, choose, partial(_placed, param, label)
             )
-            residual = None if record.residual is None else moved(record.residual, param, label)
+            residual = (
+                None if record.residual is None else move_array(record.residual, param, label)
+            )
             records[name] = Record(record.updates, slots, residual)
             if convert:
-                records[name] = _records.completed(
+                records[name] = _records.complete_record(
                     formula, name, param, self.storage, records[name]
                 )
         return self._packed(step, records, params)
@@ -384,7 +386,7 @@ class RuleStepper(Stepper):
 
 
 def _placed(param: Array, label: str, x: Array, dtype: str) -> Array:
-    return moved(x, param, label, dtype)
+    return move_array(x, param, label, dtype)
 
 
 def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:

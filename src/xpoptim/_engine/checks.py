@@ -7,7 +7,7 @@ from typing import Any
 
 from xpoptim._backends import NUMPY, Backend, backend_of, describe, require_array
 from xpoptim._ir import rewrite
-from xpoptim._ir.formula import traced
+from xpoptim._ir.formula import trace_formula
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.sums import UnknownSumsError
 from xpoptim._state.layout import Record
@@ -45,7 +45,7 @@ def checked_leaf(
     leaf = Leaf(name, index, located.updates, size, backend, slot_names, tuple(positions))
     specs = _checked_specs(leaf, job)
     _check_scalars(leaf, job)
-    graph = traced(
+    graph = trace_formula(
         formula, slot_names, specs, job.mode == "delta", backend, backend.has_float64(param)
     )
     if isinstance(graph, Graph) and graph.unknown:

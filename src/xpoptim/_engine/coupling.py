@@ -42,20 +42,20 @@ class Coupling:
         Args:
             lacking: Sums that those of the last call turned out to need.
         """
-        rounds = self._reordered(self._rounds, len(self._rounds), lacking)
-        shared = self._shared()
+        rounds = self._reorder_rounds(self._rounds, len(self._rounds), lacking)
+        shared = self._read_shared_slots()
         while True:
             sums: dict[Key, Any] = {}
             try:
                 for done, wanted in enumerate(rounds):  # noqa: B007
-                    sums |= self._measured(self._given(shared, sums), wanted)
+                    sums |= self._measure_sums(self._bind_formulas(shared, sums), wanted)
             except UnknownSumsError as error:
-                rounds = self._reordered(rounds, done, error.keys)
+                rounds = self._reorder_rounds(rounds, done, error.keys)
             else:
-                self._rounds[:], self._job.formulas = rounds, self._given(shared, sums)
+                self._rounds[:], self._job.formulas = rounds, self._bind_formulas(shared, sums)
                 return bool(shared or sums)
 
-    def _reordered(
+    def _reorder_rounds(
         self, rounds: list[tuple[Key, ...]], at: int, keys: Sequence[Key]
     ) -> list[tuple[Key, ...]]:
         """Give `keys` a round of their own, before the one at `at`."""
@@ -68,7 +68,9 @@ class Coupling:
         self._tried.add(tuple(rounds))
         return rounds
 
-    def _given(self, shared: dict[Hashable, dict[str, Any]], sums: dict[Key, Any]) -> list[Formula]:
+    def _bind_formulas(
+        self, shared: dict[Hashable, dict[str, Any]], sums: dict[Key, Any]
+    ) -> list[Formula]:
         formulas = []
         for formula in self._formulas:
             scopes = dict(formula.scopes)
@@ -77,7 +79,7 @@ class Coupling:
             formulas.append(formula.given(slots, known) if slots or known else formula)
         return formulas
 
-    def _shared(self) -> dict[Hashable, dict[str, Any]]:
+    def _read_shared_slots(self) -> dict[Hashable, dict[str, Any]]:
         """Return the newest copy of each scope's shared slots. An idle parameter may hold it."""
         found, arrays, records = {}, self._job.arrays, self._plan.positions
         for scope, own in dict(chain.from_iterable(x.scopes for x in self._formulas)).items():
@@ -92,7 +94,7 @@ class Coupling:
             found[scope] = dict(zip(names, _newest(rows), strict=True)) if rows else {}
         return found
 
-    def _measured(self, formulas: list[Formula], wanted: tuple[Key, ...]) -> dict[Key, Any]:
+    def _measure_sums(self, formulas: list[Formula], wanted: tuple[Key, ...]) -> dict[Key, Any]:
         job, scopes = self._job, {scope for scope, _ in wanted}
         asked = [*(not scopes.isdisjoint(dict(formula.scopes)) for formula in formulas), False]
         choices = tuple([choice if asked[choice] else IDLE for choice in job.choices])
@@ -110,7 +112,7 @@ class Coupling:
         measurement = replace(
             job,
             arrays=[*job.arrays, *spare],
-            formulas=[formula.measuring(wanted) for formula in formulas],
+            formulas=[formula.measure_sums(wanted) for formula in formulas],
             choices=choices,
             sparse={i: grad for i, grad in job.sparse.items() if choices[i] != IDLE},
             mode="pure",
@@ -138,7 +140,7 @@ def _read_floats(arrays: Sequence[Array]) -> list[float] | None:
     return found
 
 
-def _compiled(function: Any, rows: Sequence[Sequence[Array]]) -> Any:
+def _run_compiled(function: Any, rows: Sequence[Sequence[Array]]) -> Any:
     backend = require_array(first := rows[0][0], "a shared slot")
     with backend.on_device(first):
         return backend.compiled(function)([[backend.beside(x, first) for x in row] for row in rows])
@@ -146,7 +148,7 @@ def _compiled(function: Any, rows: Sequence[Sequence[Array]]) -> Any:
 
 def _total(terms: Sequence[Array]) -> Any:
     found = _read_floats(terms)
-    return _compiled(_sum, [terms]) if found is None else sum(found)
+    return _run_compiled(_sum, [terms]) if found is None else sum(found)
 
 
 def _sum(xp: Namespace, rows: list[list[Array]]) -> Array:
@@ -158,7 +160,7 @@ def _newest(rows: list[list[Array]]) -> Sequence[Any]:
     if (stamps := _read_floats([row[0] for row in rows])) is not None:
         row = rows[stamps.index(max(stamps))]
         return _read_floats(row) or row
-    newest: Sequence[Any] = _compiled(_row_of_largest, rows)
+    newest: Sequence[Any] = _run_compiled(_row_of_largest, rows)
     return newest
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from xpoptim._backends import Backend, MemoryLayout, require_array
 from xpoptim._engine.checks import write_refusal
-from xpoptim._targets.job import Ints, Job, Leaf, joined
+from xpoptim._targets.job import Ints, Job, Leaf, join_rows
 from xpoptim._util.lists import picker
 
 _FEW = 64  # arrays, up to which plain Python is quicker than NumPy
@@ -61,7 +61,7 @@ class Memory:
         self._opaque = list(chain.from_iterable(opaque))
         self._pick_opaque = picker(self._opaque)
         backends = dict.fromkeys(chain.from_iterable(spans))
-        tables = {b: joined([x.get(b, b"") for x in spans], 4) for b in backends}
+        tables = {b: join_rows([x.get(b, b"") for x in spans], 4) for b in backends}
         self._readers = [(b, picker(table[:, 0].tolist())) for b, table in tables.items()]
         table = np.concatenate([np.zeros((0, 4), np.int64), *tables.values()]).T.copy()
         self._positions, self._writes, self._spans = table[0], table[1] != 0, table[2:]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpoptim._ir.graph import Call, Node
-from xpoptim._ir.shapes import OTHER, axes_of, from_the_end, padded
+from xpoptim._ir.shapes import OTHER, axes_of, from_the_end, pad_shape
 from xpoptim._ir.symbol import Symbol, UntraceableError
 from xpoptim._util.dtypes import FLOATS
 from xpoptim._util.typing import DType, Namespace, Shape
@@ -97,7 +97,7 @@ class Functions:
         shape = np.broadcast_to(_hollow(x.shape), shape).shape
         return self._view(x, self._xp.spread(x, x.node.dtype, shape).index, shape)
 
-    def indexed(self, x: Symbol, key: Any) -> Symbol:
+    def index_array(self, x: Symbol, key: Any) -> Symbol:
         key = key if type(key) is tuple else (key,)
         if not all(item is None or item is ... or type(item) in (int, slice) for item in key):
             raise UntraceableError("indexes an array by an array")
@@ -139,24 +139,24 @@ class Functions:
 
     def take(self, x: Symbol, indices: Symbol, /, *, axis: int = 0) -> Symbol:
         (axis,), (length,) = from_the_end(axis, x.ndim), indices.shape
-        along = self.reshape(indices, padded((length, *[1] * (-1 - axis)), x.ndim))
+        along = self.reshape(indices, pad_shape((length, *[1] * (-1 - axis)), x.ndim))
         return self.take_along_axis(x, along, axis=axis)
 
     # Matrices
 
-    def _made(self, name: str, shape: Shape, dtype: DType, *arguments: float) -> Symbol:
+    def _make_array(self, name: str, shape: Shape, dtype: DType, *arguments: float) -> Symbol:
         if any(isinstance(x, Symbol) for x in arguments):
             raise UntraceableError(f"gives xp.{name} a value that is not static")
         dtype = self._xp.working if dtype is None else self._xp.name_of(dtype)
         return call(self._xp, name, [], shape, dtype, arguments=arguments)
 
     def eye(self, rows: int, /, *, dtype: DType = None, device: Any = None) -> Symbol:
-        return self._made("eye", (rows, rows), dtype, rows)
+        return self._make_array("eye", (rows, rows), dtype, rows)
 
     def linspace(
         self, start: float, stop: float, /, num: int, *, dtype: DType = None, device: Any = None
     ) -> Symbol:
-        return self._made("linspace", (num,), dtype, start, stop, num)
+        return self._make_array("linspace", (num,), dtype, start, stop, num)
 
     def matmul(self, x: Symbol, y: Symbol, /) -> Symbol:
         if x.ndim == 1:

@@ -25,9 +25,9 @@ def nearest(bits: int) -> int:
 
 def at_random(xp: Namespace, param: Any, t: Any, seed: Any = None) -> Dither:
     """Return other bits at each call. They depend on these arguments and the element's index."""
-    key = _bits(xp, t) if seed is None else _mixed(_bits(xp, seed)) ^ _bits(xp, t)
+    key = _bits(xp, t) if seed is None else _mix_bits(_bits(xp, seed)) ^ _bits(xp, t)
     # All of the key is mixed, so one element's bits are unrelated from step to step.
-    state = (Word(xp, "index", param) + _mixed(key)) * _ODD
+    state = (Word(xp, "index", param) + _mix_bits(key)) * _ODD
     state, calls = state ^ state >> 15, 0
 
     def dither(bits: int) -> Word:
@@ -38,7 +38,7 @@ def at_random(xp: Namespace, param: Any, t: Any, seed: Any = None) -> Dither:
     return dither
 
 
-def _mixed(x: Word) -> Word:
+def _mix_bits(x: Word) -> Word:
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):  # Wellons's constants
         x = (x ^ x >> shift) * factor
     return x ^ x >> 16
@@ -63,7 +63,7 @@ def _roundable(xp: Namespace, x: Any) -> Word:
 _CUT, _LEVELS = 20, 1 << 11
 
 
-def packed(xp: Namespace, x: Any, dither: Dither) -> tuple[Any, Any]:
+def pack_blocks(xp: Namespace, x: Any, dither: Dither) -> tuple[Any, Any]:
     """Return the codes and the scales of `x`."""
     kept = (_roundable(xp, x) + dither(_CUT) >> _CUT).short()
     level, upper = kept & _LEVELS - 1, kept >> 4
@@ -74,7 +74,7 @@ def packed(xp: Namespace, x: Any, dither: Dither) -> tuple[Any, Any]:
     return (code | upper & signed << 7).to("narrow"), (start << 1 | signed).to("scales")
 
 
-def unpacked(xp: Namespace, codes: Any, scales: Any) -> Any:
+def unpack_blocks(xp: Namespace, codes: Any, scales: Any) -> Any:
     """Return the float32 values."""
     scale, code = Word(xp, "repeat", scales, codes), Word(xp, "widen", codes)
     sign = (scale & 1) << 7
@@ -111,12 +111,12 @@ def _cut(xp: Namespace, position: Word, dtype: str) -> Any:
     return xp.astype(_value(xp, position & -(1 << _LOW_BITS[dtype]), dtype), xp.dtype(dtype))
 
 
-def rounded(xp: Namespace, x: Any, dtype: str, dither: Dither) -> Any:
+def round_at_random(xp: Namespace, x: Any, dtype: str, dither: Dither) -> Any:
     """Return `x` in a 16-bit dtype, at one of its two neighbours."""
     return _cut(xp, _position(xp, _roundable(xp, x), dtype) + dither(_LOW_BITS[dtype]), dtype)
 
 
-def split(xp: Namespace, x: Any, dtype: str, dither: Dither) -> tuple[Any, Any]:
+def split_residual(xp: Namespace, x: Any, dtype: str, dither: Dither) -> tuple[Any, Any]:
     """Return the nearest value in a 16-bit dtype, and the next 8 bits of `x`."""
     low = _LOW_BITS[dtype]
     position = _position(xp, _roundable(xp, x), dtype) + dither(low - 8)
@@ -130,8 +130,8 @@ def residual_of(xp: Namespace, x: Any, weight: Any, dtype: str) -> Any:
     return ((exact + nearest(cut) >> cut) - (own >> cut)).at_least(-128).at_most(127).to("narrow")
 
 
-def joined(xp: Namespace, weight: Any, residual: Any, dtype: str) -> Any:
-    """Undo `split`. Whatever the residual is, the result would be split into the same weight."""
+def join_residual(xp: Namespace, weight: Any, residual: Any, dtype: str) -> Any:
+    """Undo `split_residual`. With any residual, the result would be split into the same weight."""
     extra = Word(xp, "widen", residual).long() << _LOW_BITS[dtype] - 8
     position = _position(xp, _bits(xp, weight), dtype)
     if dtype == "float16":  # below a zero there would be a number

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from xpoptim._ir import integers
+from xpoptim._ir.encoding import CODES, SCALES, EncodedArrays
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
-from xpoptim._ir.stored import CODES, SCALES, Stored
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
 from xpoptim._ir.trace import Dtypes, Tracer
@@ -63,7 +63,7 @@ class Formula(NamedTuple):
 
         def fill(scalars: Iterator[Any]) -> Any:
             skips = next(scalars)
-            return self._keeping(self.fill(scalars), lambda xp, x: skips != 0)
+            return self._mask_rule(self.fill(scalars), lambda xp, x: skips != 0)
 
         return Formula(self.name, ("unless", self.key), (skip, *self.scalars), fill, *self[4:])
 
@@ -73,13 +73,13 @@ class Formula(NamedTuple):
         def kept(xp: Namespace, x: Any) -> Any:
             return xp.logical_not(rows) if tuple(x.shape) == shape else None
 
-        return self._replace(fill=lambda scalars: self._keeping(self.fill(scalars), kept))
+        return self._replace(fill=lambda scalars: self._mask_rule(self.fill(scalars), kept))
 
-    def _keeping(self, rule: Any, kept: Callable[[Namespace, Any], Any]) -> Any:
+    def _mask_rule(self, rule: Any, kept: Callable[[Namespace, Any], Any]) -> Any:
         """Return the rule that does not change an array where `kept` gives a mask that is true."""
 
         def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **old: Any) -> Any:
-            change, new = _checked(self, rule.update(xp, param, grad, t, **old), old)
+            change, new = _check_result(self, rule.update(xp, param, grad, t, **old), old)
             masks = {name: kept(xp, x) for name, x in old.items()}
             slots = {k: xp.where(x, old[k], new[k]) for k, x in masks.items() if x is not None}
             return xp.where(kept(xp, param), -0.0, change), new | slots
@@ -106,7 +106,7 @@ class Formula(NamedTuple):
         key = (names, keys, tuple(map(type, own)), self.key)
         return Formula(self.name, key, (*own, *self.scalars), fill, *self[4:])
 
-    def measuring(self, wanted: tuple[Key, ...]) -> "Formula":
+    def measure_sums(self, wanted: tuple[Key, ...]) -> "Formula":
         """Return the formula that puts its terms of some sums in slots, as `term_slots` names."""
         names, inner = term_slots(len(wanted)), self.fill
         own = {key: None for key in wanted if key[0] in dict(self.scopes)}
@@ -156,23 +156,23 @@ def advance(
         delta: Return the change in place of the new parameter.
     """
     param, grad, *held = arrays
-    stored = Stored(xp, param, t, slot_names, held)
-    weight, old = stored.weight(), stored.slots()
+    encoded = EncodedArrays(xp, param, t, slot_names, held)
+    weight, old = encoded.weight(), encoded.slots()
     grad = xp.hand_over(xp.astype(grad, xp.working))
     with running():
         result = formula.fill(iter(scalars)).update(xp, xp.hand_over(weight), grad, t, **old)
     if formula.terms:
         return [xp.astype(term, held[len(slot_names) - 1].dtype) for term in result]
-    change, slots = _checked(formula, result, old)
+    change, slots = _check_result(formula, result, old)
     if tuple(getattr(change, "shape", ())) not in (tuple(param.shape), ()):
-        raise _misshapen(formula, "a change", change, param)
+        raise _make_shape_error(formula, "a change", change, param)
     for name, x in old.items():
         if tuple(getattr(slots[name], "shape", ())) != tuple(x.shape):
-            raise _misshapen(formula, f"slot {name!r}", slots[name], x)
-    return stored.written(weight, change, slots, delta)
+            raise _make_shape_error(formula, f"slot {name!r}", slots[name], x)
+    return encoded.encode_arrays(weight, change, slots, delta)
 
 
-def _checked(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:
+def _check_result(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:
     method = f"{formula.name}.update"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise TypeError(f"{method} must return (change, dict of slots), found {type_name(result)}")
@@ -181,7 +181,7 @@ def _checked(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:
     return result
 
 
-def _misshapen(formula: Formula, what: str, found: Any, expected: Any) -> ValueError:
+def _make_shape_error(formula: Formula, what: str, found: Any, expected: Any) -> ValueError:
     shapes = f"{tuple(getattr(found, 'shape', ()))}, expected {tuple(expected.shape)}"
     return ValueError(f"{formula.name}.update returned {what} of shape {shapes}")
 
@@ -216,7 +216,7 @@ def traced_slots(formula: Formula, param: Spec, dtypes: Dtypes) -> TracedSlots |
     return _TRACES.get((formula.key, param, dtypes), trace)
 
 
-def traced(
+def trace_formula(
     formula: Formula,
     slot_names: tuple[str, ...],
     specs: tuple[Spec, ...],
@@ -230,7 +230,9 @@ def traced(
         xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars), dtypes, wide)
         names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
         try:
-            arrays = [_declared(xp, name, *spec) for name, spec in zip(names, specs, strict=False)]
+            arrays = [
+                _declare_array(xp, name, *spec) for name, spec in zip(names, specs, strict=False)
+            ]
             results = advance(formula, xp, xp.scalars, xp.t, slot_names, arrays, delta)
             written = pick(arrays, formula.outputs(len(slot_names), len(arrays)))
             return xp.graph(zip(written, results, strict=True))
@@ -248,7 +250,7 @@ def traced(
     return _TRACES.get((formula.key, slot_names, specs, delta, dtypes, wide), trace)
 
 
-def _declared(xp: Tracer, name: str, dtype: str, shape: Shape) -> Any:
+def _declare_array(xp: Tracer, name: str, dtype: str, shape: Shape) -> Any:
     if name.endswith(SCALES):
         return xp.array(name, integers.SCALES_DTYPE, shape, encoded=True)
     return xp.array(name, dtype, shape, encoded=name.endswith(CODES) or name == "residual")

@@ -10,7 +10,7 @@ import numpy as np
 
 from xpoptim._ir.integers import PREFIX, SCALES_DTYPE
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
-from xpoptim._ir.shapes import OTHER, listed, shape_of
+from xpoptim._ir.shapes import OTHER, list_axes, shape_of
 from xpoptim._util.typing import Shape
 
 ARITHMETIC = frozenset(
@@ -148,7 +148,7 @@ class Graph:
                 needed.update(self.nodes[index].args)
         return sorted(needed)
 
-    def pruned(self) -> "Graph":
+    def prune_nodes(self) -> "Graph":
         """Drop what no output depends on. Inputs stay, so that their positions are fixed."""
         roots = [*range(self.inputs["t"]), *self.inputs.values(), *(n for _, n in self.outputs)]
         kept = self.needed_for(roots, lambda _: False)
@@ -195,7 +195,7 @@ class Graph:
             x, reduce = x * x if node.value else x, getattr(xp, node.op)
             if not node.axes and x.ndim <= len(shape):
                 return reduce(x)
-            axis = listed(source & ~node.axes, shape[len(shape) - min(x.ndim, len(shape)) :])
+            axis = list_axes(source & ~node.axes, shape[len(shape) - min(x.ndim, len(shape)) :])
             return reduce(x, axis=axis, keepdims=True) if axis else x
         if node.op != "astype":
             return (SPELLED_AS_OPERATOR.get(node.op) or getattr(xp, node.op))(*args)

@@ -15,22 +15,22 @@ from xpoptim._util.typing import Shape
 
 
 @lru_cache(maxsize=256)
-def renumbered(graph: Graph, axes: tuple[int, ...]) -> Graph:
+def renumber_axes(graph: Graph, axes: tuple[int, ...]) -> Graph:
     """Return the graph whose axis `k` is this one's `axes[k]`."""
 
-    def moved(node: Node) -> Node:
+    def move_axes(node: Node) -> Node:
         return node._replace(axes=sum((node.axes >> old & 1) << k for k, old in enumerate(axes)))
 
-    return replace(graph, nodes=tuple(moved(x) if x.axes > 0 else x for x in graph.nodes))
+    return replace(graph, nodes=tuple(move_axes(x) if x.axes > 0 else x for x in graph.nodes))
 
 
-def spanned(graph: Graph, mask: int) -> list[int]:
+def list_spanned_axes(graph: Graph, mask: int) -> list[int]:
     """List the axes in a mask. All those beyond the last that the graph names count as one."""
     rank = max(graph.has_blocks, *(node.axes for node in graph.nodes)).bit_length() + 1
     return [axis for axis in range(rank) if mask >> axis & 1]
 
 
-def merged(
+def merge_axes(
     graph: Graph, sizes: npt.ArrayLike, shapes: Sequence[Shape] | None
 ) -> tuple[Graph, npt.NDArray[np.int64]]:
     """Make one axis of neighbours that no mask tells apart, as row-major arrays allow.
@@ -48,7 +48,7 @@ def merged(
     firsts = (0, *(k for k in later if any((x >> k ^ x >> k - 1) & 1 for x in masks)))
     cuts = [slice(*ends) for ends in pairwise([*firsts, None])]
     lengths = [[math.prod(shape[::-1][cut]) for cut in cuts] for shape in shapes]
-    return renumbered(graph, firsts), np.array(lengths, np.int64).reshape(-1, len(firsts))
+    return renumber_axes(graph, firsts), np.array(lengths, np.int64).reshape(-1, len(firsts))
 
 
 def _in_lines(shape: Shape) -> tuple[int, int]:

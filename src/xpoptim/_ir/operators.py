@@ -65,11 +65,11 @@ def _forward(function: str) -> Callable[..., Any]:
     return lambda self, *other: self.operate(function, self, *other)
 
 
-def _reflected(function: str) -> Callable[..., Any]:
+def _reflect_operator(function: str) -> Callable[..., Any]:
     return lambda self, other: self.operate(function, other, self)
 
 
 for _dunder, _function in (BINARY | _OTHERS).items():
     setattr(Operand, f"__{_dunder}__", _forward(_function))
 for _dunder, _function in BINARY.items():
-    setattr(Operand, f"__r{_dunder}__", _reflected(_function))
+    setattr(Operand, f"__r{_dunder}__", _reflect_operator(_function))

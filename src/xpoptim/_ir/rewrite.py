@@ -17,7 +17,7 @@ def without_arrays(graph: Graph) -> list[bool]:
 
 
 @lru_cache(maxsize=256)
-def decided(graph: Graph, outcomes: tuple[tuple[int, bool], ...]) -> Graph:
+def decide_branches(graph: Graph, outcomes: tuple[tuple[int, bool], ...]) -> Graph:
     """Keep one branch of each `cond` whose predicate is given. The others become `where`."""
     known, same, nodes = dict(outcomes), list(range(len(graph.nodes))), []
     for index, node in enumerate(graph.nodes):
@@ -26,7 +26,7 @@ def decided(graph: Graph, outcomes: tuple[tuple[int, bool], ...]) -> Graph:
             same[index] = args[1 if known[node.args[0]] else 2]
         nodes.append(node._replace(op="where" if node.op == "cond" else node.op, args=args))
     outputs = tuple((array, same[node]) for array, node in graph.outputs)
-    return Graph(tuple(nodes), graph.inputs, outputs).pruned()
+    return Graph(tuple(nodes), graph.inputs, outputs).prune_nodes()
 
 
 @lru_cache(maxsize=256)
@@ -46,7 +46,7 @@ def with_products_added(graph: Graph) -> Graph:
         node = nodes[index]
         return str(node.value.name if node.op == "call" else node.op)
 
-    def factored(index: int) -> tuple[int, tuple[int, ...]]:
+    def split_factors(index: int) -> tuple[int, tuple[int, ...]]:
         args = sorted(nodes[index].args, key=is_scalar.__getitem__)
         if function(index) == "multiply" and uses[index] == 1 and is_scalar[args[1]]:
             return args[0], (args[1],)
@@ -55,7 +55,7 @@ def with_products_added(graph: Graph) -> Graph:
     for index, node in enumerate(graph.nodes):
         if function(index) != "add" or (node.axes == OTHER and len(set(node.value.shapes)) > 1):
             continue
-        terms = list(map(factored, node.args))
+        terms = list(map(split_factors, node.args))
         for (x, beta), (product, alpha) in (terms, terms[::-1]):
             kinds = {(nodes[i].axes, nodes[i].dtype) for i in (index, x, product)}
             if function(product) == "matmul" and uses[product] == len(kinds) == 1:
@@ -65,4 +65,4 @@ def with_products_added(graph: Graph) -> Graph:
                 args = (x, *nodes[product].args, *beta, *alpha)
                 nodes[index] = Node("call", args, node.dtype, node.axes, value)
                 break
-    return Graph(tuple(nodes), graph.inputs, graph.outputs).pruned()
+    return Graph(tuple(nodes), graph.inputs, graph.outputs).prune_nodes()

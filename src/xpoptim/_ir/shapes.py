@@ -44,7 +44,7 @@ def shape_of(axes: int, param: Shape) -> Shape:
     return tuple(lengths)[::-1] if axes else ()
 
 
-def listed(axes: int, param: Shape) -> tuple[int, ...]:
+def list_axes(axes: int, param: Shape) -> tuple[int, ...]:
     """Return a set of axes as negative indices, which hold for a stack of parameters too."""
     return tuple(-1 - bit for bit in reversed(range(len(param))) if axes >> bit & 1)
 
@@ -58,5 +58,5 @@ def from_the_end(axis: int | Iterable[int] | None, rank: int) -> tuple[int, ...]
     return found
 
 
-def padded(shape: Shape, rank: int) -> Shape:
+def pad_shape(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape

@@ -75,7 +75,7 @@ class Symbol(Operand, Shaped):
     __bool__ = __float__ = __int__ = __index__ = __array__ = _read
 
     def __getitem__(self, key: Any) -> Any:
-        return self.xp.indexed(self, key)
+        return self.xp.index_array(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         self._refuse_if_argument()
@@ -93,7 +93,7 @@ class Symbol(Operand, Shaped):
             )
 
 
-def _augmented(function: str) -> Callable[[Symbol, Any], Symbol]:
+def _make_inplace_operator(function: str) -> Callable[[Symbol, Any], Symbol]:
     def method(self: Symbol, other: Any) -> Symbol:
         result: Symbol = self.operate(function, self, other)
         if not self.node.axes:
@@ -108,4 +108,4 @@ def _augmented(function: str) -> Callable[[Symbol, Any], Symbol]:
 
 
 for _dunder, _function in BINARY.items():
-    setattr(Symbol, f"__i{_dunder}__", _augmented(_function))
+    setattr(Symbol, f"__i{_dunder}__", _make_inplace_operator(_function))

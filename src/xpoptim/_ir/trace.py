@@ -95,7 +95,7 @@ class Tracer:
         for old, new in writes:
             new = new if old.node.axes else self.sum(new)  # of a parameter's only element
             outputs.append((old.node.value, self._cast(new, old.node.dtype, old.node.axes).index))
-        return Graph(tuple(self.nodes), self._inputs, tuple(outputs)).pruned()
+        return Graph(tuple(self.nodes), self._inputs, tuple(outputs)).prune_nodes()
 
     def __getattr__(self, name: str) -> Any:
         if name in ELEMENTWISE:

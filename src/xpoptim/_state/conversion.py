@@ -13,8 +13,8 @@ import numpy as np
 from xpoptim._backends import Backend, require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir import codecs
+from xpoptim._ir.encoding import CODES, SCALES, EncodedArrays
 from xpoptim._ir.integers import BLOCK, scales_shape
-from xpoptim._ir.stored import CODES, SCALES, Stored
 from xpoptim._util.typing import Array, Shape, Slots
 
 _SLAB = 1 << 18  # elements that are converted at a time
@@ -43,7 +43,7 @@ def encode_slot(slot: str, values: Array, param: Array) -> Slots:
     """Return the two arrays of a slot in 8 bits, with each value at its nearest code."""
 
     def encode(xp: Any, x: Array) -> Sequence[Array]:
-        return codecs.packed(xp, x, codecs.nearest)
+        return codecs.pack_blocks(xp, x, codecs.nearest)
 
     shapes = [values.shape, scales_shape(values.shape)]
     codes, scales = _convert(encode, [values], shapes, param)
@@ -69,7 +69,7 @@ def decode_slot(codes: Array, scales: Array, param: Array) -> Array:
     """Return the float32 values of a slot in 8 bits."""
 
     def decode(xp: Any, codes: Array, scales: Array) -> Sequence[Array]:
-        return [codecs.unpacked(xp, codes, scales)]
+        return [codecs.unpack_blocks(xp, codes, scales)]
 
     return _convert(decode, [codes, scales], [codes.shape], param)[0]
 
@@ -79,7 +79,7 @@ def convert_residual(param: Array, residual: Array, dtype: str) -> Array:
     param_dtype = require_array(param, "a parameter").dtype_name(param)
 
     def convert(xp: Any, weight: Array, residual: Array) -> Sequence[Array]:
-        exact = Stored(xp, weight, t=None, names=(), arrays=[residual]).weight()
+        exact = EncodedArrays(xp, weight, t=None, names=(), arrays=[residual]).weight()
         rounded = xp.astype(weight, xp.working)
         if dtype == "int8":
             return [codecs.residual_of(xp, exact, rounded, param_dtype)]

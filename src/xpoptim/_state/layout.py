@@ -1,7 +1,7 @@
 """The layout of a state.
 
 - `step`: the number of calls, a 0-d int32.
-- `slots`: each parameter's arrays, by its name and theirs. `_ir.stored` has the names of those
+- `slots`: each parameter's arrays, by its name and theirs. `_ir.encoding` has the names of those
   that are the storage's and not the rule's.
 - `counts`: one int32 vector of each parameter's number of updates, in the order of the sorted
   names in `slots`. Sorting makes it survive whatever reorders dicts, as JAX does.

@@ -49,7 +49,7 @@ class Model(NamedTuple):
             return given.leaves
         by_name = given.by_name()
         self._refuse_strays(by_name)
-        return [by_name[n] if n in by_name else _inherited(n, by_name) for n in self.names]
+        return [by_name[n] if n in by_name else _inherit_none(n, by_name) for n in self.names]
 
     def _refuse_strays(self, grads: dict[str, Any]) -> None:
         leaves = self.tree.by_name()
@@ -83,7 +83,7 @@ def _ancestors(name: str) -> list[str]:
     return ["", *accumulate(name.split(".")[:-1], "{}.{}".format)]
 
 
-def _inherited(name: str, grads: dict[str, Any]) -> Any:
+def _inherit_none(name: str, grads: dict[str, Any]) -> Any:
     """A None in place of a whole branch skips every parameter on it."""
     skipped = any(grads.get(ancestor, MISSING) is None for ancestor in _ancestors(name))
     return None if skipped else MISSING

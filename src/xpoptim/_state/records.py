@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
-from xpoptim._backends import moved, require_array, spec_of
+from xpoptim._backends import move_array, require_array, spec_of
+from xpoptim._ir.encoding import CODES, SCALES, SEED, rule_slots, slot_of
 from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
-from xpoptim._ir.stored import CODES, SCALES, SEED, rule_slots, slot_of
 from xpoptim._state import conversion
 from xpoptim._state.layout import Record
 from xpoptim._state.schema import Schema, check_parameter, fit, new_slots, schema
@@ -14,10 +14,10 @@ from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
 
-__all__ = ["completed", "recoded", "recycled", "slot_of"]
+__all__ = ["complete_record", "recode_slots", "recycle_record", "slot_of"]
 
 
-def completed(
+def complete_record(
     formula: Formula, name: str, param: Array, storage: Storage, old: Record | None = None
 ) -> Record:
     """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
@@ -86,7 +86,7 @@ def _fill_narrow_slot(
     return None
 
 
-def recoded(
+def recode_slots(
     wanted: Schema,
     param: Array,
     slots: Slots,
@@ -116,13 +116,13 @@ def recoded(
         elif found == "int8" and dtype != "int8":
             codes, scales = (place(x, "int8") for x in arrays)
             values = conversion.decode_slot(codes, scales, param)
-            new[slot] = moved(values, param, "a slot", dtype)
+            new[slot] = move_array(values, param, "a slot", dtype)
         else:
             new |= {name: place(x, dtype) for name, x in held.items()}
     return new
 
 
-def recycled(
+def recycle_record(
     formula: Formula | None, name: str, param: Array, old: Record, storage: Storage
 ) -> Record:
     """Return what `Optimizer.init` keeps of a record. A frozen parameter has no formula."""
@@ -137,7 +137,7 @@ def recycled(
         fitting = fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True).slots
     except ValueError:  # one slot of a wrong shape discredits them all
         fitting = {}
-    slots = recoded(wanted, param, fitting, storage.dtype, _cast_slot)
+    slots = recode_slots(wanted, param, fitting, storage.dtype, _cast_slot)
 
     # The count says how far the slots have come, so it starts again if all of them do.
     starts_afresh = rule_slots(old.slots) and wanted.slots and not rule_slots(slots)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from xpoptim._backends import Backend, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._ir.encoding import CODES, SCALES, SEED
 from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
-from xpoptim._ir.stored import CODES, SCALES, SEED
 from xpoptim._state.layout import Record
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter

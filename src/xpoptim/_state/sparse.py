@@ -61,7 +61,7 @@ def from_native(grad: Any) -> Any:
     return RowSparse(*rows) if isinstance(rows, tuple) else rows
 
 
-def checked(grad: RowSparse, label: str, rows: int | None = None) -> tuple[Backend, RowSparse]:
+def check_rows(grad: RowSparse, label: str, rows: int | None = None) -> tuple[Backend, RowSparse]:
     """Validate `grad`, and return it with its indices in the library and place of its values."""
     indices, values = grad.indices, grad.values
     backend = backend_of(values)
@@ -99,13 +99,13 @@ def gradient_of(name: str, param: Array, grad: Any) -> Any:
     label, shape = f"the gradient of {parameter(name)}", tuple(param.shape)
     if not shape:
         raise ValueError(f"{label} is sparse, but a 0-d parameter has no rows")
-    grad = checked(grad, label, shape[0])[1]
+    grad = check_rows(grad, label, shape[0])[1]
     if (found := tuple(grad.values.shape[1:])) != shape[1:]:
         raise ValueError(f"{label} has rows of shape {found}, expected {shape[1:]}")
     return grad
 
 
-def merged(backend: Backend, grad: RowSparse, dtype: DType) -> tuple[Array, Array]:
+def merge_rows(backend: Backend, grad: RowSparse, dtype: DType) -> tuple[Array, Array]:
     """Add up repeated rows, in shapes that do not depend on the data, so that nothing is read.
 
     Returns:

@@ -51,7 +51,7 @@ def _predicates(graph: Graph, leaf: Leaf, job: Job) -> list[int]:
 
 
 def _route(leaf: Leaf, job: Job, outcomes: Outcomes) -> tuple[Leaf, Route]:
-    graph = rewrite.decided(leaf.traced, outcomes)
+    graph = rewrite.decide_branches(leaf.traced, outcomes)
     leaf = replace(leaf, graph=rewrite.in_place(graph) if job.inplace else graph)
     found = choose(leaf, job)
     assert found is not None

@@ -9,11 +9,11 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends import Backend
+from xpoptim._ir.encoding import SCALES
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
-from xpoptim._ir.stored import SCALES
 from xpoptim._state.sparse import RowSparse
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array
@@ -132,7 +132,7 @@ class Leaf:
         return [job.arrays[position] for position in self.arrays]
 
 
-def joined(rows: Sequence[bytes], width: int) -> Ints:
+def join_rows(rows: Sequence[bytes], width: int) -> Ints:
     """Make a table of rows of int64."""
     return np.frombuffer(b"".join(rows), np.int64).reshape(-1, width)
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.grid import renumbered
-from xpoptim._targets.job import Commit, Job, Leaf, Runner, joined
+from xpoptim._ir.grid import renumber_axes
+from xpoptim._targets.job import Commit, Job, Leaf, Runner, join_rows
 from xpoptim._util.lists import picker
 from xpoptim._util.typing import Shape
 
@@ -54,7 +54,7 @@ def in_memory_order(leaf: Leaf, job: Job) -> tuple[Graph, Shape]:
     assert layout is not None
     order = layout.order() or ()
     axes = tuple(len(layout.shape) - 1 - axis for axis in order)
-    return renumbered(graph, axes), tuple(layout.shape[axis] for axis in reversed(order))
+    return renumber_axes(graph, axes), tuple(layout.shape[axis] for axis in reversed(order))
 
 
 class Kernel(Runner):
@@ -67,7 +67,7 @@ class Kernel(Runner):
         job: Job,
         shards: Shards | None = None,
     ) -> None:
-        table = joined([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
+        table = join_rows([leaf.row for leaf in leaves], 2 + len(leaves[0].arrays))
         written = table.take([2 + array for array, _ in leaves[0].traced.outputs], axis=1)
         sources, targets = job.address_indices[table[:, 2:]], job.address_indices[written]
         if not job.inplace:  # the new arrays' addresses follow the job's own

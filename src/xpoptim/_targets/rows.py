@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from xpoptim._backends import integers
 from xpoptim._ir import sparsity
-from xpoptim._ir.formula import traced
+from xpoptim._ir.encoding import SEED, rule_slots
+from xpoptim._ir.formula import trace_formula
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.stored import SEED, rule_slots
 from xpoptim._state import sparse
 from xpoptim._targets import cpu
 from xpoptim._targets.cpu.rows import RowsKernel
@@ -47,7 +47,7 @@ def _rests(leaf: Leaf, job: Job) -> bool:
     held.update(zip(leaf.slot_names, slots, strict=False))
     shapes = [param.shape, param.shape, *(held[x].shape for x in names)]
     specs = tuple((leaf.backend.working_dtype(param), tuple(shape)) for shape in shapes)
-    graph = traced(job.formula(leaf), names, specs, dtypes=leaf.backend)
+    graph = trace_formula(job.formula(leaf), names, specs, dtypes=leaf.backend)
     return isinstance(graph, Graph) and sparsity.rests_without_gradient(graph)
 
 
@@ -81,7 +81,7 @@ def _new_rows(leaf: Leaf, job: Job) -> list[Array]:
     backend, grad = leaf.backend, job.sparse[leaf.index]
     with computing(leaf, job) as xp:
         # Repeats of an index all get the same total, so they write the same values.
-        totals, positions = sparse.merged(backend, grad, xp.working)
+        totals, positions = sparse.merge_rows(backend, grad, xp.working)
         param, _, *slots = map(backend.argument, leaf.take(job))
         rows = [backend.take_rows(x, grad.indices) if len(x.shape) else x for x in (param, *slots)]
         rows.insert(1, backend.take_rows(totals, positions))

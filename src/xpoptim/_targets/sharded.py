@@ -37,7 +37,7 @@ SEES_SPARSE = True  # to refuse it
 def route(leaf: Leaf, job: Job) -> Route:
     """Never refuse: no other target can take a DTensor."""
     _check(leaf, job)
-    param, moved = job.arrays[leaf.index], _misplaced(leaf, job)
+    param, moved = job.arrays[leaf.index], _find_misplaced(leaf, job)
     refused = kernel_refusal(leaf, job) or broadcast_refusal(leaf, job)
     graph = leaf.graph if isinstance(leaf.graph, Graph) else None
     if slots := [position for position in moved if position != leaf.arrays[1]]:
@@ -69,7 +69,7 @@ def _storage_refusal(leaf: Leaf, job: Job) -> Refusal | None:
     param, graph = job.arrays[leaf.index], leaf.traced
     if graph.has_blocks and dtensor.splits_blocks(param):
         return Refusal("its shards cut through blocks of 8 bits")
-    if _misplaced(leaf, job) or not all(x.is_contiguous() for x in leaf.take(job)):
+    if _find_misplaced(leaf, job) or not all(x.is_contiguous() for x in leaf.take(job)):
         return Refusal("one of its tensors is not contiguous, or not sharded as the parameter is")
     if refused := graph_refusal(leaf, job):
         return refused
@@ -103,7 +103,7 @@ def _check(leaf: Leaf, job: Job) -> None:
             raise ValueError(f"{name} is placed as {place[1]}, expected shards or replicas")
 
 
-def _misplaced(leaf: Leaf, job: Job) -> list[int]:
+def _find_misplaced(leaf: Leaf, job: Job) -> list[int]:
     """List the arrays of a leaf whose parts do not line up with the parameter's."""
     param = job.arrays[leaf.index]
     return [
@@ -122,7 +122,7 @@ class ForeachOnShards(foreach.Foreach):
 
     def _reduce(self, work: Pass, sources: Columns, uniforms: Uniforms) -> list[Array]:
         ops = [self.graph.nodes[node].op for node in work.reductions]
-        return self._shards.combined(super()._reduce(work, sources, uniforms), ops)
+        return self._shards.combine_totals(super()._reduce(work, sources, uniforms), ops)
 
 
 class Sharded(Runner):
@@ -135,7 +135,9 @@ class Sharded(Runner):
         self._positions = [position for leaf in leaves for position in leaf.arrays]
         self._written = [position for leaf in leaves for position in leaf.written]
         # Such as the unreduced gradient of a norm's weight under tensor parallelism.
-        self._moved = [(leaf.arrays[1], leaf.index) for leaf in leaves if _misplaced(leaf, job)]
+        self._moved = [
+            (leaf.arrays[1], leaf.index) for leaf in leaves if _find_misplaced(leaf, job)
+        ]
         shards = dtensor.Shards([job.arrays[leaf.index] for leaf in leaves])
         local = self._local(job)
         parts = [replace(leaf, size=local.arrays[leaf.index].numel()) for leaf in leaves]
@@ -194,7 +196,7 @@ class StagedOnShards(staged.Staged):
         return self._stacks.shards(count)
 
     def _collected(self, stack: Array, array: int | None) -> Array:
-        return self._stacks.dealt(stack, array)
+        return self._stacks.deal_stack(stack, array)
 
     def _returned(self, stack: Array, array: int | None, count: int) -> Array:
         return self._stacks.parts(stack, array, count)
@@ -229,7 +231,7 @@ class Gathered(Runner):
             for leaf in self._leaves:
                 pure.results = {}
                 for position in leaf.arrays:
-                    pure.arrays[position] = dtensor.gathered(job.arrays[position])
+                    pure.arrays[position] = dtensor.gather_tensor(job.arrays[position])
                 Eager([leaf], pure).prepare(pure)()
                 for position in leaf.arrays:
                     pure.arrays[position] = None

@@ -10,7 +10,7 @@ from devices.lowerings import ALONG_AXES, OPERATIONS, RULES, Margins
 
 import xpoptim as xo
 from benchmarks.workloads import MODES
-from xpoptim._ir.formula import traced
+from xpoptim._ir.formula import trace_formula
 from xpoptim._ir.graph import Graph
 from xpoptim._targets.cuda import driver, emit, structs
 
@@ -22,7 +22,7 @@ def graph_of(opt, dtype, shape=6, **options):
     state = opt.init(param, **options)
     arrays = [param, param, *state["slots"][""].values(), *state.get("residuals", {}).values()]
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
-    graph = traced(opt._template.at(0), tuple(state["slots"][""]), specs)
+    graph = trace_formula(opt._template.at(0), tuple(state["slots"][""]), specs)
     assert isinstance(graph, Graph), graph
     return graph
 

@@ -42,7 +42,7 @@ class DtypeMethods:
     def astype(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
-    def reinterpreted(self, x: Array, dtype: str) -> Array:
+    def reinterpret_bits(self, x: Array, dtype: str) -> Array:
         """Return the bits of `x` as another dtype of the same size. The standard cannot."""
         if not hasattr(x, "view"):
             raise LackingError(self.name, "way to take a float's bits for an integer")

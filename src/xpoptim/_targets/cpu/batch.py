@@ -9,7 +9,7 @@ import numpy.typing as npt
 from xpoptim._backends import Backend
 from xpoptim._backends.numpy import addresses
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.grid import merged
+from xpoptim._ir.grid import merge_axes
 from xpoptim._targets.cpu import threads, tiles
 from xpoptim._targets.cpu.emit import Field
 from xpoptim._targets.kernel import Shards
@@ -48,7 +48,7 @@ class Batch:
     ) -> None:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
-        graph, lengths = merged(graph, sizes, shapes)
+        graph, lengths = merge_axes(graph, sizes, shapes)
         self._nodes, self._index = graph.nodes, graph.index
         self._kernels = machine.compile_graph(graph, machine.this_cpu())
         self._backend, self._shards = backend, shards

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
-from xpoptim._ir.grid import spanned
+from xpoptim._ir.grid import list_spanned_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
@@ -97,7 +97,7 @@ class _Emitter:
         self.one = one
         self.native_float16 = native_float16
         self.arrays = [node for node in graph.nodes if node.op == "array"]
-        self.rank = len(spanned(graph, ALL_AXES))
+        self.rank = len(list_spanned_axes(graph, ALL_AXES))
         self.grid = ""  # the row of GRIDS for the chunk in hand
         self.left = ""  # how many elements the vector in hand has, if it may be short
         self.by_blocks = any(self.nodes[index].op == "int.block_max" for index in one.varying)
@@ -135,7 +135,7 @@ class _Emitter:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
         lanes = _BLOCKS * BLOCK if self.by_blocks else lanes
-        inner, *outer = axes = spanned(self.graph, one.axes)
+        inner, *outer = axes = list_spanned_axes(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
             entry = self._row(Field.CHUNKS, "i64", chunk, width)
@@ -146,8 +146,8 @@ class _Emitter:
             places = self._places(tensor, chunk, row, iter(rest[2 * len(axes) :]))
             for total in places.totals:
                 identity = constant(REDUCTIONS[nodes[total.node].op][1], "double", 1)
-                with self._nest(spanned(self.graph, nodes[total.node].axes), box) as at:
-                    w.store(identity, self._moved(total, at).base, 0)
+                with self._nest(list_spanned_axes(self.graph, nodes[total.node].axes), box) as at:
+                    w.store(identity, self._move_place(total, at).base, 0)
 
             start, stop = box[inner]
             length = w.let(f"sub i64 {stop}, {start}")
@@ -161,7 +161,7 @@ class _Emitter:
                 )
             ]
             with self._nest(outer, box) as at:
-                line = _Places(*([self._moved(x, at) for x in kind] for kind in places))
+                line = _Places(*([self._move_place(x, at) for x in kind] for kind in places))
                 for is_tail, loop in enumerate(loops):
                     self._elements(*loop, line, bool(is_tail))
 
@@ -275,7 +275,7 @@ class _Emitter:
     def _load(self, place: _Place, i: str, lanes: int) -> Value:
         w, node = self.w, self.nodes[place.node]
         if place.node == self.graph.index:
-            return w.counting(
+            return w.count_lanes(
                 w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), "i32", lanes
             )
         if node.dtype == SCALES_DTYPE:
@@ -312,7 +312,7 @@ class _Emitter:
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
         x = w.binary("or", x, w.binary("shl", args[1], 8))
         if self.left:
-            past = w.counting(w.let(f"sub i64 0, {self.left}"), x.element, x.lanes)
+            past = w.count_lanes(w.let(f"sub i64 0, {self.left}"), x.element, x.lanes)
             x = w.select(w.compare("slt", past, 0), x, x.constant(0))
         return w.fold("bytewise_maximum", x, x.lanes // BLOCK)
 
@@ -384,14 +384,14 @@ class _Emitter:
         return _Place(index, "float" if dtype == "bool" else ELEMENT[dtype], base)
 
     def _layer(self, place: _Place, layer: str) -> str:
-        for axis in spanned(self.graph, self.nodes[place.node].axes):
+        for axis in list_spanned_axes(self.graph, self.nodes[place.node].axes):
             layer = self.w.let(f"mul i64 {layer}, {self._length(axis)}")
         return self.w.pointer(place.base, place.element, layer)
 
-    def _moved(self, place: _Place, at: dict[int, str]) -> _Place:
+    def _move_place(self, place: _Place, at: dict[int, str]) -> _Place:
         """Move along some axes, to the element that `at` gives the position of."""
         w, offset = self.w, None
-        for axis in reversed(spanned(self.graph, self.nodes[place.node].axes)):
+        for axis in reversed(list_spanned_axes(self.graph, self.nodes[place.node].axes)):
             length = self._length(axis) if offset else ""
             if offset and not axis and self.nodes[place.node].dtype == SCALES_DTYPE:
                 length = w.let(f"udiv i64 {w.let(f'add i64 {length}, {BLOCK - 1}')}, {BLOCK}")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.grid import spanned
+from xpoptim._ir.grid import list_spanned_axes
 from xpoptim._ir.passes import split
 from xpoptim._targets.job import Ints
 from xpoptim._util.dtypes import FLOATS
@@ -51,10 +51,10 @@ def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
         return starts
 
     def sizes(index: int) -> Ints:
-        return np.asarray(lengths[:, spanned(graph, nodes[index].axes)].prod(axis=1))
+        return np.asarray(lengths[:, list_spanned_axes(graph, nodes[index].axes)].prod(axis=1))
 
     for work in split(graph):
-        axes = spanned(graph, work.axes)
+        axes = list_spanned_axes(graph, work.axes)
         crossed = {
             index: tuple(k for k, axis in enumerate(axes) if not nodes[index].axes >> axis & 1)
             for index in work.reductions

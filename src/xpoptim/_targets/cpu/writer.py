@@ -161,7 +161,7 @@ class Writer:
     def convert(self, instruction: str, x: Value, element: str) -> Value:
         return Value(self.let(f"{instruction} {x} to <{x.lanes} x {element}>"), element, x.lanes)
 
-    def picked(self, x: Value, lanes: Iterable[int]) -> Value:
+    def pick_lanes(self, x: Value, lanes: Iterable[int]) -> Value:
         picks = [f"i32 {lane}" for lane in lanes]
         mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
         return Value(self.let(f"shufflevector {x}, {x.type} poison, {mask}"), x.element, len(picks))
@@ -170,12 +170,12 @@ class Writer:
         """Combine the lanes in each of so many equal parts of a vector, as a tree."""
         while (half := x.lanes // results // 2) > 0:
             sides = ([i for i in range(x.lanes) if i // half % 2 == side] for side in (0, 1))
-            x = self.apply(op, *(self.picked(x, side) for side in sides))
+            x = self.apply(op, *(self.pick_lanes(x, side) for side in sides))
         return x
 
     def splat(self, x: Value, lanes: int) -> Value:
         """Repeat each lane, to make so many."""
-        return self.picked(x, (lane * x.lanes // lanes for lane in range(lanes)))
+        return self.pick_lanes(x, (lane * x.lanes // lanes for lane in range(lanes)))
 
     def pointer(self, base: str, element: str, index: str | int) -> str:
         return self.let(f"getelementptr {element}, ptr {base}, i64 {index}")
@@ -192,7 +192,7 @@ class Writer:
         size = self.let(f"ptrtoint ptr {self.pointer('null', element, count)} to i64")
         self.line(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 0)")
 
-    def counting(self, first: str, element: str, lanes: int) -> Value:
+    def count_lanes(self, first: str, element: str, lanes: int) -> Value:
         """Return lanes that count up from the low bits of an i64."""
         low = self.let(
             f"bitcast {element} {self.let(f'trunc i64 {first} to {element}')} to <1 x {element}>"

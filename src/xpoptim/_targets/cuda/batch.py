@@ -16,7 +16,7 @@ import numpy.typing as npt
 
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.grid import merged, spanned
+from xpoptim._ir.grid import list_spanned_axes, merge_axes
 from xpoptim._ir.passes import split
 from xpoptim._targets.cuda import emit, structs
 from xpoptim._targets.job import Commit, Ints
@@ -105,8 +105,8 @@ def _size_buffers(graph: Graph, grid: Ints) -> Ints:
     sizes = np.zeros((len(grid), len(buffers)), np.int64)
     for column, (index, pass_axes) in enumerate(buffers):
         result_axes = graph.nodes[index].axes
-        results = grid[:, spanned(graph, result_axes)].prod(axis=1)
-        terms = grid[:, spanned(graph, pass_axes & ~result_axes)].prod(axis=1)
+        results = grid[:, list_spanned_axes(graph, result_axes)].prod(axis=1)
+        terms = grid[:, list_spanned_axes(graph, pass_axes & ~result_axes)].prod(axis=1)
         layers = _divide_up(terms, emit.layer_depth(pass_axes, result_axes))
         sizes[:, column] = results * layers
     return sizes
@@ -212,7 +212,7 @@ class Batch:
     ) -> None:
         from xpoptim._targets.cuda import driver  # which loads NVIDIA's libraries
 
-        graph, grid = merged(graph, sizes, shapes)
+        graph, grid = merge_axes(graph, sizes, shapes)
         self._gpu = gpu
         self._graph = graph
         self._backend = backend

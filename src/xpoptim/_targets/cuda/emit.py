@@ -18,7 +18,7 @@ from functools import lru_cache
 
 from xpoptim._ir import integers
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
-from xpoptim._ir.grid import spanned
+from xpoptim._ir.grid import list_spanned_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass, gather, split
 from xpoptim._ir.shapes import ALL_AXES
@@ -50,7 +50,7 @@ def define_macros(graph: Graph) -> dict[str, int]:
         "TARGETS": len(graph.outputs),
         "SCALARS": graph.inputs["t"],
         "NODES": len(graph.nodes),
-        "RANK": len(spanned(graph, ALL_AXES)),
+        "RANK": len(list_spanned_axes(graph, ALL_AXES)),
         "BUFFERS": len(buffers(graph)),
         "INDEXED": int(graph.index is not None),
         "LANES": 16 // min(FLOATS.get(node.dtype, 1) for node in arrays if node.axes),
@@ -151,7 +151,7 @@ def _let(dtype: str, name: str, expression: str) -> str:
     return f"const {kind} {name} = static_cast<{kind}>({expression});"
 
 
-def _applied(op: str, dtype: str, *args: str) -> str:
+def _apply_op(op: str, dtype: str, *args: str) -> str:
     suffix = "f" if dtype == "float32" else ""
     if op in _EXPRESSIONS:
         return _EXPRESSIONS[op].format(*args, f=suffix)
@@ -192,7 +192,7 @@ def _uniform(index: int, node: Node) -> str:
             return f"u{node.args[0]}"
     if node.op in REDUCTIONS:
         return f"row[{index}]"
-    return _applied(node.op, "float64", *(f"u{arg}" for arg in node.args))
+    return _apply_op(node.op, "float64", *(f"u{arg}" for arg in node.args))
 
 
 def _sweep(graph: Graph, work: Pass) -> list[str]:
@@ -214,11 +214,11 @@ def _sweep(graph: Graph, work: Pass) -> list[str]:
         scale = f"static_cast<Byte*>(tensor.{x})[block] = y{column}.at[0];"
         below.append(f"store(tensor.{x}, i, n, whole, y{column});" if x in packs else scale)
     results += [f"if (k < n) {_buffer(graph, i, work.axes)}[i + k] = v{i};" for i in work.kept]
-    results += [f"if (k < n) {_accumulated(graph, index)}" for index in work.reductions]
+    results += [f"if (k < n) {_accumulate_term(graph, index)}" for index in work.reductions]
     loop = [*above, *_block_maxima(graph, work), *_lanes(graph, work, results), *below]
     by_blocks = graph.has_blocks and work.axes == ALL_AXES
     return [
-        *_opening(graph, work),
+        *_open_function(graph, work),
         *_totals(graph, work),
         f"const long long size = {_size(graph, work.axes)};",
         f"const bool aligned = ({addresses or 0}) % 16 == 0;",
@@ -261,7 +261,7 @@ def _for_blocks(body: list[str]) -> list[str]:
 def _lanes(graph: Graph, work: Pass, results: list[str]) -> list[str]:
     """Compute each element of the pack in hand, and then do as `results` say."""
     is_indexed = work.repeated or any(graph.nodes[i].op in REDUCTIONS for i in work.varying)
-    axes = spanned(graph, work.axes) if is_indexed else []
+    axes = list_spanned_axes(graph, work.axes) if is_indexed else []
     lane = [*_element(graph, work, packed=True), *results]
     if axes:  # past the end, the position wraps round, so it can still be read from
         carries = " ".join(f"if (++c{axis} == n{axis}) {{ c{axis} = 0;" for axis in axes)
@@ -287,12 +287,12 @@ def _across(graph: Graph, work: Pass) -> list[str]:
     mask = graph.nodes[work.reductions[0]].axes
     crossed, depth = work.axes & ~mask, layer_depth(work.axes, mask)
     term = [
-        *_position(spanned(graph, crossed), "term"),
+        *_position(list_spanned_axes(graph, crossed), "term"),
         *_element(graph, work, packed=False),
-        *(_accumulated(graph, index) for index in work.reductions),
+        *(_accumulate_term(graph, index) for index in work.reductions),
     ]
     partial = [
-        *_position(spanned(graph, mask), "(item % results)"),
+        *_position(list_spanned_axes(graph, mask), "(item % results)"),
         f"const long long start = item / results * {depth};",
         f"const long long stop = start + {depth} < terms ? start + {depth} : terms;",
         *_block("for (long long term = start + me % team; term < stop; term += team)", term),
@@ -306,7 +306,7 @@ def _across(graph: Graph, work: Pass) -> list[str]:
         *_block("if (item < items && me % team == 0)", stores),
     ]
     return [
-        *_opening(graph, work),
+        *_open_function(graph, work),
         f"const long long results = {_size(graph, mask)}, terms = {_size(graph, crossed)};",
         f"const long long items = results * ((terms + {depth - 1}) / {depth});",
         "const int me = threadIdx.x;",
@@ -318,7 +318,7 @@ def _across(graph: Graph, work: Pass) -> list[str]:
     ]
 
 
-def _opening(graph: Graph, work: Pass) -> list[str]:
+def _open_function(graph: Graph, work: Pass) -> list[str]:
     nodes, users = graph.nodes, [graph.nodes[index] for index in work.varying]
     operands = {(a, graph.operand_dtype(n, a)) for n in users for a in n.args if not nodes[a].axes}
     return [
@@ -333,12 +333,16 @@ def _opening(graph: Graph, work: Pass) -> list[str]:
 
 
 def _lengths(graph: Graph) -> list[str]:
-    axes = spanned(graph, ALL_AXES) if graph.needs_shapes else []
+    axes = list_spanned_axes(graph, ALL_AXES) if graph.needs_shapes else []
     return [f"const long long n{axis} = tensor.grid[{axis}];" for axis in axes]
 
 
 def _size(graph: Graph, mask: int) -> str:
-    return "tensor.size" if mask == ALL_AXES else " * ".join(f"n{k}" for k in spanned(graph, mask))
+    return (
+        "tensor.size"
+        if mask == ALL_AXES
+        else " * ".join(f"n{k}" for k in list_spanned_axes(graph, mask))
+    )
 
 
 def _position(axes: list[int], flat: str) -> list[str]:
@@ -350,7 +354,7 @@ def _position(axes: list[int], flat: str) -> list[str]:
 
 
 def _offset(graph: Graph, mask: int) -> str:
-    *faster, slowest = spanned(graph, mask)
+    *faster, slowest = list_spanned_axes(graph, mask)
     return "".join(f"c{k} + n{k} * (" for k in faster) + f"c{slowest}" + ")" * len(faster)
 
 
@@ -385,29 +389,29 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
             lines += [
                 f"double {value} = {_exactly(REDUCTIONS[node.op][1])};",
                 f"for (long long layer = 0; layer * {depth} < {terms}; layer++)",
-                f"    {value} = {_folded(node, value, term)};",
+                f"    {value} = {_fold_term(node, value, term)};",
             ]
         else:
-            value = _varying(graph, node)
+            value = _express_node(graph, node)
         lines.append(_let(node.dtype, f"v{index}", value))
     return lines
 
 
-def _varying(graph: Graph, node: Node) -> str:
+def _express_node(graph: Graph, node: Node) -> str:
     nodes = graph.nodes
     args = [f"v{a}" if nodes[a].axes else f"u{a}_{graph.operand_dtype(node, a)}" for a in node.args]
     if node.op.startswith(integers.PREFIX):
         args += [] if node.value is None else [f"{node.value % 2**32}u"]
         return _ON_INTEGERS.get(node.op.removeprefix(integers.PREFIX), "{0}").format(*args)
     if node.op != "astype":
-        return _applied(node.op, node.dtype, *args)
+        return _apply_op(node.op, node.dtype, *args)
     if FLOATS.get(source := nodes[node.args[0]].dtype) == 2:
         return f"from_{source}({args[0]})"
     return f"to_{node.dtype}({args[0]})" if FLOATS[node.dtype] == 2 else args[0]
 
 
-def _folded(reduction: Node, total: str, term: str) -> str:
-    return _applied(REDUCTIONS[reduction.op][0], "float64", total, term)
+def _fold_term(reduction: Node, total: str, term: str) -> str:
+    return _apply_op(REDUCTIONS[reduction.op][0], "float64", total, term)
 
 
 def _totals(graph: Graph, work: Pass) -> list[str]:
@@ -415,18 +419,18 @@ def _totals(graph: Graph, work: Pass) -> list[str]:
     return [f"double total{i} = {_exactly(identity)};" for i, identity in identities]
 
 
-def _accumulated(graph: Graph, index: int) -> str:
+def _accumulate_term(graph: Graph, index: int) -> str:
     node = graph.nodes[index]
     term = f"double(v{node.args[0]})"
     term = f"({term} * {term})" if node.value else term
-    return f"total{index} = {_folded(node, f'total{index}', term)};"
+    return f"total{index} = {_fold_term(node, f'total{index}', term)};"
 
 
 def _tree(graph: Graph, work: Pass, team: str) -> list[str]:
     """Fold the totals of each `team` of neighbouring threads into those of its first."""
     cells = {f"shared[{column}]": i for column, i in enumerate(work.reductions)}
     folds = [
-        f"{x}[me] = total{i} = {_folded(graph.nodes[i], f'total{i}', f'{x}[me + half]')};"
+        f"{x}[me] = total{i} = {_fold_term(graph.nodes[i], f'total{i}', f'{x}[me + half]')};"
         for x, i in cells.items()
     ]
     return [
@@ -460,7 +464,7 @@ def _fold(graph: Graph, work: Pass) -> list[str]:
         lines += [
             f"double {total} = first[{column}];",
             f"for (long long block = 1; block * CHUNK < {size}; block++)",
-            f"    {total} = {_folded(graph.nodes[index], total, term)};",
+            f"    {total} = {_fold_term(graph.nodes[index], total, term)};",
             f"row[{index}] = {total};",
         ]
     return lines

@@ -10,7 +10,7 @@ import numpy as np
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.graph import Graph, Node
-from xpoptim._ir.grid import merged, spanned
+from xpoptim._ir.grid import list_spanned_axes, merge_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE, scales_shape
 from xpoptim._ir.shapes import ALL_AXES, shape_of
 from xpoptim._targets.cuda import emit
@@ -57,7 +57,7 @@ def _shapes(rank: int) -> list[Shape]:
     return [*long, (*[2] * (rank - 1), 67)]
 
 
-def _made_up(rng: np.random.Generator, node: Node, size: int) -> Array:
+def _make_up_values(rng: np.random.Generator, node: Node, size: int) -> Array:
     """Return values for an array. A slot's are positive, since it may be under a root."""
     if node.dtype == SCALES_DTYPE:
         return np.full(size, _SCALE, np.int8)
@@ -75,16 +75,16 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
 
     The scalars are made up too: the real ones may hide a term, as a warm-up's lr of 0 does.
     """
-    graph = merged(graph, [], [])[0]
+    graph = merge_axes(graph, [], [])[0]
     rng, nodes = np.random.default_rng(0), [graph.nodes[index] for index in graph.arrays]
-    shapes = _shapes(len(spanned(graph, ALL_AXES)))
+    shapes = _shapes(len(list_spanned_axes(graph, ALL_AXES)))
     if graph.has_blocks:
         whole = [(*x[:-1], x[-1] + -x[-1] % BLOCK) for x in shapes]
         shapes = whole if graph.broadcasts else [whole[-1], *shapes]
     sizes = np.array([math.prod(shape) for shape in shapes])
     starts = np.cumsum(sizes + _GUARD) - sizes
     scalars = tuple(rng.uniform(0.3, 0.7, graph.inputs["t"]).tolist())
-    expected = [_made_up(rng, node, starts[-1] + sizes[-1] + _GUARD) for node in nodes]
+    expected = [_make_up_values(rng, node, starts[-1] + sizes[-1] + _GUARD) for node in nodes]
     buffers = [backend.from_numpy(x, like) for x in expected]
     bases, itemsizes = np.array(backend.addresses(buffers)), [x.itemsize for x in expected]
     located = (bases + starts[:, None] * itemsizes).astype(np.int64)

@@ -80,12 +80,12 @@ def program_for(graph: Graph, work: Pass, outcomes: tuple[bool, ...]) -> Program
     """Return the program of a pass for one outcome of each of `conditions(graph)`."""
     known = dict(zip(conditions(graph), outcomes, strict=True))
 
-    def decided(node: Node) -> Node:
+    def decide_branch(node: Node) -> Node:
         if node.op != "where" or not node.axes or node.args[0] not in known:
             return node
         return node._replace(op="astype", args=(node.args[1 if known[node.args[0]] else 2],))
 
-    graph = replace(graph, nodes=tuple(map(decided, graph.nodes)))
+    graph = replace(graph, nodes=tuple(map(decide_branch, graph.nodes)))
     return _Selector(graph, work).program()
 
 
@@ -117,12 +117,14 @@ class _Selector:
         self.on_device = {i for i, stage in enumerate(stages(graph)) if stage == Stage.TENSOR}
         self.arrays = dict(enumerate(graph.arrays))
         outputs = () if work.reductions else graph.outputs
-        self.outputs = [(a, self._unrounded(node)) for a, node in outputs if graph.nodes[node].axes]
+        self.outputs = [
+            (a, self._skip_rounding(node)) for a, node in outputs if graph.nodes[node].axes
+        ]
         self.terms: dict[int, _Term] = {}
         self.sums: dict[int, tuple[_Term, _Term]] = {}
         self.code: list[Instruction] = []
 
-    def _unrounded(self, index: int) -> int:
+    def _skip_rounding(self, index: int) -> int:
         """Leave an output's rounding to 16 bits to the copy that stores it."""
         node = self.nodes[index]
         rounds = node.op == "astype" and node.dtype in ("float16", "bfloat16")
@@ -149,10 +151,10 @@ class _Selector:
                 self.sums[index] = self._addends(nodes[index])
                 continue
             term = self._term(index, nodes[index])
-            self.terms[index] = self._settled(term) if uses[index] > 1 else term
+            self.terms[index] = self._settle_term(term) if uses[index] > 1 else term
         totals = tuple(self._total(nodes[index]) for index in self.reductions)
         results = {array: self._output(array, node) for array, node in self.outputs}
-        code, written = _allocated(self.code, self.arrays, totals, results)
+        code, written = _allocate_values(self.code, self.arrays, totals, results)
         return Program(
             tuple((index, array) for array, index in self.arrays.items() if index in self.terms),
             code,
@@ -172,7 +174,7 @@ class _Selector:
         self.code.append(Instruction(kind, op, operands, result, dtype, factor))
         return result
 
-    def _settled(self, term: _Term) -> _Term:
+    def _settle_term(self, term: _Term) -> _Term:
         value = term.values[0]
         if term.op != "add":
             op = "mul" if term.op == "addcmul" else "div"
@@ -182,7 +184,7 @@ class _Selector:
         return _Term("add", (value,), term.dtype)
 
     def _value(self, index: int) -> int:
-        self.terms[index] = self._settled(self.terms[index])
+        self.terms[index] = self._settle_term(self.terms[index])
         return self.terms[index].values[0]
 
     def _operand(self, node: Node, arg: int) -> int | Uniform:
@@ -195,25 +197,25 @@ class _Selector:
         if op == "astype" and full and self.nodes[full[0]].dtype == node.dtype:
             return self.terms[full[0]]
         if op == "negative":
-            return self._negated(self.terms[full[0]])
+            return self._negate_term(self.terms[full[0]])
         if op == "multiply" and len(full) == 1 and self.on_device.isdisjoint(node.args):
             term = self.terms[full[0]]
-            term = term if term.factor is None else self._settled(term)
+            term = term if term.factor is None else self._settle_term(term)
             return term._replace(factor=Uniform(sum(node.args) - full[0], node.dtype))
         if op in ("multiply", "divide") and len(full) == 2:
             term = self.terms[full[0]]
-            term = term if term.op == "add" else self._settled(term)
+            term = term if term.op == "add" else self._settle_term(term)
             values = (*term.values, self._value(full[1]))
             return term._replace(op="addcmul" if op == "multiply" else "addcdiv", values=values)
         return _Term("add", (index if op == "array" else self._compute(node),), node.dtype)
 
-    def _negated(self, term: _Term) -> _Term:
+    def _negate_term(self, term: _Term) -> _Term:
         return term._replace(negated=not term.negated)
 
     def _compute(self, node: Node) -> int:
         op, dtype = node.op, node.dtype
         if self._is_sum(node) and node.args[1] in self.sums:
-            total = self._settled(self.terms[node.args[0]])
+            total = self._settle_term(self.terms[node.args[0]])
             for term in sorted(self.sums[node.args[1]], key=lambda x: x.values != total.values):
                 named = (*total.values, *term.values)
                 total = _Term(
@@ -248,13 +250,13 @@ class _Selector:
 
     def _addends(self, node: Node) -> tuple[_Term, _Term]:
         x, y = (self.terms[arg] for arg in node.args)
-        return x, y if node.op == "add" else self._negated(y)
+        return x, y if node.op == "add" else self._negate_term(y)
 
     def _sum(self, *terms: _Term) -> int:
         # The base has to be computed, and may then be overwritten, which a gradient never is.
         gradient = self.graph.inputs["grad"]
         base, addend = sorted(terms, key=lambda term: (term.cost, term.values[0] == gradient))
-        operands = (*self._settled(base).values, *addend.values)
+        operands = (*self._settle_term(base).values, *addend.values)
         return self._emit("foreach", addend.op, base.dtype, *operands, factor=addend.scale)
 
     def _total(self, node: Node) -> int:
@@ -274,7 +276,7 @@ class _Selector:
         return value
 
 
-def _allocated(
+def _allocate_values(
     code: list[Instruction],
     arrays: dict[int, int],
     totals: tuple[int, ...],

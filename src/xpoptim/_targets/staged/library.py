@@ -13,7 +13,7 @@ from xpoptim._ir.cut import Cut, Piece
 from xpoptim._ir.graph import ELEMENTWISE, REDUCTIONS, Node
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.rewrite import without_arrays
-from xpoptim._ir.shapes import OTHER, padded, shape_of
+from xpoptim._ir.shapes import OTHER, pad_shape, shape_of
 from xpoptim._util.dtypes import FLOATS
 from xpoptim._util.typing import Array, Shape
 
@@ -36,7 +36,7 @@ class Library:
 
     def shape(self, index: int) -> Shape:
         """Return the shape in which a node that has a set of axes is held."""
-        return padded(shape_of(self._nodes[index].axes, self._shape), len(self._shape))
+        return pad_shape(shape_of(self._nodes[index].axes, self._shape), len(self._shape))
 
     def run(
         self,
@@ -103,7 +103,7 @@ class Library:
             return args[0][options["position"]]
         rank = max(map(len, (*shapes, shape if name == "broadcast_to" else ())))
         for i, (arg, own) in enumerate(zip(node.args, shapes, strict=False)):
-            source, stacked = self._nodes[arg], (count, *padded(own, rank))
+            source, stacked = self._nodes[arg], (count, *pad_shape(own, rank))
             if self._is_scalar[arg]:
                 args[i] = args[i] if name in ELEMENTWISE else xp.broadcast_to(args[i], stacked)
                 continue

@@ -28,7 +28,7 @@ def rule_slots(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(slot_of(name) for name in names if name != SEED))
 
 
-class Stored:
+class EncodedArrays:
     """Takes the parameter, the arrays of the slots `names`, and any residual after them."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Stored:
         if self._residual is None:
             return weight
         if self._has_8_bits:
-            return codecs.joined(xp, weight, self._residual, self._dtype)
+            return codecs.join_residual(xp, weight, self._residual, self._dtype)
         # A true residual rounds away. One that does not is from before the parameter was
         # overwritten by someone else, or is the NaN of an infinite element.
         exact = weight + xp.astype(self._residual, xp.working)
@@ -62,7 +62,7 @@ class Stored:
         for slot in rule_slots(held):
             is_packed = slot + CODES in held
             x = (
-                codecs.unpacked(xp, held[slot + CODES], held[slot + SCALES])
+                codecs.unpack_blocks(xp, held[slot + CODES], held[slot + SCALES])
                 if is_packed
                 else held[slot]
             )
@@ -70,12 +70,12 @@ class Stored:
             slots[slot] = xp.hand_over(xp.astype(x, xp.working) if is_narrow else x)
         return slots
 
-    def written(self, weight: Any, change: Any, slots: Slots, delta: bool) -> list[Any]:
+    def encode_arrays(self, weight: Any, change: Any, slots: Slots, delta: bool) -> list[Any]:
         """Return each array anew, with the parameter's change in its place if `delta`."""
         xp, param, rest = self._xp, self._param, list[Any]()
         exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
         if self._has_8_bits:
-            new, *rest = codecs.split(xp, exact, self._dtype, self._dither)
+            new, *rest = codecs.split_residual(xp, exact, self._dtype, self._dither)
         elif self._residual is not None:
             new = xp.pin(xp.astype(exact, param.dtype))
             rest = [xp.astype(exact - xp.astype(new, xp.working), self._residual.dtype)]
@@ -87,7 +87,7 @@ class Stored:
         arrays = dict(self._held)
         for slot in rule_slots(arrays):
             if slot + CODES in arrays:
-                pair = codecs.packed(xp, slots[slot], self._dither)
+                pair = codecs.pack_blocks(xp, slots[slot], self._dither)
                 arrays[slot + CODES], arrays[slot + SCALES] = pair
             else:
                 arrays[slot] = self._cast(slots[slot], arrays[slot])
@@ -99,5 +99,5 @@ class Stored:
 
     def _cast(self, x: Any, old: Any) -> Any:
         if self._is_dithered(old):
-            return codecs.rounded(self._xp, x, self._xp.dtype_name(old), self._dither)
+            return codecs.round_at_random(self._xp, x, self._xp.dtype_name(old), self._dither)
         return self._xp.astype(x, old.dtype)
