@@ -84,4 +84,6 @@ signum = Factory(_dialect.signum)
 sm3 = Factory(_dialect.sm3)
 yogi = Factory(_dialect.yogi)
 
+adopt.__module__ = eval_params.__module__ = __name__  # pickles then name no private path
+
 stand_in(__name__, optax)

@@ -49,6 +49,9 @@ class Factory(Generic[_P]):
             return_annotation=optax.GradientTransformationExtraArgs,
         )
 
+    def __reduce__(self) -> str:
+        return self.__name__  # as a function is pickled: by its name in `__module__`
+
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
 

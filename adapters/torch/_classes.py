@@ -12,6 +12,7 @@ from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import Rule
 from xpoptim._host import Storage, is_per_array, require_optimizer
 from xpoptim._state.storage import Compensate
+from xpoptim._util.stored import stored
 from xpoptim.adapters.torch import _keys as keys
 from xpoptim.adapters.torch._base import Group
 from xpoptim.adapters.torch._optimizer import unboxed
@@ -21,6 +22,7 @@ from xpoptim.like._options import _IMPLEMENTATIONS, halves
 _HOME = "xpoptim.adapters.torch"
 
 
+@stored("TorchClass")
 class _Made(type):
     """A class that may have no name to be pickled by."""
 
@@ -76,6 +78,7 @@ def as_class(opt: Optimizer) -> type[torch.optim.Optimizer]:
 as_class.__module__ = _HOME  # pickles then name no private path
 
 
+@stored("torch_fields")
 def _fields(opt: Optimizer, arguments: Group) -> Group:
     """Return arguments in torch's style under the names of the fields."""
     given = keys.unpaired(opt, {key: unboxed(value) for key, value in arguments.items()})

@@ -105,7 +105,7 @@ __all__ = [
 ]
 
 for _public in map(globals().get, __all__):
-    if isinstance(_public, type):
+    if callable(_public) and _public is not Scalar:
         _public.__module__ = __name__  # pickles then name no private path
 
 _old_names.install()

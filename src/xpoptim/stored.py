@@ -11,7 +11,7 @@ from xpoptim._util.stored import CLASSES
 # The module to import for each name. Those that `import xpoptim` defines need no entry.
 _HOMES = {
     "like._masks": "AxesFunction MaskFunction",
-    "like._mindspore": "FilteredSelector MappedSelector TrustedRule",
+    "like._mindspore": "FilteredSelector MappedSelector TrustedRule undecayed",
     "like.keras": "KerasRate KerasSearch",
     "like.mxnet": "MXNetSchedule",
     "like.optax": "OptaxNextStep",
@@ -20,7 +20,7 @@ _HOMES = {
     "adapters.optax": "OptaxNamed OptaxState OptaxWrapped",
     "adapters.tensorlayer": "PolledRate VariableStore",
     "adapters._shared.tf_store": "TensorFlowStore",
-    "adapters.torch": "TorchWholeModel TorchWrapped",
+    "adapters.torch": "TorchClass TorchWholeModel TorchWrapped torch_fields",
     "adapters.tvm": "TVMFunction TVMLeaves TVMSlots",
 }
 

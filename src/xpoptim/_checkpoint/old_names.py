@@ -20,10 +20,12 @@ def _public(names: str) -> dict[str, str]:
 
 OLD_NAMES = {
     "_fields": {"Signed": "stored.Signed"},
-    "_gradients": _public("Clipped"),
+    "_gradients": _public("Clipped all_finite clip_by_global_norm"),
     "_groups": _public("Groups")
     | {"_Changed": "stored.ChangedSelector", "_UNSET": "_compose.groups.UNSET"},
-    "_minimize": {"Minimum": "stored.Minimum"},
+    "_language": _public("cond model_sum"),
+    "_minimize": _public("minimize") | {"Minimum": "stored.Minimum"},
+    "_rule": _public("bias_correction"),
     "_rules.adafactor": _public("Adafactor"),
     "_rules.adagrad": _public("Adadelta Adagrad"),
     "_rules.adam": _public("Adam AdamW Adamax NAdam RAdam"),

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xpoptim import schedules as _xo
+from xpoptim._util.stored import pickle_as
 from xpoptim._util.typing import Array
 
 __all__ = [
@@ -94,3 +95,7 @@ def PolynomialDecay(
 ) -> _Schedule:
     """Keras's `PolynomialDecay`."""
     return _xo.polynomial(initial_learning_rate, end_learning_rate, power, decay_steps, cycle=cycle)
+
+
+for _name in __all__:
+    pickle_as(globals()[_name], "xpoptim.like.keras", f"schedules.{_name}")

@@ -99,6 +99,7 @@ class _Trusted:
         return outer.replace(inner=inner)
 
 
+@stored("undecayed")
 def _undecayed(rule: xo.Rule) -> xo.Rule:
     return rule.replace(weight_decay=0.0) if "weight_decay" in rule._fields else rule
 

@@ -11,6 +11,7 @@ from operator import mul
 from typing import Any
 
 from xpoptim import schedules as _xo
+from xpoptim._util.stored import pickle_as
 from xpoptim._util.typing import Array
 from xpoptim.like._options import joined, through
 
@@ -196,3 +197,7 @@ def _one_cycle(
         raise ValueError(f"transition_steps must be positive, found {steps}")
     scales = {int(share * steps): scale for share, scale in turns}
     return piecewise_interpolate_schedule(kind, start, scales)
+
+
+for _name in __all__:
+    pickle_as(globals()[_name], "xpoptim.like.optax", f"schedules.{_name}")

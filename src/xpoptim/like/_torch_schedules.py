@@ -16,6 +16,7 @@ from typing import Any, Literal
 from xpoptim import Optimizer
 from xpoptim import schedules as _xo
 from xpoptim._core.optimizer import map_rules
+from xpoptim._util.stored import pickle_as
 from xpoptim.like._options import joined, through
 
 __all__ = [
@@ -209,3 +210,7 @@ def _with_momentum(optimizer: Any, schedule: Any) -> Any:
     if not (isinstance(optimizer, Optimizer) and any(map(changes, optimizer._walk()))):
         raise ValueError("there is no momentum or beta1 to cycle: pass cycle_momentum=False")
     return map_rules(optimizer, changes)
+
+
+for _name in __all__:
+    pickle_as(globals()[_name], "xpoptim.like.torch", f"lr_scheduler.{_name}")
