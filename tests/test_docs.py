@@ -3,28 +3,19 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from released import pages
+from released.pages import ROOT
 
-ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-RUNNABLE = [
-    "README.md",
-    "docs/guide.md",
-    "docs/wrappers.md",
-    "docs/optimizers.md",
-    "docs/writing-a-rule.md",
-]
-RUNNABLE += ["docs/minimize.md", "docs/memory.md", "docs/schedules.md"]
+PAGES = pages.pages_in(ROOT)
+SCRIPTS = pages.scripts_for(None)
 
 
-@pytest.mark.parametrize("page", RUNNABLE)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": __name__})
+@pytest.mark.parametrize("page", SCRIPTS)
+def test_examples_run(page, tmp_path):
+    """Those of today and of each release. `tests/hosts` runs the pages that need its libraries."""
+    pages.run(SCRIPTS[page], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

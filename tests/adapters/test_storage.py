@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import re
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +16,7 @@ import optax
 import pytest
 import torch
 from ml_dtypes import bfloat16
+from released.pages import examples_in
 from support import needs_newer
 
 import xpoptim as xo
@@ -269,7 +269,7 @@ def test_a_source_that_goes_on_training_leaves_the_copy_alone():
 
 
 def test_the_recipe_for_the_backward_pass_frees_each_gradient_and_changes_no_bit():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)
+    blocks = examples_in(ROOT / "docs/memory.md")
     exec(blocks[0], names := {})
     model, twin, held = names["model"], copy.deepcopy(names["model"]), []
     for param in model.parameters():  # these come before the recipe's own

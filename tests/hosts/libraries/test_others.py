@@ -1,8 +1,5 @@
 """MLX, Paddle, ndonnx and a library that has no file, each used as its users would."""
 
-import re
-from pathlib import Path
-
 import mlx.core as mx
 import ndonnx
 import numpy as np
@@ -16,19 +13,6 @@ from xpoptim.adapters import tensorlayer as tl
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(32, 4)).astype("float32")
 Y = np.tanh(X @ RNG.normal(size=(4, 2))).astype("float32")
-PAGES = Path(__file__).parents[3] / "docs"
-EXAMPLES = [
-    block
-    for page in ("libraries.md", "frameworks/tensorflow.md")
-    for block in re.findall(r"```python\n(.*?)```", (PAGES / page).read_text(), re.DOTALL)
-]
-
-
-@pytest.mark.parametrize("block", EXAMPLES, ids=lambda block: block.split()[1])
-def test_the_manuals_examples_run(block, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "example.py").write_text(block)  # AutoGraph reads the source
-    exec(compile(block, script, "exec"), {"__name__": "example"})
 
 
 @pytest.mark.parametrize("opt", [xo.Clipped(xo.AdamW(0.1), 1.0), xo.Prodigy(d0=0.1)], ids=repr)

@@ -1,4 +1,4 @@
-"""The pages and the examples for optax and Keras run."""
+"""The examples for optax and Keras run."""
 
 import re
 import runpy
@@ -8,13 +8,6 @@ import pytest
 from support import needs_newer
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.parametrize("page", ["frameworks/optax.md", "frameworks/keras.md", "porting.md"])
-def test_a_page_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
 
 
 @pytest.mark.parametrize("host", ["optax", "keras"])
