@@ -1,30 +1,88 @@
 """What a release stored still opens and goes on as it did there, and its calls still work."""
 
 import json
-from pathlib import Path
+import sys
+from functools import cache
 
-import numpy as np
 import pytest
-from released import runs, signatures
+from released import files, paths, runs, signatures
+from released.files import HERE, RELEASES, assert_reaches
 
-RELEASE = Path(__file__).with_name("b1eb281")
-OUTCOMES = json.loads((RELEASE / "outcomes.json").read_text())
-
-
-def assert_reaches(found, name):
-    assert found.keys() == OUTCOMES[name].keys()
-    for key, expected in OUTCOMES[name].items():
-        np.testing.assert_allclose(found[key], expected, rtol=2e-6, atol=2e-7, err_msg=key)
+OUTCOMES = {release: files.outcomes_in(HERE / release) for release in RELEASES}
+STORED = [(release, name) for release in RELEASES for name in OUTCOMES[release]]
+FRAMEWORKS = ["torch", "optax", "keras"]
+NO_TENSORFLOW = "ModuleNotFoundError: No module named 'tensorflow'"
 
 
-@pytest.mark.parametrize("name", OUTCOMES)
-def test_a_stored_run_goes_on_as_it_did(name):
-    assert_reaches(runs.outcome(name, RELEASE), name)
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_a_stored_run_goes_on_as_it_did(release, name):
+    if name.endswith(".cloudpickle") and sys.version_info[:2] != (3, 11):
+        pytest.skip("cloudpickle stores bytecode, which only the Python that wrote it can read")
+    found = files.outcome(runs.RUNS[name], HERE / release / name)
+    assert_reaches(found, OUTCOMES[release][name])
 
 
-@pytest.mark.parametrize("name", OUTCOMES)
-def test_the_same_program_stores_and_resumes_today(name, tmp_path):
-    assert_reaches(runs.outcome(name, tmp_path, write=True), name)
+@pytest.fixture(scope="module")
+def today(tmp_path_factory):
+    """Return a function that stores a run once, and gives its file and its outcome."""
+    folder = tmp_path_factory.mktemp("today")
+
+    @cache
+    def store(name):
+        return folder / name, files.outcome(runs.RUNS[name], folder / name, write=True)
+
+    return store
+
+
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_the_same_program_stores_and_resumes_today(release, name, today):
+    assert_reaches(today(name)[1], OUTCOMES[release][name])
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_what_is_stored_today_names_no_private_path(name, today):
+    assert paths.private(paths.named_in([today(name)[0]])) == set()
+
+
+def test_a_public_function_or_class_is_pickled_by_a_public_path(tmp_path):
+    files.store(signatures.functions_and_classes(), file := tmp_path / "names.pickle")
+    assert sorted(paths.private(paths.named_in([file]))) == []
+
+
+def test_a_stored_function_or_class_is_todays():
+    loaded, public = files.load(HERE / "8f5c272/names.pickle"), signatures.public()
+    assert "xpoptim.clip_by_global_norm" in loaded
+    assert [path for path, x in loaded.items() if x is not public[path]] == []
+
+
+def test_every_old_path_and_stored_name_loads_in_a_new_process():
+    """`tests/hosts/libraries` tries those that need TensorFlow."""
+    released = paths.private(paths.named_in(HERE.glob("*/**/*")))
+    errors = paths.failures(released | paths.table_rows() | paths.stored_names(), FRAMEWORKS)
+    assert {path: error for path, error in errors.items() if error != NO_TENSORFLOW} == {}
+
+
+def test_a_path_that_does_not_load_is_reported():
+    errors = paths.failures(["xpoptim:Adam", "xpoptim._nowhere:Adam", "xpoptim.stored:Adam"], [])
+    assert errors.keys() == {"xpoptim._nowhere:Adam", "xpoptim.stored:Adam"}
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("b1eb281/torch-wrap.pickle", "xpoptim.adapters._torch_wrap:Wrapped"),
+        ("8f5c272/mxnet-wrap.pickle", "xpoptim.adapters.mxnet:_Opaque"),
+        ("8f5c272/keras-wrap.keras", "xpoptim.adapters.keras._wrap:Wrapped"),
+        ("8f5c272/keras-wrap.pickle", "xpoptim.adapters.keras._wrap:Wrapped"),
+    ],
+)
+def test_a_private_path_is_found_in_a_file(name, path):
+    assert path in paths.private(paths.named_in([HERE / name]))
+
+
+def test_a_path_is_found_in_a_file_of_torch(tmp_path):
+    files.store({"opt": runs.mixed()}, file := tmp_path / "run.pt")
+    assert "xpoptim:Clipped" in paths.named_in([file])
 
 
 def breaks(old, new):
@@ -39,8 +97,10 @@ def breaks(old, new):
     ]
 
 
-def test_every_released_call_still_fits():
-    released, today = json.loads((RELEASE / "signatures.json").read_text()), signatures.describe()
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_call_still_fits(release):
+    released = json.loads((HERE / release / "signatures.json").read_text())
+    today = signatures.describe()
     assert released.keys() <= today.keys()
     found = {name: breaks(old or [], today[name] or []) for name, old in released.items()}
     assert {name: broken for name, broken in found.items() if broken} == {}
