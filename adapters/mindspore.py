@@ -14,24 +14,21 @@ True
 import difflib
 import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import xpoptim as xo
 from xpoptim._compat.tracers import untraced
-from xpoptim._core.optimizer import hashable
-from xpoptim._host import Hosted, Storage
-from xpoptim._state.storage import Compensate
-from xpoptim._util.messages import type_name
-from xpoptim._util.typing import DType, State, Tree
-from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim._util.messages import refuse, type_name
+from xpoptim._util.typing import DType
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import as_rate, rules_in, shared_scalars
-from xpoptim.adapters._shared.store import Overrides, Store
+from xpoptim.adapters._shared.keeper import Keeper
+from xpoptim.adapters._shared.settings import as_rate
+from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import Variable, access_to, refuse_traces
+from xpoptim.host import Compensate, Group, Storage
 from xpoptim.like import mindspore as like
-from xpoptim.like._options import halves, refuse
 
 __all__ = ["Optimizer", "wrap"]
 __all__ += like.__all__
@@ -49,9 +46,8 @@ def _listed(items: Any, label: str) -> list[Any]:
     return list(items)
 
 
-def _settings(group: _Group) -> dict[str, Any]:
-    """Return what tells whether a group has been edited."""
-    return {key: (type(value), hashable(value)) for key, value in group.items() if key != "params"}
+def _as_setting(name: str, value: Any) -> Any:
+    return as_rate(value) if name == "lr" else value
 
 
 def __getattr__(name: str) -> Any:
@@ -60,7 +56,7 @@ def __getattr__(name: str) -> Any:
     return import_module("mindspore.experimental.optim.lr_scheduler")
 
 
-class _Made:
+class _Made(Keeper):
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         """Make a `Cell` too, if MindSpore has been imported: its tools take nothing else."""
         if not sys.modules.get("mindspore"):
@@ -77,6 +73,10 @@ class Optimizer(_Made):
         defaults: The values for the keys that a new group leaves out.
     """
 
+    defaults: _Group
+    _given: _Group
+    _cure = " Set it in param_groups."
+
     def __init__(
         self,
         opt: xo.Optimizer,
@@ -85,22 +85,16 @@ class Optimizer(_Made):
         state_dtype: DType = None,
         compensate: Compensate = True,
     ) -> None:
-        self._store = Store(opt, Storage(state_dtype, compensate))
-        defaults = shared_scalars(opt)
-        if {"beta1", "beta2"} <= defaults.keys():
-            defaults["betas"] = (defaults.pop("beta1"), defaults.pop("beta2"))
-        self._start(opt, params, defaults)
+        self._keep(opt, Storage(state_dtype, compensate))
+        self._start(params, {k: x for k, x in Group(opt).scalars().items() if k != "max_norm"})
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        refuse_idle(self, name, vars(self).get("_opt"), (), " Set it in param_groups.")
-        super().__setattr__(name, value)
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key not in ("_whole", "_groups")}
 
-    def _start(self, opt: xo.Optimizer, params: Iterable[Any], defaults: _Group) -> None:
-        self.defaults = defaults
+    def _start(self, params: Iterable[Any], defaults: _Group) -> None:
+        vars(self).update(defaults=defaults, _given=dict(defaults))
         self.param_groups: list[_Group] = []
         self.parameters: tuple[Variable, ...] = ()
-        self._opt, self._given = opt, dict(defaults)
-        self._built: list[tuple[dict[str, Any], xo.Optimizer]] = []
         groups = [] if params is None else _listed(params, "params")
         if not groups:
             raise ValueError("params is empty, or an iterator that is already exhausted")
@@ -122,48 +116,45 @@ class Optimizer(_Made):
                 raise ValueError(f"the parameter at position {position} is listed twice")
             seen.add(id(param))
         group = {"params": None, **self.defaults, **param_group} | {"params": params}
-        self._built.append((_settings(group), self._checked(group)))
+        self._follow(self._new_group(), group)  # for its checks
         self.param_groups.append(group)
         self.parameters += tuple(params)
 
-    def _known(self) -> set[str]:
-        return {"betas", "max_norm"} | {
-            key for rule in rules_in(self._opt) for key in rule._effective()
-        }
+    @cached_property
+    def _whole(self) -> Group:
+        return Group(self._opt)
 
-    def _build(self, options: dict[str, Any]) -> xo.Optimizer:
-        given = _settings(self._given)
-        changes = {k: options[k] for k, v in _settings(options).items() if v != given.get(k)}
-        refuse("a parameter group", max_norm="max_norm" in changes)  # the norm spans all groups
-        if "betas" in changes:
-            changes |= halves("a parameter group", "betas", changes.pop("betas"))
-        if "lr" in changes:
-            changes["lr"] = as_rate(changes["lr"])
-        return self._opt.replace(**changes)
+    @cached_property
+    def _groups(self) -> list[Group]:
+        """What follows each of `param_groups`."""
+        return []
 
-    def _checked(self, group: _Group) -> xo.Optimizer:
-        """Return a group's optimizer. Keys of the user's own are allowed, but not near misses."""
-        known = self._known() | {"lr", "weight_decay"}
-        refuse("a parameter group", grad_centralization=bool(group.get("grad_centralization")))
-        for key in group.keys() - known:
-            if near := difflib.get_close_matches(_RESPELLED.get(key, str(key)), known, 1, 0.85):
+    def _new_group(self) -> Group:
+        return Group(self._opt, convert=_as_setting)
+
+    def _follow(self, group: Group, entries: _Group) -> Group:
+        """Take a group's edits. Keys of the user's own are allowed, but not near misses."""
+        own = entries.keys() - self._given.keys() - {"params"}
+        refuse("a parameter group", max_norm="max_norm" in own)  # the norm spans all groups
+        refuse("a parameter group", grad_centralization=bool(entries.get("grad_centralization")))
+        for key in (key for key in own if not group.accepts(key)):
+            refuse(type(self).__name__, weight_decay=key == "weight_decay" and bool(entries[key]))
+            known = {*self._given, "lr", "weight_decay", *filter(group.accepts, group.settings)}
+            near = difflib.get_close_matches(_RESPELLED.get(key, str(key)), known - {key}, 1, 0.85)
+            if near:
                 raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
-        return self._build({key: group[key] for key in group if key in known})
+        group.follow(entries)
+        return group
 
-    def _overrides(self) -> dict[int, xo.Optimizer]:
-        """Read the groups afresh, and return each parameter's optimizer."""
-        listed = [id(param) for group in self.param_groups for param in group["params"]]
-        if listed != list(map(id, self.parameters)) or len(self._built) != len(self.param_groups):
+    def _rules(self) -> Rules:
+        listed = [id(param) for entries in self.param_groups for param in entries["params"]]
+        if listed != list(map(id, self.parameters)):
             raise ValueError("the parameters in param_groups have changed: use add_param_group")
-        overrides: dict[int, xo.Optimizer] = {}
-        for index, group in enumerate(self.param_groups):
-            settings, (old, opt) = _settings(group), self._built[index]
-            if settings != old:
-                before, opt = opt, self._checked(group)
-                self._built[index] = (settings, opt)
-                self._store.refit(before, opt)
-            overrides |= dict.fromkeys(map(id, group["params"]), opt)
-        return overrides
+        self._groups.extend(self._new_group() for _ in self.param_groups[len(self._groups) :])
+        own: dict[int, Group] = {}
+        for group, entries in zip(self._groups, self.param_groups, strict=False):
+            own |= dict.fromkeys(map(id, entries["params"]), self._follow(group, entries))
+        return Rules(self._whole, own)
 
     def __call__(self, gradients: Iterable[Any]) -> bool:
         """Take one step in place, with a gradient or None for each of `parameters`.
@@ -180,36 +171,13 @@ class Optimizer(_Made):
         if len(grads) != len(self.parameters):
             raise ValueError(f"expected {len(self.parameters)} gradients, found {len(grads)}")
         params = [p for p, grad in zip(self.parameters, grads, strict=True) if grad is not None]
-        overrides: Overrides = self._overrides()
-        opt = self._opt
-        if len(self._built) == 1:
-            opt, overrides = self._built[0][1], None
-        self._store.apply(opt, params, [grad for grad in grads if grad is not None], overrides)
-
-    @property
-    def grad_norm(self) -> Any:
-        """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
-        return self._store.grad_norm
-
-    def _hosted(self, params: Tree) -> Hosted:
-        variables = list(self.parameters) if params is None else params
-        return self._store.hosted(self._opt, variables, self._overrides())
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Return a context in which the variables hold what `eval_params` gives."""
-        return self._store.evaluating(self._opt, self._overrides())
-
-    def state_dict(self, variables: Tree) -> State:
-        """Return a copy of the state in the core's format, named by the tree `variables`."""
-        return self._store.export(self._opt, variables, self._overrides())
-
-    def load_state_dict(self, variables: Tree, state: State) -> None:
-        """Copy in a state in the core's format, whose names are those of the tree `variables`."""
-        self._store.load(self._opt, variables, state, self._overrides())
+        rules = self._rules()
+        rules = Rules(self._groups[0]) if len(self._groups) == 1 else rules  # which is quicker
+        self._store.apply(rules, params, [grad for grad in grads if grad is not None])
 
     def __repr__(self) -> str:
-        self._overrides()
-        return f"<mindspore optimizer {', '.join(repr(opt) for _, opt in self._built)}>"
+        self._rules()
+        return f"<mindspore optimizer {', '.join(repr(group.opt) for group in self._groups)}>"
 
 
 def wrap(
@@ -240,19 +208,17 @@ class _Named(FromDialect, Optimizer):
     ) -> None:
         defaults = self._given_arguments(args, keywords)
         opt = self._dialect.function(**defaults | {"lr": as_rate(defaults["lr"])})
-        self._store = Store(opt, Storage(state_dtype, compensate, narrow=True))
-        self._start(opt, params, defaults)
+        self._keep(opt, Storage(state_dtype, compensate, narrow=True))
+        self._start(params, defaults)
 
-    def _known(self) -> set[str]:
-        return set(self._given)
+    def _new_group(self) -> Group:
+        return Group(self._make, self._given, convert=_as_setting)
 
-    def _build(self, options: dict[str, Any]) -> xo.Optimizer:
+    @classmethod
+    def _make(cls, lr: xo.Scalar, **arguments: Any) -> xo.Optimizer:
         # The rate goes round the dialect: MindSpore refuses 0 in the constructor, but not later.
-        options = self._given | options
-        if "weight_decay" not in self._given:
-            refuse(type(self).__name__, weight_decay=bool(options.pop("weight_decay", 0)))
-        rule: xo.Optimizer = self._dialect.function(**options | {"lr": 1.0})
-        return rule.replace(lr=as_rate(options["lr"]))
+        rule: xo.Optimizer = cls._dialect.function(lr=1.0, **arguments)
+        return rule.replace(lr=lr)
 
 
 class NAdam(_Named, dialect=like.NAdam): ...

@@ -10,36 +10,33 @@
 """
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import xpoptim as xo
-from xpoptim._backends import require_array
+from xpoptim import host
 from xpoptim._compat.tracers import untraced
-from xpoptim._core.optimizer import map_rules
-from xpoptim._core.rule import PerArray
-from xpoptim._host import Hosted, RuleStepper, Storage, bind, require_optimizer, warn_of_unmatched
-from xpoptim._state import sparse
-from xpoptim._state.layout import LARGEST, Record, pack, unpack
-from xpoptim._state.storage import Compensate
 from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared import variables as _variables
-from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import as_rate, current
+from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.variables import Variable, access_to
+from xpoptim.host import Binding, Compensate, Group, Storage, arrays
 from xpoptim.like import mxnet as like
 
 __all__ = ["AdaGrad", "Optimizer", "wrap"]
 
+_MULTIPLIERS = {"lr": "lr_mult", "weight_decay": "wd_mult"}
 
-class Optimizer:
+
+class Optimizer(Watchful):
     """What `AdaGrad` and the result of `wrap` share: the multipliers, and the count of updates.
 
     Attributes:
@@ -67,9 +64,21 @@ class Optimizer:
         """Replace the multipliers of the weight decay, given by index or by name."""
         self.wd_mult = _multipliers(args_wd_mult, "wd_mult")
 
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the latest update, before multipliers. It can be set."""
+        return self._rate()
+
+    @learning_rate.setter
+    def learning_rate(self, lr: Any) -> None:
+        self.set_learning_rate(lr)
+
+    def _rate(self) -> Any:
+        return rate_of(self._current(self.num_update)).at(_completed(self.num_update))
+
     def set_learning_rate(self, lr: Any) -> None:
         """Set the rate, to a number or a schedule."""
-        raise NotImplementedError
+        self._group.update(lr=as_rate(lr))
 
     def create_state(self, index: Hashable, weight: Variable) -> Any:
         """Return the state that `update` needs for this weight."""
@@ -97,11 +106,33 @@ class Optimizer:
         """Return the array to evaluate and ship, as `xo.Optimizer.eval_params` does."""
         return _value_of(index, weight)
 
-    def _hosted(self, params: Any) -> Hosted:
+    @cached_property
+    def _group(self) -> Group:
+        return Group(self._opt)
+
+    def _current(self, number: int) -> Group:
+        """Return the hyperparameters for update `number`."""
+        return self._group
+
+    def _bind(self, group: Group, index: Hashable, weight: Array) -> Binding:
+        """Bind one weight, whose state has no name."""
+        factors = {key: self._multiplier(kind, index) for key, kind in _MULTIPLIERS.items()}
+        options = {"factors": [factors], "aliases": [self._name(index)], "storage": self._storage}
+        return Binding(group, {"": weight}, cpu_counts=True, is_part=True, **options)  # type: ignore[arg-type]
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(**vars(self).get("_options", {}))
+
+    def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Array]]:
         weights = _variables.by_name([] if params is None else params)
         values = {name: _value_of(name, weight) for name, weight in weights.items()}
-        opt = vars(self).get("_opt") or self._initial  # type: ignore[attr-defined]
-        return Hosted(opt, values, Storage(**vars(self).get("_options", {})))
+        return Binding(self._group, values, storage=self._storage), list(values.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key != "_group"} | {
+            "_opt": self._group.opt
+        }
 
     def _name(self, index: Hashable) -> str:
         return str(self.idx2name.get(index, index))
@@ -124,7 +155,7 @@ class Optimizer:
         access = access_to(weight, label)
         if grad is None:
             return
-        grad = _variables.checked_gradient(grad, weight, access, label)
+        grad = _variables.check_gradient(grad, weight, access, label)
         updates = self._updates.get(index, self.begin_num_update) + 1
         number = max(updates, self.num_update)
         new, self.num_update = self._advance(index, access.read(weight), grad, state, number)
@@ -145,14 +176,15 @@ def _value_of(index: Hashable, weight: Variable) -> Array:
 
 def _completed(number: int) -> Array:
     """Return the core's count of steps before update `number`."""
-    return np.array(min(number - 1, LARGEST), np.int32)
+    return np.array(min(max(number - 1, 0), host.MAX_COUNT), np.int32)
 
 
 def _updatable(x: Array) -> Variable:
-    return x if require_array(x, "the state").is_mutable(x) else sys.modules["jax"].new_ref(x)
+    return x if arrays.is_mutable(x) else sys.modules["jax"].new_ref(x)
 
 
-_adagrad = lru_cache(maxsize=256)(like.AdaGrad)
+def _adagrad(lr: xo.Scalar, **arguments: Any) -> xo.Optimizer:
+    return like.AdaGrad(learning_rate=lr, **arguments)
 
 
 class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
@@ -163,12 +195,14 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
     `clip_gradient` and `float_stable_eps` are read at each update.
     """
 
+    _cure = " Each update reads {}."
+
     def __init__(self, *args: Any, **keywords: Any) -> None:
         given = self._given_arguments(args, keywords)
         rate, scheduler = given["learning_rate"], given["lr_scheduler"]
         plain: dict[str, Any] = given | {"param_idx2name": None, "param_dict": None}
         plain["learning_rate"] = as_rate(rate)
-        self._initial = like.AdaGrad(**plain).replace(lr=0.0)
+        self._opt = self._initial = like.AdaGrad(**plain).replace(lr=0.0)
         self.lr = 0.01 if rate is None and scheduler is None else rate
         self.lr_scheduler = None if scheduler is None else like._rebased(scheduler, rate)
         self.wd, self.float_stable_eps = given["wd"], given["eps"]
@@ -176,26 +210,32 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
         self.multi_precision = given["multi_precision"]
         super().__init__(given["param_idx2name"], given["begin_num_update"], given["param_dict"])
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        live = ("lr", "lr_scheduler", "wd", "rescale_grad", "clip_gradient", "float_stable_eps")
-        cure = f" Each update reads {', '.join(live)}."
-        refuse_idle(self, name, vars(self).get("_initial"), live, cure)
-        super().__setattr__(name, value)
+    def _settable(self) -> Sequence[str]:
+        return "lr", "lr_scheduler", "wd", "rescale_grad", "clip_gradient", "float_stable_eps"
 
-    @property
-    def learning_rate(self) -> float:
-        """The rate, before multipliers. A scheduler gives that of the latest update."""
-        return self._rate(max(self.num_update, self.lr_scheduler is None))
-
-    @learning_rate.setter
-    def learning_rate(self, lr: Any) -> None:
-        self.set_learning_rate(lr)
+    def _rate(self) -> Any:
+        return super()._rate() if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
 
     def set_learning_rate(self, lr: Any) -> None:
         if self.lr_scheduler is not None:
             raise ValueError("the learning rate cannot be set, since lr_scheduler gives it")
-        self._initial.replace(lr=as_rate(lr))
+        super().set_learning_rate(lr)
         self.lr = lr
+
+    @cached_property
+    def _group(self) -> Group:
+        return Group(_adagrad, {"lr": 0.0})
+
+    def _current(self, number: int, is_sparse: bool = False) -> Group:
+        self._group.update(
+            lr=as_rate(self.lr) if self.lr_scheduler is None else self.lr_scheduler(number),
+            eps=self.float_stable_eps,
+            wd=self.wd,
+            rescale_grad=self.rescale_grad,
+            # In MXNet's sparse kernel alone, a limit of 0 is no limit.
+            clip_gradient=self.clip_gradient or None if is_sparse else self.clip_gradient,
+        )
+        return self._group
 
     def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
         """Replace the multipliers of the weight decay, given by index or by name.
@@ -218,42 +258,24 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
             return accumulator
         return accumulator, _updatable(state["residuals"][""])
 
-    def _read(self, key: str, value: Any, number: int) -> float:
-        field = self._initial._fields[key]
-        return float(field.at(value, _completed(number)))
-
-    def _rate(self, number: int) -> float:
-        rate = as_rate(self.lr) if self.lr_scheduler is None else self.lr_scheduler(number)
-        return self._read("lr", rate, number)
-
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
     ) -> tuple[Array, int]:
-        wd = self._read("weight_decay", self.wd, number) * self._multiplier("wd_mult", index)
-        clip = self.clip_gradient
-        clip = None if clip is None else self._read("clip_value", clip, number)
-        if isinstance(grad := sparse.from_native(grad), xo.RowSparse):
-            if wd:
+        is_sparse = isinstance(grad := arrays.as_rows(grad), xo.RowSparse)
+        group, step = self._current(number, is_sparse), _completed(number)
+        if is_sparse:
+            grad, decay = replace(grad, lazy=True), group.scalars(step).get("weight_decay", 0)
+            if wd := decay * self._multiplier("wd_mult", index):
                 raise ValueError(f"AdaGrad: a sparse gradient needs wd=0, found {wd} for {index!r}")
-            # In MXNet's sparse kernel alone, a limit of 0 is no limit.
-            grad, clip = replace(grad, lazy=True), clip or None
-        rule = _adagrad(
-            self._read("eps_root", self.float_stable_eps, number),
-            learning_rate=self._rate(number) * self._multiplier("lr_mult", index),
-            wd=wd,
-            rescale_grad=self._read("grad_scale", self.rescale_grad, number),
-            clip_gradient=clip,
-        )
         held = state if isinstance(state, tuple) else (state,)
         accesses = [access_to(part, f"the state of {index!r}") for part in held]
-        name = self._name(index)
         accumulator, *residual = (a.read(part) for a, part in zip(accesses, held, strict=True))
-        core = pack(min(number - 1, LARGEST), {name: Record(0, {"sum": accumulator}, *residual)})
-        params, core = rule.step({name: weight}, {name: grad}, core, inplace=True)
-        results = [core["slots"][name]["sum"], *core.get("residuals", {}).values()]
+        core = host.pack(int(step), {"": host.Record(0, {"sum": accumulator}, *residual)})
+        (weight,), core = self._bind(group, index, weight).step([weight], [grad], core)
+        results = [core["slots"][""]["sum"], *core.get("residuals", {}).values()]
         for access, part, result in zip(accesses, held, results, strict=True):
             access.write(part, result)
-        return params[name], number
+        return weight, number
 
 
 @stored("MXNetState")
@@ -266,89 +288,41 @@ class _Opaque:
 
 @stored("MXNetWrapped")
 class _Wrapped(Optimizer):
+    _cure = " Under wrap, give it to the rule: rescale_grad is grad_scale there."
+    lr = Optimizer.learning_rate
+
     def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
-        clips = any(isinstance(member, xo.Clipped) for member in require_optimizer(opt)._walk())
-        if clips or not isinstance(opt, PerArray):
-            raise _needs_all(opt)
+        if any(isinstance(x, xo.Clipped) for x in host.walk(opt)) or not host.is_made_of_rules(opt):
+            raise TypeError(
+                f"{opt!r} needs all gradients at once, but MXNet updates one array at a time. "
+                "In place of Clipped, call xo.clip_by_global_norm before the updates."
+            )
         self._opt, self._options = opt, options
         super().__init__(*args)
-        warn_of_unmatched(opt, list(map(self._name, self.idx2name)))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        cure = " Under wrap, give it to the rule: rescale_grad is grad_scale there."
-        refuse_idle(self, name, vars(self).get("_opt"), (), cure)
-        super().__setattr__(name, value)
-
-    @property
-    def learning_rate(self) -> Any:
-        """The rate of the latest update, before multipliers."""
-        return current(self._opt, "lr", _completed(max(self.num_update, 1)))
-
-    @learning_rate.setter
-    def learning_rate(self, lr: Any) -> None:
-        self.set_learning_rate(lr)
-
-    lr = learning_rate
-
-    def set_learning_rate(self, lr: Any) -> None:
-        self._opt = self._opt.replace(lr=as_rate(lr))
+        host.check_patterns(opt, list(map(self._name, self.idx2name)))
 
     def create_state(self, index: Hashable, weight: Variable) -> _Opaque:
         value = _value_of(index, weight)
-        rule = self._opt._assign([self._name(index)], [value])[0]
-        state = (rule or xo.SGD()).init(value, **self._options)
-        # The counters stay on the host, where each update reads and sets the step.
-        return _Opaque(pack(0, unpack(state, wait=True)[1]))
+        return _Opaque(self._bind(self._group, index, value).init([value]))
 
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int
     ) -> tuple[Array, int]:
         # A state that was restored beside a new optimizer knows better how far the run has come.
         number = max(number, int(_unboxed(state)["step"]) + 1)
-        names, step = [self._name(index)], _completed(number)
-        if self._opt._clips(names, [weight]):
-            raise _needs_all(self._opt)
-        if (rule := self._opt._assign(names, [weight])[0]) is None:
-            return weight, number
-        for key, kind in (("lr", "lr_mult"), ("weight_decay", "wd_mult")):
-            multiplier = self._multiplier(kind, index)
-            if multiplier != 1:
-                rule = _multiplied(rule, key, multiplier, step)
-        core = state.core | {"step": step}
-        if isinstance(stepper := bind(rule, [""], [weight]), RuleStepper):
-            stepper.is_part = True
-            (weight,), state.core = stepper.step_state([weight], [grad], core, "inplace")
-        else:
-            weight, state.core = rule.step(weight, grad, core, inplace=True)
+        core = state.core | {"step": _completed(number)}
+        (weight,), state.core = self._bind(self._group, index, weight).step([weight], [grad], core)
         return weight, number
 
     def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
-        value, core = _value_of(index, weight), _unboxed(state)
-        rule = self._opt._assign([self._name(index)], [value])[0]
-        return value if rule is None else rule.eval_params(value, core)
+        value = _value_of(index, weight)
+        return self._bind(self._group, index, value).eval_params([value], _unboxed(state))[0]
 
 
 def _unboxed(state: Any) -> State:
     if not isinstance(state, _Opaque):
         raise TypeError(f"state must be what create_state returned, found {type_name(state)}")
     return state.core
-
-
-def _multiplied(rule: xo.Rule, key: str, multiplier: float, step: Array) -> xo.Rule:
-    """Multiply a scalar in `rule`, and in each rule inside it, by its own value there."""
-
-    def changes(member: xo.Optimizer) -> dict[str, Any]:
-        value = getattr(member, key, None)
-        return {} if value is None else {key: member._fields[key].at(value, step) * multiplier}
-
-    return map_rules(rule, changes)
-
-
-def _needs_all(opt: xo.Optimizer) -> TypeError:
-    return TypeError(
-        f"{opt!r} needs all gradients at once, but MXNet updates one array at a time. "
-        "In place of Clipped, call xo.clip_by_global_norm before the updates."
-    )
 
 
 def wrap(

@@ -13,22 +13,20 @@ import importlib
 import reprlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Self
 
 import xpoptim as xo
-from xpoptim._backends import is_a
 from xpoptim._compat.tracers import unconverted, untraced
-from xpoptim._core.optimizer import hashable, refuse_unknown
-from xpoptim._host import Hosted, Storage
-from xpoptim._state.storage import Compensate
-from xpoptim._util.messages import type_name
-from xpoptim._util.typing import Array, DType, State, Tree
-from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim._util.messages import refuse_unknown, type_name
+from xpoptim._util.objects import is_a
+from xpoptim._util.typing import Array, DType
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import as_rate, current
-from xpoptim.adapters._shared.store import Store
+from xpoptim.adapters._shared.keeper import Keeper
+from xpoptim.adapters._shared.settings import as_rate, rate_of
+from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import Variable, refuse_ms_jit, refuse_traces
+from xpoptim.host import Compensate, Group, Storage
 from xpoptim.like import mindspore_nn
 from xpoptim.like import tensorlayer as like
 
@@ -38,25 +36,32 @@ __all__ += like.__all__
 _Pairs = Iterable[tuple[Any, Variable]]
 
 
-class _Anywhere:
+class _Anywhere(Keeper):
     """What differs inside TensorFlow, as it is without."""
-
-    _store: Store
-    _current: Callable[[], xo.Optimizer]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         _meet_tensorflow()
         return super().__new__(cls)
 
+    @cached_property
+    def _group(self) -> Group:
+        return Group(self._opt)
+
+    def _current(self) -> Group:
+        return self._group
+
+    def _rules(self) -> Rules:
+        return Rules(self._current())
+
     def _step(
         self,
-        configured: Callable[[], xo.Optimizer],
+        configured: Callable[[], Group],
         options: Hashable,
         variables: Sequence[Variable],
         grads: Sequence[Any],
     ) -> None:
         refuse_traces()
-        self._store.apply(configured(), variables, grads)
+        self._store.apply(Rules(configured()), variables, grads)
 
     def _settings_changed(self) -> None:
         pass
@@ -65,7 +70,7 @@ class _Anywhere:
         return int(self._store.steps)
 
     def _next_rate(self) -> Any:
-        return current(self._current(), "lr", self._store.steps)
+        return rate_of(self._current()).at(self._store.steps)
 
 
 def _meet_tensorflow() -> None:
@@ -82,25 +87,22 @@ class Optimizer(_Anywhere):
     subset in a call. It is made at the variable's first gradient.
     """
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: x for key, x in vars(self).items() if not key.startswith("_self_")}
+    _cure = " Only {} can be."
 
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
     ) -> None:
-        self._opt = opt
-        self._store = Store(self._opt, Storage(state_dtype, compensate))
+        self._keep(opt, Storage(state_dtype, compensate))
 
-    def _current(self) -> xo.Optimizer:
-        return self._opt
+    def __getstate__(self) -> dict[str, Any]:
+        held = vars(self) | {"_opt": self._group.opt}
+        return {k: x for k, x in held.items() if k != "_group" and not k.startswith("_self_")}
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        live = ["learning_rate", *vars(self).get("_arguments", ())]
-        refuse_idle(self, name, vars(self).get("_opt"), live, f" Only {', '.join(live)} can be.")
-        super().__setattr__(name, value)
+    def _settable(self) -> Sequence[str]:
+        return ["learning_rate", *vars(self).get("_arguments", ())]
 
     def _set_rate(self, rate: xo.Scalar) -> None:
-        self._opt = self._opt.replace(lr=rate)
+        self._group.update(lr=rate)
 
     @property
     def learning_rate(self) -> Any:
@@ -135,10 +137,10 @@ class Optimizer(_Anywhere):
             return refuse_ms_jit
         return self._apply
 
-    def _apply(self, configured: Callable[[], xo.Optimizer], options: Any, pairs: _Pairs) -> None:
+    def _apply(self, configured: Callable[[], Group], options: Any, pairs: _Pairs) -> None:
         _meet_tensorflow()
         grads, variables = _unzipped(pairs)
-        self._step(configured, hashable(options), variables, grads)
+        self._step(configured, repr(options), variables, grads)
 
     def gradient(
         self,
@@ -174,28 +176,8 @@ class Optimizer(_Anywhere):
             grad_clip(weights)
         return [weight.grad for weight in weights] if return_grad else None
 
-    @property
-    def grad_norm(self) -> Any:
-        """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
-        return self._store.grad_norm
-
-    def _hosted(self, params: Tree) -> Hosted:
-        return self._store.hosted(self._current(), [] if params is None else params)
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Return a context in which the variables hold what `eval_params` gives."""
-        return self._store.evaluating(self._current())
-
-    def state_dict(self, variables: Tree) -> State:
-        """Return a copy of the state in the core's format, named by the tree `variables`."""
-        return self._store.export(self._current(), variables)
-
-    def load_state_dict(self, variables: Tree, state: State) -> None:
-        """Copy in a state in the core's format, whose names are those of the tree `variables`."""
-        self._store.load(self._current(), variables, state)
-
     def __repr__(self) -> str:
-        return f"<tensorlayer optimizer {self._current()!r}>"
+        return f"<tensorlayer optimizer {self._current().opt!r}>"
 
 
 def _as_rate(value: Any) -> xo.Scalar:
@@ -244,15 +226,21 @@ class _Named(FromDialect, Optimizer):
             args, like._respelled(self._dialect.function, keywords)
         )
         self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
-        self._opt = self._build({})
-        self._store = Store(self._opt, Storage(state_dtype, compensate, narrow=True))
+        self._keep(self._group.opt, Storage(state_dtype, compensate, narrow=True))
 
-    def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
-        arguments = self._arguments | changes
+    @cached_property
+    def _group(self) -> Group:
+        return self._new_group({})
+
+    def _new_group(self, changes: dict[str, Any]) -> Group:
+        return Group(self._make, self._arguments | {"lr": self._rate} | changes)
+
+    @classmethod
+    def _make(cls, lr: xo.Scalar, **arguments: Any) -> xo.Optimizer:
         if "learning_rate" in arguments:
             arguments["learning_rate"] = _as_rate(arguments["learning_rate"])
-        opt: xo.Optimizer = self._dialect.function(**arguments)
-        return opt if self._rate is None else opt.replace(lr=self._rate)
+        opt: xo.Optimizer = cls._dialect.function(**arguments)
+        return opt if lr is None else opt.replace(lr=lr)
 
     def _set_rate(self, rate: xo.Scalar) -> None:
         super()._set_rate(rate)
@@ -273,9 +261,8 @@ class _Named(FromDialect, Optimizer):
         if (key := self._argument_for(name)) is None:
             super().__setattr__(name, value)
         else:
-            old, self._opt = self._opt, self._build({key: value})
+            self._group.update(**{key: value})
             self._arguments = self._arguments | {key: value}  # a shallow copy shares the old dict
-            self._store.refit(old, self._opt)
             self._settings_changed()
 
 
@@ -311,7 +298,7 @@ class Momentum(_Named, dialect=like.Momentum):
     def apply_gradients(self, grads_and_vars: _Pairs, **options: Any) -> None:
         """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
         refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
-        configured = (lambda: self._build(options)) if options else self._current
+        configured = (lambda: self._new_group(options)) if options else self._current
         untraced(self._in_python, configured, options, grads_and_vars)
 
 
@@ -340,20 +327,17 @@ class LARS(_Named, dialect=like.LARS):
     it refuses get neither scaling nor decay: by default, names with `LayerNorm` or `bias` in them.
     """
 
-    def _build(self, changes: dict[str, Any]) -> xo.Optimizer:
-        inner = changes.get("optimizer", self._arguments["optimizer"])
-        around = inner._current() if isinstance(inner, Optimizer) else inner
+    @classmethod
+    def _make(cls, lr: xo.Scalar, **arguments: Any) -> xo.Optimizer:
+        inner = arguments["optimizer"]
+        around = inner._current().opt if isinstance(inner, Optimizer) else inner
         around = _described(inner) if is_a(inner, "mindspore.nn.Optimizer") else around
-        opt = super()._build(changes | {"optimizer": around})
-        self._around = around
-        return opt
+        return super()._make(lr, **arguments | {"optimizer": around})
 
-    def _current(self) -> xo.Optimizer:
-        inner = self._arguments["optimizer"]
-        if isinstance(inner, Optimizer) and inner._current() is not self._around:
-            old, self._opt = self._around, self._build({})
-            self._store.refit(old, self._around)
-        return self._opt
+    def _current(self) -> Group:
+        if isinstance(inner := self._arguments["optimizer"], Optimizer):
+            self._group.update(optimizer=inner._current().opt)
+        return self._group
 
     def _set_rate(self, rate: xo.Scalar) -> None:
         if isinstance(inner := self._arguments["optimizer"], Optimizer):

@@ -18,17 +18,16 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 import xpoptim as xo
-from xpoptim._backends import backend_of, is_a, require_array, spec_of
-from xpoptim._host import Hosted, Stepper, Storage, bind, require_optimizer
-from xpoptim._state.storage import Compensate
-from xpoptim._state.tree import flatten
-from xpoptim._util.dtypes import FLOATS
+from xpoptim import host
+from xpoptim._util.dtypes import FLOATS, working
 from xpoptim._util.messages import type_name
+from xpoptim._util.objects import is_a
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State, Tree
-from xpoptim.adapters._shared.attributes import refuse_idle
+from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import shared_scalars
+from xpoptim.host import Binding, Compensate, Group, Storage, flatten
+from xpoptim.host.arrays import cast, holds, library, namespace, spec
 from xpoptim.like import tvm as like
 
 __all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
@@ -40,7 +39,7 @@ _RELAX = "xpoptim.adapters._shared.relax"
 @stored("TVMLeaves")
 @dataclass(frozen=True)
 class _Leaves:
-    """The stepper's own list of arrays.
+    """The binding's own list of arrays.
 
     Attributes:
         skeleton: The state but for its step, with None for each array.
@@ -48,7 +47,7 @@ class _Leaves:
 
     skeleton: Tree
 
-    def for_stepper(self, state: _Tuple) -> Sequence[Array]:
+    def for_binding(self, state: _Tuple) -> Sequence[Array]:
         return state
 
     def for_caller(self, arrays: Sequence[Array], old: _Tuple) -> _Tuple:
@@ -75,18 +74,16 @@ class _BySlot:
             "counts": None,
         }
 
-    def for_stepper(self, state: _Tuple) -> Sequence[Array]:
+    def for_binding(self, state: _Tuple) -> Sequence[Array]:
         columns = state[1 + len(self.betas) :]
-        counts = require_array(state[0], "num_steps").xp.broadcast_to(state[0], (self.size,))
+        counts = namespace(state[0]).broadcast_to(state[0], (self.size,))
         return [state[0], *(x for i in range(self.size) for x in columns[i :: self.size]), counts]
 
     def for_caller(self, arrays: Sequence[Array], old: _Tuple) -> _Tuple:
         products = []
         for key, product in zip(self.betas, old[1:], strict=False):
-            backend = require_array(product, "a product of betas")
-            beta = self.rule._fields[key].at(getattr(self.rule, key), old[0])
-            wide = backend.astype(product, backend.dtype(backend.working_dtype(product)))
-            products.append(backend.astype(wide * beta, product.dtype))
+            dtype, beta = spec(product)[0], Group(self.rule).settings[key].at(old[0])
+            products.append(cast(cast(product, working(dtype)) * beta, dtype))
         return (arrays[0], *products, *self.columns(arrays))
 
     def columns(self, arrays: Sequence[Array]) -> list[Array]:
@@ -115,14 +112,14 @@ class _Function:
                 raise ValueError(f"params[{position}] has shape {weight.shape}, expected {shape}")
         if not self.skips and any(grad is None for grad in grads):
             raise TypeError("a gradient is None, but TVM's state has one count for all parameters")
-        stepper = self.stepper(weights)
-        stepped, arrays = stepper.step(weights, grads, self.layout.for_stepper(old), "pure")
+        stepped, arrays = self.bind(weights).step_flat(weights, grads, self.layout.for_binding(old))
         return _as_given(params, stepped), self.layout.for_caller(arrays, old)
 
-    def stepper(self, weights: list[Array]) -> Stepper:
-        stepper = bind(self.opt, None, weights)
-        stepper.borrow({"step": None, **self.layout.skeleton})
-        return stepper
+    def bind(self, weights: list[Array]) -> Binding:
+        binding = Binding(self.opt, weights, mode="pure")
+        binding.refresh(weights)
+        binding.borrow({"step": None, **self.layout.skeleton})
+        return binding
 
 
 def _as_given(params: Any, arrays: Sequence[Array]) -> Any:
@@ -140,7 +137,7 @@ def _sized(items: Any, label: str, size: int | None) -> list[Any]:
 def _arrays(items: Any, label: str, size: int | None = None) -> list[Array]:
     listed = _sized(items, label, size)
     for item in listed:
-        if backend_of(item) is None:
+        if library(item) is None:
             hint = ": np.from_dlpack views a TVM tensor as one" * type_name(item).startswith("tvm")
             raise TypeError(
                 f"{label} must be an array or a list of them, found {type_name(item)}{hint}"
@@ -148,13 +145,7 @@ def _arrays(items: Any, label: str, size: int | None = None) -> list[Array]:
     return listed
 
 
-def _first_step(step: Array) -> Array:
-    """Return TVM's int64 zero, or an int32 one where there are no 64-bit types."""
-    backend = require_array(step, "the step")
-    return backend.counter(np.zeros((), np.int64), step) if backend.has_float64(step) else step
-
-
-class Optimizer:
+class Optimizer(Watchful):
     """What `wrap` returns, and the base of the named classes.
 
     Attributes:
@@ -165,34 +156,28 @@ class Optimizer:
 
     param_list: list[Any] | None = None
     dtype: Any = None
+    _cure = " Make a new optimizer, whose function goes on with the same state."
 
     def __init__(
         self, opt: xo.Optimizer, *, state_dtype: DType = None, compensate: Compensate = True
     ) -> None:
-        self._opt = require_optimizer(opt)
+        self._opt = Group(opt).opt
         self._precision = Storage(state_dtype, compensate)
         self._function: _Function | None = None
         self.state: _Tuple | None = None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        cure = " Make a new optimizer, whose function goes on with the same state."
-        refuse_idle(self, name, vars(self).get("_opt"), (), cure)
-        super().__setattr__(name, value)
-
     def __getattr__(self, name: str) -> Any:
         """Read a hyperparameter."""
-        values = {} if name.startswith("_") else shared_scalars(self._opt) | self._switches()
-        if name not in values:
+        setting = None if name.startswith("_") else Group(self._opt).settings.get(name)
+        if setting is None or not setting.is_shared:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-        return values[name]
+        return setting.value
 
-    def _hosted(self, params: Tree) -> Hosted:
-        return Hosted(self._opt, params, self._precision, "pure")
-
-    def _switches(self) -> dict[str, Any]:
-        """Return the fields that `shared_scalars` leaves out, of a single rule."""
-        held = self._opt._values() if isinstance(self._opt, xo.Rule) else {}
-        return {key: x for key, x in held.items() if x is None or isinstance(x, bool)}
+    def __xpoptim_bind__(self, params: Tree) -> tuple[Binding, list[Array]]:
+        model = host.Model.of(params)
+        return Binding(
+            self._opt, model.by_name(), storage=self._precision, mode="pure"
+        ), model.params
 
     @property
     def name(self) -> str:
@@ -217,22 +202,22 @@ class Optimizer:
             raise ValueError("params is empty")
         if len(set(map(id, arrays))) < len(arrays):
             raise ValueError("params lists one array twice")
-        specs = list(map(spec_of, arrays))
+        specs = list(map(spec, arrays))
         for position, (dtype, _) in enumerate(specs):
             if dtype not in FLOATS:
                 raise ValueError(f"params[{position}] is {dtype}, expected a floating dtype")
-        state = self._opt.init(arrays, **self._options(arrays[0]))
+        state = self._new_state(arrays)
         layout, rest = self._lay_out(arrays, state)
-        self.state = (_first_step(state["step"]), *rest)
+        step = state["step"]  # TVM's is int64, which some libraries lack
+        self.state = (cast(step, "int64") if holds(step, "float64") else step, *rest)
         shapes = tuple(shape for _, shape in specs)
         skips = isinstance(layout, _Leaves)
         self._function = _Function(self._opt, layout, shapes, len(self.state), skips)
         return self.state
 
-    def _options(self, param: Array) -> dict[str, Any]:
-        backend, storage = require_array(param, "a parameter"), self._precision
-        dtype = storage.chosen(backend, backend.dtype_name(param))
-        return {"state_dtype": dtype, "compensate": storage.compensate}
+    def _new_state(self, params: list[Array]) -> State:
+        state_dtype, compensate, _ = self._precision.resolve(params[0])
+        return self._opt.init(params, state_dtype=state_dtype, compensate=compensate)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         tree = flatten({key: value for key, value in state.items() if key != "step"})
@@ -250,7 +235,7 @@ class Optimizer:
     def _evaluated(self, function: _Function, params: Any, optim_states: Any) -> Any:
         weights = _arrays(params, "params", len(function.shapes))
         old = tuple(_arrays(optim_states, "optim_states", function.state_size))
-        state = function.stepper(weights).export(function.layout.for_stepper(old))
+        state = function.bind(weights).export(function.layout.for_binding(old))
         return _as_given(params, self._opt.eval_params(weights, state))
 
     def get_function(self) -> Callable[[Any, Any, Any], tuple[Any, _Tuple]]:
@@ -265,8 +250,8 @@ class Optimizer:
         """Take a step. The first fills the slots that start from weights that `init` never saw."""
         assert self._function is not None
         if self._from_weights:
-            fresh = self._lay_out(params, self._opt.init(params, **self._options(params[0])))[1]
-            where = require_array(state[0], "num_steps").xp.where
+            fresh = self._lay_out(params, self._new_state(params))[1]
+            where = namespace(state[0]).where
             for i in self._from_weights:
                 state[i] = where(state[0] == 0, fresh[i - 1], state[i])
         return self._function(params, grads, tuple(state))
@@ -290,15 +275,15 @@ class _Named(FromDialect, Optimizer):
         self._precision = Storage(state_dtype, compensate=False, narrow=True)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
-        if self._options(params[0])["state_dtype"] == "int8":
+        if self._precision.resolve(params[0]).state_dtype == "int8":
             raise ValueError("TVM's layout of the state has no room for 8-bit slots: use wrap")
-        if len(dtypes := {spec_of(param)[0] for param in params}) > 1:
+        if len(dtypes := {spec(param)[0] for param in params}) > 1:
             raise ValueError(f"params must all have one dtype, found {sorted(dtypes)}")
-        betas = tuple(key for key in ("beta1", "beta2") if key in self._opt._fields)
+        betas = tuple(key for key in ("beta1", "beta2") if key in Group(self._opt).settings)
         layout = _BySlot(self._opt, len(params), tuple(state["slots"]["0"]), betas)
         columns = layout.columns(flatten(state).leaves)
-        backend = require_array(params[0], "a parameter")
-        ones = [backend.xp.ones((), dtype=columns[0].dtype, **backend.at(params[0])) for _ in betas]
+        xp = namespace(params[0])
+        ones = [xp.ones_like(xp.sum(columns[0]), dtype=columns[0].dtype) for _ in betas]
         return layout, [*ones, *columns]
 
 

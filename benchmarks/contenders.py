@@ -70,6 +70,22 @@ def in_torch(make, shapes, dtype="float32"):
     return Contender(lambda _: opt.step(), feed)
 
 
+def under_a_scheduler(kind, shapes, groups, **options):
+    """Time a step after each change of the rates. Every group has its own copy of `shapes`."""
+    params = [[torch.nn.Parameter(x) for x in arrays("torch", shapes)] for _ in range(groups)]
+    opt = kind([{"params": x, "lr": 1e-3 * 0.9**i} for i, x in enumerate(params)], **options)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 10**5)
+
+    def feed():
+        if opt.state:
+            scheduler.step()
+        for group in params:
+            for param, grad in zip(group, arrays("torch", shapes), strict=True):
+                param.grad = grad
+
+    return Contender(lambda _: opt.step(), feed)
+
+
 def in_optax(transformation, shapes):
     params = arrays("jax", shapes)
     run = [params, transformation.init(params)]

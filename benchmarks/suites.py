@@ -20,6 +20,7 @@ from benchmarks.contenders import (
     in_torch,
     ours,
     torch_modes,
+    under_a_scheduler,
 )
 from benchmarks.floor import floor
 from benchmarks.growth import experts, nesting, structure
@@ -68,6 +69,20 @@ def adamw():
         if pairs:
             subjects = tuple(f"{way} pairs" for way in pairs)
             yield Result("tiny, AdamW by apply_gradients", subjects, "torch fused", 1.5, timings)
+
+
+def scheduled():
+    """AdamW on a small model, with a rate that a scheduler changes before every step."""
+    shapes = WORKLOADS["tiny"]
+    for groups, label in ((1, "one group"), (26, "26 groups")):
+        contenders = {
+            "adapters.torch": under_a_scheduler(optim.AdamW, shapes, groups),
+            "wrap": under_a_scheduler(partial(optim.wrap, xo.AdamW()), shapes, groups),
+            "torch fused": under_a_scheduler(torch.optim.AdamW, shapes, groups, fused=True),
+        }
+        timings = race(contenders, 2001 if groups == 1 else 301)
+        work = f"tiny, AdamW under a scheduler, {label}"
+        yield Result(work, ("adapters.torch", "wrap"), "torch fused", 1.0, timings)
 
 
 def rules():
@@ -258,6 +273,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         adamw,
+        scheduled,
         rules,
         layerwise,
         adafactor,

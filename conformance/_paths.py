@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 
-from xpoptim import Optimizer, _host
+from xpoptim import Optimizer
 from xpoptim._core.rule import is_made_of_rules
 from xpoptim.conformance._checks import host_read
 from xpoptim.conformance._trials import Trial, Verdict, blaming, failure, not_run
+from xpoptim.host import Binding, Member, arrays
 
 
 def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
@@ -22,12 +23,12 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
     if not is_made_of_rules(opt):
         return dict.fromkeys(params, "it has a step of its own, whose path cannot be seen")
     with blaming(None, f"preparing the {cell.path} path raised "):
-        found = _host.routes(_host.Hosted(opt, params), grads).items()
+        found = Binding(opt, params)._routes([*params.values()], [*map(grads.get, params)]).items()
     rules = {name: rule for name, (rule, _) in found if rule is not None}
     routes = {name: route for name, (_, route) in found if route is not None}
     eager = {name: reason for name, (path, reason) in routes.items() if path == "eager"}
     for name, reason in eager.items():
-        traces = _host.why_untraceable(rules[name], name, params[name]) is None
+        traces = Member(name, params[name], rules[name]).why_untraceable() is None
         # jax.jit takes more than the kernels' tracer does: whatever reads no value.
         if traces or (cell.path == "jit" and _reads_no_value(trial)):
             raise failure(f"should be on the {cell.path} path, but is eager: {reason}", None, name)
@@ -35,7 +36,7 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
     asked = os.environ.get("XPOPTIM_FUSE") == "foreach"
     foreach = {name: why for name, (path, why) in routes.items() if path == "foreach" and not asked}
     for name, reason in foreach.items():
-        if _host.has_gpu_kernel(params[name]):
+        if arrays.has_gpu_kernel(params[name]):
             raise failure(f"should be on the fused path, but is on {reason}", None, name)
     # A recording of Muon has AdamW for the biases, and neither's cell is about the other.
     kinds = set(map(type, subject._walk()))

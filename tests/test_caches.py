@@ -13,6 +13,16 @@ import xpoptim as xo
 from xpoptim._backends import backend_of
 
 LIMITED = {
+    "adapters._shared.ms_cell:_last": "the arrays of one state",
+    "adapters._shared.ms_cell:_parameters": "the arrays of one state",
+    "adapters._shared.tf_optimizer:__dict__": "one attribute",
+    "adapters._shared.tf_optimizer:_scalars": "one for each way in which a graph calls the step",
+    "adapters._shared.tf_store:_by_id": "dropped with its variable",
+    "adapters._shared.variables:_private": "one for each framework",
+    "adapters.keras._named:_own_arguments": "one for each of Keras's classes",
+    "adapters.mxnet:_updates": "one count for each weight",
+    "adapters.optax._state:scalars": "a default that is never filled",
+    "adapters.optax._state:trees": "a default that is never filled",
     "_backends:BACKENDS": "emptied at _MAX_TYPES",
     "_backends:_standard": "one for each array library",
     "_checkpoint.saving:tensors": "lasts for one save",
@@ -40,23 +50,6 @@ LIMITED = {
     "_util.stored:CLASSES": "the names in xpoptim.stored",
 }
 """What has no size of its own, and what limits it."""
-
-ADAPTER_OFFENDERS = {
-    "adapters._shared.ms_cell:_joined",
-    "adapters._shared.ms_cell:_last",
-    "adapters._shared.ms_cell:_parameters",
-    "adapters._shared.store:_entries",
-    "adapters._shared.tf_optimizer:__dict__",
-    "adapters._shared.tf_optimizer:_dials",
-    "adapters._shared.tf_store:_own",
-    "adapters._shared.variables:_private",
-    "adapters.keras._named:_own_arguments",
-    "adapters.mxnet:_updates",
-    "adapters.optax._state:scalars",
-    "adapters.optax._state:trees",
-    "adapters.torch._wrap:state",
-}
-"""What is yet to be bounded, or to be shown to be. Nothing may be added."""
 
 EMPTY = re.compile(r"\{\}|\[\]|(\w+\.)?(dict|list|set|deque|Counter|OrderedDict)(\[.*\])?\(\)")
 DEFAULT_DICT = re.compile(r"(\w+\.)?defaultdict\b.*")
@@ -124,7 +117,7 @@ def test_every_cache_has_a_limit():
         if not module.startswith("xpoptim.conformance")  # which runs a fixed list of cases
         for name in find_caches(path.read_text())
     }
-    assert found == LIMITED.keys() | ADAPTER_OFFENDERS
+    assert found == LIMITED.keys()
 
 
 @pytest.mark.parametrize(

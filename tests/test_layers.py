@@ -1,10 +1,13 @@
 """Imports point one way. Those inside functions and under TYPE_CHECKING count too."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 
 import pytest
 from test_packaging import SOURCES
+
+import xpoptim as xo
 
 LAYERS = [
     "_util",
@@ -18,8 +21,9 @@ LAYERS = [
     "_core",
     "_rules schedules",
     "_compose",
-    "_host",
-    "_checkpoint _explain _minimize",
+    "_checkpoint _minimize",
+    "host",
+    "_explain",
     "xpoptim like",
     "adapters",
     "conformance",
@@ -75,3 +79,64 @@ def test_there_is_no_circle():
 )
 def test_a_planted_import_is_caught(module, text):
     assert len(wrong_way(module, text)) == 1
+
+
+# Adapters get by with what any host has.
+
+PUBLIC = {"xpoptim", "xpoptim.host", "xpoptim.host.arrays", "xpoptim.schedules"}
+ALLOWED = ("xpoptim.adapters", "xpoptim.like", "xpoptim._util", "xpoptim._compat")
+TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
+
+
+def private_attributes(tree, context):
+    nodes = [x for x in ast.walk(tree) if isinstance(x, ast.Attribute)]
+    if context is ast.Load:
+        nodes = [x for x in nodes if ast.unparse(x.value) != "self"]
+    return {x.attr for x in nodes if re.match("_[a-zA-Z]", x.attr) and isinstance(x.ctx, context)}
+
+
+def private_definitions(tree):
+    found = private_attributes(tree, ast.Store)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+    return found
+
+
+OWN = {"_asdict", "_replace", "_getframe"}.union(  # Python's, of named tuples and of `sys`
+    *(private_definitions(tree) for name, tree in TREES.items() if name.startswith(ALLOWED))
+) - {x for x in dir(xo.Groups) if x.startswith("_")}  # which a dialect's optimizers may override
+
+
+def trespasses(text):
+    """Return the private modules that some source imports, and others' private attributes."""
+    modules = {x for x in imports(text) - PUBLIC if not x.startswith(ALLOWED)}
+    return modules | private_attributes(ast.parse(text), ast.Load) - OWN
+
+
+def test_adapters_use_only_public_names_small_utilities_and_their_own_code():
+    adapters = {name: path for name, path in MODULES.items() if part(name) == "adapters"}
+    assert len(adapters) > 40
+    found = {name: trespasses(path.read_text()) for name, path in adapters.items()}
+    assert {name: wrong for name, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from xpoptim._core.rule import Rule",
+        "from xpoptim.host._group import Group",
+        "def f():\n    from xpoptim import _backends",
+        "rules = opt._assign(names, params)",
+        "key = rule._template.key",
+    ],
+)
+def test_a_planted_trespass_is_caught(text):
+    assert len(trespasses(text)) == 1
+
+
+def test_few_modules_lie_flat():
+    flat = [x for x in MODULES if x.count(".") == 1 and MODULES[x].name != "__init__.py"]
+    assert 0 < len(flat) <= 10

@@ -27,7 +27,9 @@ def test_every_package_ships():
 
 def test_the_public_names():
     rules = "SGD Adam AdamW NAdam Adamax RAdam Adagrad Adadelta RMSprop Rprop ASGD Adafactor Muon"
-    others = "FTRL LAMB LARS Lion Optimizer Rule Scalar Groups Clipped RowSparse schedules like"
+    others = (
+        "FTRL LAMB LARS Lion Optimizer Rule Scalar Groups Clipped RowSparse schedules like host"
+    )
     functions = "all_finite bias_correction clip_by_global_norm explain save load"
     rules += " ScheduleFreeAdamW ScheduleFreeSGD Prodigy SOAP Shampoo NorMuon AdEMAMix ADOPT CAME"
     rules += " AdaBelief Adan NovoGrad Yogi SM3 Fromage Signum"

@@ -6,28 +6,6 @@ import re
 import pytest
 from test_packaging import SOURCES
 
-ADAPTER_OFFENDERS = {
-    "adapters._shared.ms_cell": {"mindspore._c_expression"},
-    "adapters._shared.tf_optimizer": {
-        "_create_or_restore_slot_variable",
-        "_lookup_dependency",
-        "_maybe_initialize_trackable",
-    },
-    "adapters._shared.variables": {"paddle.base"},
-    "adapters.keras._private": {
-        "_apply_weight_decay",
-        "_backend_update_step",
-        "_get_variable_index",
-        "_iterations",
-        "_learning_rate",
-        "_trainable_variables",
-        "_use_weight_decay",
-        "keras.src",
-    },
-    "adapters.torch._optimizer": {"_step_supports_amp_scaling"},
-}
-"""What is yet to move to `_compat/`. Nothing may be added."""
-
 FRAMEWORKS = "autograd|cupy|dask|flax|jax|keras|mindspore|mlx|mxnet|ndonnx|optax|paddle"
 FRAMEWORKS += "|tensorflow|tensorlayerx|torch|tvm"
 PRIVATE_PATH = re.compile(
@@ -124,7 +102,7 @@ def find_private_names(tree):
 def test_private_names_are_used_only_in_compat():
     outside = (name for name in TREES if not name.startswith("xpoptim._compat."))
     found = {name.removeprefix("xpoptim."): find_private_names(TREES[name]) for name in outside}
-    assert {name: names for name, names in found.items() if names} == ADAPTER_OFFENDERS
+    assert {name: names for name, names in found.items() if names} == {}
 
 
 @pytest.mark.parametrize("module", [name for name in TREES if name.startswith("xpoptim._compat.")])

@@ -1,11 +1,13 @@
 """Refusing an assignment that looks like a setting, but that no step would read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
-from xpoptim import Optimizer
+import xpoptim as xo
 from xpoptim._util.messages import suggest
+from xpoptim.host import walk
 
 _USUAL = (
     *("lr", "learning_rate", "lr_scheduler", "wd", "weight_decay", "momentum", "betas"),
@@ -13,17 +15,25 @@ _USUAL = (
 )
 
 
-def refuse_idle(
-    holder: Any, name: str, opt: Optimizer | None, live: Iterable[str], cure: str = ""
-) -> None:
-    """Raise if `name` is, or nearly is, a hyperparameter, and is none of the `live` attributes.
+class Watchful:
+    """Raises if an attribute is set that is, or nearly is, a hyperparameter, and has no effect.
 
     A user's subclass may read whatever it sets, and so is left alone.
     """
-    if name.startswith("_") or name in (live := list(live)) or opt is None:
-        return
-    if not type(holder).__module__.startswith("xpoptim.") or hasattr(type(holder), name):
-        return
-    settings = {*_USUAL, *live, *(key for member in opt._walk() for key in member._fields)}
-    if difflib.get_close_matches(name, settings, n=1, cutoff=0.85):
-        raise TypeError(f"setting {name!r} would have no effect.{suggest(name, live) or cure}")
+
+    _opt: xo.Optimizer  # whose fields count as hyperparameters, once it is there
+    _cure = ""
+
+    def _settable(self) -> Sequence[str]:
+        """List the attributes that a step does read."""
+        return ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = type(self).__module__.startswith("xpoptim.") and "_opt" in vars(self)
+        is_plain = not name.startswith("_") and not hasattr(type(self), name)
+        if is_ours and is_plain and name not in (live := self._settable()):
+            own = (field.name for member in walk(self._opt) for field in fields(member))  # type: ignore[arg-type]
+            if difflib.get_close_matches(name, {*_USUAL, *live, *own}, n=1, cutoff=0.85):
+                cure = suggest(name, live) or self._cure.format(", ".join(live))
+                raise TypeError(f"setting {name!r} would have no effect.{cure}")
+        super().__setattr__(name, value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ClassVar
 
-from xpoptim._core.optimizer import refuse_unknown
+from xpoptim._util.messages import refuse_unknown
 
 
 class Binder:

@@ -2,27 +2,23 @@
 
 import sys
 from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore._c_expression import pi_jit_set_context
 from mindspore.experimental import optim
 
 import xpoptim.adapters
-from xpoptim._backends import backend_of, require_array
-from xpoptim._backends.mindspore import BACKEND
-from xpoptim._core.rule import is_made_of_rules
-from xpoptim._state.layout import count_positions, unpack
-from xpoptim._state.tree import flatten
+from xpoptim._compat.mindspore import skip_in_bytecode_capture
 from xpoptim._util.typing import Array, State
+from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import refuse_ms_jit
+from xpoptim.host import arrays, flatten, is_made_of_rules, unpack
 
 _PREFIX = "xpoptim."  # so that a checkpoint of MindSpore's own optimizer is not loaded in part
 
-# Under capture_mode="bytecode", a step runs between two graphs, and is not itself compiled.
-pi_jit_set_context(skip_files=(*xpoptim.__path__, *xpoptim.adapters.__path__))
+skip_in_bytecode_capture([*xpoptim.__path__, *xpoptim.adapters.__path__])
 
 
 def blank(kind: type) -> Any:
@@ -34,7 +30,7 @@ def blank(kind: type) -> Any:
     return made
 
 
-@cache
+@lru_cache(maxsize=64)
 def _joined(kind: type) -> type:
     names = {"__module__": kind.__module__, "__doc__": kind.__doc__, "_kind": kind}
     return type(optim.Optimizer)(kind.__name__, (_AsCell, kind, optim.Optimizer), names)  # type: ignore[no-any-return]
@@ -49,10 +45,12 @@ class _Shown:
 
     def show(self, name: str, x: Array) -> Any:
         """Let the parameter `name` hold `x`, and return it."""
-        host = require_array(x, name).fetch(x)
-        is_shared = host.ndim and host.flags.carray and host.dtype.name != "bfloat16"
+        values = arrays.to_numpy(x)
+        is_shared = values.ndim and values.flags.carray and values.dtype.name != "bfloat16"
         if not (is_shared and name in self._last and self._last[name][0] is x):
-            tensor = ms.Tensor.from_numpy(host) if is_shared else BACKEND.put(np.array(host), None)
+            tensor = (
+                ms.Tensor.from_numpy(values) if is_shared else arrays.copy(values, ms.Tensor(0.0))
+            )
             if name not in self._parameters:
                 self._parameters[name] = ms.Parameter(0.0, name, requires_grad=False)
             self._parameters[name].assign_value(tensor)
@@ -65,7 +63,7 @@ class _Shown:
         return name in self._last and self._parameters[name].data_ptr() != self._last[name][1]
 
     def read(self, name: str) -> Array:
-        return BACKEND.fetch(self._parameters[name])
+        return arrays.to_numpy(self._parameters[name])
 
 
 class _AsCell:
@@ -73,7 +71,8 @@ class _AsCell:
 
     _store: Any
     _opt: Any
-    _kind: type
+    _whole: Any
+    _kind: Any
     _params: dict[str, Any]
     _shown: _Shown
     _of_cell: set[str]
@@ -87,7 +86,9 @@ class _AsCell:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._take_loaded()
-        own = {key: x for key, x in vars(self).items() if key not in self._of_cell}
+        own = {
+            key: x for key, x in self._kind.__getstate__(self).items() if key not in self._of_cell
+        }
         return self._kind.__new__, (self._kind,), own
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -135,7 +136,7 @@ class _AsCell:
 
     def _show(self, state: State) -> None:
         for name, x in flatten(state).by_name().items():
-            if backend_of(x) is not None:
+            if arrays.library(x) is not None:
                 self._shown.show(_PREFIX + name, x)
         for index, group in enumerate(self.param_groups):
             if type(rate := group.get("lr")) in (int, float):
@@ -143,7 +144,7 @@ class _AsCell:
 
     def _show_present(self) -> None:
         names = {id(param): name for name, param in self._named().items()}
-        if self._skeleton and (state := self._store.borrow(self._opt, names)) is not None:
+        if self._skeleton and (state := self._store.borrow(Rules(self._whole), names)) is not None:
             self._show(self._with_all_counts(state))
 
     def _with_all_counts(self, state: State) -> State:
@@ -151,7 +152,7 @@ class _AsCell:
         if not is_made_of_rules(self._opt):
             return state
         records = unpack(state)[1]
-        order = count_positions(self._skeleton["slots"])
+        order = sorted(self._skeleton["slots"])
         counts = [records[name].updates if name in records else 0 for name in order]
         return state | {"counts": np.array(counts, "int32")}
 
@@ -162,7 +163,7 @@ class _AsCell:
             self._params.update(named)
             state = super().state_dict(named)  # type: ignore[misc]
         tree = flatten(state)
-        self._skeleton = tree.rebuild([None if backend_of(x) else x for x in tree.leaves])
+        self._skeleton = tree.rebuild([None if arrays.library(x) else x for x in tree.leaves])
         self._show(state)
 
     def _take_loaded(self) -> None:

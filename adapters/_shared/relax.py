@@ -7,10 +7,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from xpoptim._backends.relax import Value, dtype_of
 from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.messages import type_name
 from xpoptim._util.typing import Array
+from xpoptim.host.arrays import from_relax
 
 _Step = Callable[[list[Array], list[Array], list[Array]], tuple[Sequence[Array], Sequence[Array]]]
 
@@ -23,7 +23,7 @@ def filled(variables: Sequence[Any], value: float) -> list[Array]:
             found = x.ty if isinstance(x, relax.Var) else type_name(x)
             raise ValueError(f"params[{position}] must be a variable for a tensor, found {found}")
         try:
-            made[x] = np.full(tuple(map(int, x.ty.shape)), value, in_numpy(dtype_of(x)))
+            made[x] = np.full(tuple(map(int, x.ty.shape)), value, in_numpy(str(x.ty.dtype.dtype)))
         except (AttributeError, TypeError):
             raise ValueError(f"params[{position}] needs a static type, found {x.ty}") from None
     return [made[x] for x in variables]
@@ -43,7 +43,8 @@ def function(name: str, step: _Step, variables: Sequence[Any], state: Sequence[A
     with builder.function(name, inputs):
         with builder.dataflow():
             params, grads, old = (
-                [Value(relax.TupleGetItem(x, i)) for i in range(len(x.ty.fields))] for x in inputs
+                [from_relax(relax.TupleGetItem(x, i)) for i in range(len(x.ty.fields))]
+                for x in inputs
             )
             results = zip(step(params, grads, old), ("params_new", "optim_states_new"), strict=True)
             outputs = [

@@ -1,18 +1,18 @@
-"""Hyperparameters as the adapters that need no framework take them in and show them."""
+"""Learning rates as the adapters that need no framework take them in and show them."""
 
 import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xpoptim import Clipped, Groups, Optimizer, Scalar, schedules
-from xpoptim._backends import backend_of, is_a
-from xpoptim._compose.wrappers import Wrapper, paced
-from xpoptim._core.optimizer import hashable
+from xpoptim import Scalar, schedules
+from xpoptim._util.objects import is_a
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.variables import holder_of
+from xpoptim.host import Group, Setting, arrays
 
 
 def _is_foreign(value: Any) -> bool:
@@ -29,9 +29,7 @@ class _Polled:
 
     def __call__(self, step: Array) -> Any:
         if is_a(self.source, "mindspore.nn.Cell"):  # a `LearningRateSchedule`
-            from xpoptim._backends.mindspore import BACKEND
-
-            step = BACKEND.from_numpy(np.array(step, np.int32), None)
+            step = sys.modules["mindspore"].Tensor(np.array(step, np.int32))
         value = self.source if self.arguments is None else self.source(*[step][: self.arguments])
         if (holder := holder_of(value)) is not None:
             return holder.read(value)
@@ -46,11 +44,11 @@ class _Polled:
 
 def as_rate(value: Any) -> Scalar:
     """Return a framework's way to give a learning rate as a `Scalar`."""
-    if type(value) is float or isinstance(value, schedules._Schedule):
+    if type(value) is float or type(value).__module__ == schedules.__name__:
         return value
     if _is_foreign(value):
         return _Polled(value, None)
-    if not callable(value) or backend_of(value):
+    if not callable(value) or arrays.library(value):
         return value
     try:
         inspect.signature(value).bind(0)
@@ -61,32 +59,9 @@ def as_rate(value: Any) -> Scalar:
     return _Polled(value, 1)
 
 
-def rules_in(opt: Optimizer) -> list[Optimizer]:
-    """Return the outermost optimizers in `opt` that do not just choose, clip or wrap others."""
-    if not isinstance(opt, Groups | Clipped | Wrapper):
-        return [opt]
-    return [rule for inner in opt._inner() for rule in rules_in(inner)]
-
-
-def shared_scalars(opt: Optimizer) -> dict[str, Scalar]:
-    """Return the scalar fields on whose values the rules of `opt` agree."""
-    seen: dict[str, dict[Any, Scalar]] = {}
-    for rule in rules_in(opt):
-        for key, (field, value) in rule._effective().items():
-            if field.interval is not None and value is not None:
-                seen.setdefault(key, {})[hashable(value)] = value
-    return {key: values.popitem()[1] for key, values in seen.items() if len(values) == 1}
-
-
-def single(opt: Optimizer, key: str) -> Scalar:
-    """Return a scalar as it was given, or raise if `opt` has no single one."""
-    scalars = shared_scalars(paced(opt))
-    if key not in scalars:
-        raise ValueError(f"{opt!r} has no single {key}")
-    return scalars[key]
-
-
-def current(opt: Optimizer, key: str, step: Array) -> Any:
-    """Return the value of `single` after `step` steps."""
-    value = single(opt, key)
-    return next(x._fields[key] for x in opt._walk() if key in x._fields).at(value, step)
+def rate_of(group: Group) -> Setting:
+    """Return the learning rate, or raise if there is no single one."""
+    rate = group.settings.get("lr")
+    if rate is None or not rate.is_shared:
+        raise ValueError(f"{group.opt!r} has no single lr")
+    return rate

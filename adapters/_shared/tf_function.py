@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from xpoptim._backends import is_a
+from xpoptim import RowSparse
 from xpoptim._compat.tensorflow import under_xla
 from xpoptim._compat.versions import KERAS_VARIABLE
-from xpoptim._state.sparse import RowSparse
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.variables import Variable
 

@@ -7,34 +7,35 @@ from typing import Any
 import tensorflow as tf
 
 from xpoptim import SGD, Optimizer
-from xpoptim._compat.tensorflow import Trackable
+from xpoptim._compat.tensorflow import Tracked
 from xpoptim._util.typing import Array
-from xpoptim.adapters._shared import tf_dials, tf_function
-from xpoptim.adapters._shared.settings import current, single
-from xpoptim.adapters._shared.store import Store
-from xpoptim.adapters._shared.tf_dials import Dials, Parts
-from xpoptim.adapters._shared.tf_store import GraphStore, suited
+from xpoptim.adapters._shared import tf_function, tf_scalars
+from xpoptim.adapters._shared.settings import rate_of
+from xpoptim.adapters._shared.store import Rules, Store
+from xpoptim.adapters._shared.tf_scalars import GraphScalars, Parts
+from xpoptim.adapters._shared.tf_store import GraphStore, store_for
 from xpoptim.adapters._shared.variables import Variable, refuse_traces
+from xpoptim.host import Group
 
 
-class InTensorFlow(Trackable):  # type: ignore[misc]
+class InTensorFlow(Tracked):
     """A base of `tensorlayer.Optimizer`. As in TensorFlow, its attributes start with `_self_`."""
 
     _store: Store
-    _current: Callable[[], Optimizer]
+    _current: Callable[[], Group]
 
     def _graph_store(self, variables: Sequence[Variable] = ()) -> GraphStore | None:
         """Put the state where a step of `variables` needs it. Return the store if that is here."""
-        self._store = store = suited(self._store, self._current(), variables)
+        self._store = store = store_for(self._store, self._current().opt, variables)
         if isinstance(store, GraphStore):
             return store
-        while self._dials:  # their graphs would go on with a state that has been left behind
-            self._dials.popitem()[1].expire()
+        while self._scalars:  # their graphs would go on with a state that has been left behind
+            self._scalars.popitem()[1].expire()
         return None
 
     def _step(
         self,
-        configured: Callable[[], Optimizer],
+        configured: Callable[[], Group],
         options: Hashable,
         variables: Sequence[Variable],
         grads: Sequence[Any],
@@ -46,9 +47,9 @@ class InTensorFlow(Trackable):  # type: ignore[misc]
         if (store := self._graph_store(variables)) is not None:
 
             def settings(keys: Hashable, split: Callable[[Optimizer], Parts]) -> Any:
-                return self._traced((options, keys), lambda: split(configured()))
+                return self._traced((options, keys), lambda: split(configured().opt))
 
-            store.update(configured(), variables, grads, settings)
+            store.update(configured().opt, variables, grads, settings)
         elif tf.distribute.has_strategy():
             raise TypeError(
                 "tf.distribute needs TensorFlow's variables and a rule that can be traced: "
@@ -57,24 +58,26 @@ class InTensorFlow(Trackable):  # type: ignore[misc]
         elif tf.inside_function():
 
             def step(grads: Sequence[Any], values: list[Array]) -> list[Array]:
-                return self._store.apply(configured(), variables, grads, values=values)
+                return self._store.apply(Rules(configured()), variables, grads, values=values)
 
             tf_function.call_back(step, variables, grads)
         else:
-            self._store.apply(configured(), variables, grads)
+            self._store.apply(Rules(configured()), variables, grads)
         tf_function.constrain([x for x in variables if tf_function.are_variables([x])])
 
     @property
-    def _dials(self) -> dict[Hashable, Dials]:
-        return self.__dict__.setdefault("_self_dials", {})  # type: ignore[no-any-return]
+    def _scalars(self) -> dict[Hashable, GraphScalars]:
+        return self.__dict__.setdefault("_self_scalars", {})  # type: ignore[no-any-return]
 
     def _traced(self, key: Hashable, parts: Callable[[], Parts]) -> tuple[Parts, list[Array]]:
-        if key not in self._dials or self._dials[key].is_stale:
-            self._dials[key] = Dials(parts, None if hasattr(self, "_arguments") else ["lr"])
-        return self._dials[key].traced()
+        if key not in self._scalars or self._scalars[key].is_stale:
+            self._scalars[key] = GraphScalars(
+                parts, None if hasattr(self, "_arguments") else ["lr"]
+            )
+        return self._scalars[key].traced()
 
     def _settings_changed(self) -> None:
-        tf_dials.refresh()
+        tf_scalars.refresh()
 
     def _steps(self) -> Array:
         if not tf.inside_function():
@@ -88,25 +91,21 @@ class InTensorFlow(Trackable):  # type: ignore[misc]
     def _next_rate(self) -> Any:
         if not tf.inside_function():
             return super()._next_rate()
-        rule = self._traced("lr", lambda: [None, SGD(single(self._current(), "lr"))])[0][1]
-        assert rule is not None
-        return tf.cast(current(rule, "lr", self._steps()), tf.float32)
+        rule: Any = self._traced("lr", lambda: [None, SGD(rate_of(self._current()).value)])[0][1]
+        step = self._steps() // rate_of(self._current()).every
+        return tf.cast(rate_of(Group(rule)).at(step), tf.float32)
 
     # `tf.train.Checkpoint` finds each variable's state as its "slot variables".
 
-    def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> dict[str, Any]:
-        self._maybe_initialize_trackable()
+    def _children(self, is_export: bool) -> dict[str, Any]:
         if (store := self._graph_store()) is None:
             message = "this optimizer's state is not in TensorFlow's variables: use state_dict"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return {}
         # A loaded SavedModel has no optimizer to hold slot variables, so they become children.
-        self._self_exports = exports = save_type == "savedmodel"
-        others = [*(x.variable for x in self._dials.values()), *store.all()] if exports else []
+        self._self_exports = is_export
+        others = [*(x.variable for x in self._scalars.values()), *store.all()] if is_export else []
         return {"iterations": store.step} | {f"held{i}": x for i, x in enumerate(others)}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        return self._trackable_children().get(name)
 
     def get_slot_names(self) -> list[str]:
         is_wanted = not vars(self).get("_self_exports")
@@ -115,10 +114,7 @@ class InTensorFlow(Trackable):  # type: ignore[misc]
     def get_slot(self, variable: Variable, name: str) -> Any:
         return self._store.own(variable).get(name) if isinstance(self._store, GraphStore) else None
 
-    def _create_or_restore_slot_variable(
-        self, slot_variable_position: Any, slot_name: str, variable: Variable, **options: Any
-    ) -> Any:
-        (value,) = slot_variable_position.value_tensors().values()
+    def _restore_slot(self, variable: Variable, name: str, value: Array) -> Any:
         with tf.init_scope():
             store = self._graph_store([variable])
-            return None if store is None else store.restore(variable, slot_name, value)
+            return None if store is None else store.restore(variable, name, value)

@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from xpoptim import Optimizer, RowSparse, Rule
-from xpoptim._backends.tensorflow import TENSORFLOW
+from xpoptim import Optimizer, RowSparse, Rule, host
 from xpoptim._compat.tensorflow import new_variable
-from xpoptim._host import bind, is_per_array, record_for, warn_of_unmatched, why_untraceable
-from xpoptim._state.layout import STAMP, Record, count_positions, pack, unpack
 from xpoptim._util.messages import parameter
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, State
 from xpoptim.adapters._shared import tf_function
-from xpoptim.adapters._shared.store import Store, _Entry
-from xpoptim.adapters._shared.tf_dials import Parts
+from xpoptim.adapters._shared.registry import Entry
+from xpoptim.adapters._shared.store import Store
 from xpoptim.adapters._shared.tf_function import are_variables, is_mirrored, resource_of
-from xpoptim.adapters._shared.variables import ARRAY, Variable, checked_gradient
+from xpoptim.adapters._shared.tf_scalars import Parts
+from xpoptim.adapters._shared.variables import ARRAY, Variable, check_gradient
+from xpoptim.host import Binding, Group, Member, Record, arrays, pack
 
 _SLOT = "slots."
 
@@ -28,10 +27,10 @@ Settings = Callable[[tuple[str, ...], Callable[[Optimizer], Parts]], tuple[Parts
 """Takes the keys of a step's variables, and what splits an optimizer for them."""
 
 
-def suited(store: Store, opt: Optimizer, variables: Sequence[Variable]) -> Store:
+def store_for(store: Store, opt: Optimizer, variables: Sequence[Variable]) -> Store:
     """Return `store`, or its contents in the kind of store that can step `variables`."""
     kind: type[Store] = GraphStore if are_variables(variables) else Store
-    if type(store) is kind or store._evaluating:
+    if type(store) is kind or store.is_evaluating:
         return store
     if kind is GraphStore and not (are_variables(store.variables) and _is_traceable(opt)):
         return store
@@ -42,10 +41,12 @@ def suited(store: Store, opt: Optimizer, variables: Sequence[Variable]) -> Store
 
 def _is_traceable(opt: Optimizer) -> bool:
     """Tell whether `opt` keeps to the standard. If not, it may need NumPy or the host."""
-    rules, matrix = (x for x in opt._walk() if isinstance(x, Rule)), np.ones((2, 2), "float32")
+    rules, matrix = (x for x in host.walk(opt) if isinstance(x, Rule)), np.ones((2, 2), "float32")
+    if host.needs_whole_model(opt):
+        return False
     try:
         with tf.init_scope():
-            return is_per_array(opt) and not any(why_untraceable(x, "", matrix) for x in rules)
+            return not any(Member("", matrix, rule).why_untraceable() for rule in rules)
     except ValueError:
         return False
 
@@ -61,7 +62,7 @@ class GraphStore(Store):
     """
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._own: dict[int, dict[str, Any]] = {}
+        self._by_id: dict[int, dict[str, Any]] = {}
         self._restored: list[weakref.ref[Variable]] = []
         with tf.init_scope():
             self.step = new_variable(0, dtype=tf.int64, name="iterations")
@@ -75,13 +76,13 @@ class GraphStore(Store):
 
     def own(self, variable: Variable) -> dict[str, Any]:
         """Return the variables that hold a variable's state, by their names in a checkpoint."""
-        return self._own.get(id(resource_of(variable)), {})
+        return self._by_id.get(id(resource_of(variable)), {})
 
     def all(self) -> list[Any]:
-        return [x for held in self._own.values() for x in held.values()]
+        return [x for held in self._by_id.values() for x in held.values()]
 
     def names(self) -> list[str]:
-        return sorted({name for held in self._own.values() for name in held})
+        return sorted({name for held in self._by_id.values() for name in held})
 
     def restore(self, variable: Variable, name: str, value: Array) -> Any:
         """Set one of `own(variable)` from a checkpoint, perhaps before any step, and return it."""
@@ -91,9 +92,9 @@ class GraphStore(Store):
         return self.own(variable)[name]
 
     def _set(self, variable: Variable, name: str, value: Array) -> None:
-        if id(resource := resource_of(variable)) not in self._own:
+        if id(resource := resource_of(variable)) not in self._by_id:
             weakref.finalize(resource, _drop, weakref.ref(self), id(resource))
-        held = self._own.setdefault(id(resource), {})
+        held = self._by_id.setdefault(id(resource), {})
         if (old := held.get(name)) is value:
             return
         if isinstance(value, tf.Variable):
@@ -101,7 +102,7 @@ class GraphStore(Store):
         elif old is not None and (old.shape, old.dtype) == (value.shape, tf.as_dtype(value.dtype)):
             old.assign(value)
         else:
-            held[name] = TENSORFLOW.as_state(value, resource)
+            held[name] = arrays.as_state(value, resource)
 
     def _record(self, variable: Variable) -> Record | None:
         held = self.own(variable)
@@ -132,7 +133,7 @@ class GraphStore(Store):
             return pack(int(self.steps), copies)
 
     def _replace(self, state: State) -> None:
-        step, records = unpack(state)
+        step, records = host.unpack(state)
         with tf.init_scope():
             self.step.assign(step)
             for entry in self._entries.values():
@@ -141,11 +142,11 @@ class GraphStore(Store):
 
     def _look_up(
         self, variables: Sequence[Variable], grads: Sequence[Any] = ()
-    ) -> tuple[list[_Entry], list[_Entry]]:
-        entries, added = super()._look_up(variables, grads)
-        if added:
-            self._remember(None, entries, variables)
-        return entries, []
+    ) -> tuple[list[Entry], dict[int, Entry]]:
+        entries = super()._look_up(variables, grads)[0]
+        for entry, variable in zip(entries, variables, strict=True):
+            self._entries.record(entry, variable)
+        return entries, {}
 
     def update(
         self,
@@ -156,40 +157,45 @@ class GraphStore(Store):
     ) -> None:
         """Take one step, eagerly or in the graph that is being built."""
         self._refuse_while_evaluating()
-        is_first, entries = not self._own, self._look_up(variables, grads)[0]
+        is_first, entries = not self._by_id, self._look_up(variables, grads)[0]
         keys, names = tuple(entry.key for entry in entries), [entry.name for entry in entries]
         params, grads = list(map(resource_of, variables)), tf_function.gradients(grads, variables)
         for key, variable, grad in zip(keys, variables, grads, strict=True):
-            checked_gradient(grad, variable, ARRAY, parameter(key))
+            check_gradient(grad, variable, ARRAY, parameter(key))
         # A selector gets NumPy's attributes, and a graph's settings keep no variable alive.
         blanks = [np.broadcast_to(np.zeros((), x.dtype.as_numpy_dtype), x.shape) for x in params]
 
         def split(opt: Any) -> Parts:
-            return [opt, *opt._assign(names, blanks)]
+            return [opt, *(x.rule for x in Binding(opt, blanks, aliases=names).members(blanks))]
 
-        warn_of_unmatched(opt, names if is_first else [])
-        records = self._fitted(keys, variables, split(opt)[1:])
+        host.check_patterns(opt, names if is_first else [])
+        records = self._complete(keys, variables, split(opt)[1:])
         (whole, *rules), gate = (
             (split(opt), []) if tf.executing_eagerly() else settings(keys, split)
         )
         idle = {  # one of them may have the newest copy of a shared slot
             entry.key: record
             for entry in self._entries.values()
-            if entry.key not in records and _SLOT + STAMP in self.own(entry.reference())
+            if entry.key not in records and _SLOT + host.SHARED_COUNT in self.own(entry.reference())
             if (record := self._record(entry.reference())) is not None
         }
         absent: list[Any] = [None] * len(idle)
-        options: dict[str, Any] = {"rules": [*rules, *absent], "aliases": [*names, *idle]}
-        assert whole is not None
-        stepper = bind(whole, [*keys, *idle], [*blanks, *absent], **options)
+        groups = {key: Group(x) for key, x in {id(x): x for x in rules if x}.items()}
+        binding = Binding(
+            whole,  # type: ignore[arg-type]
+            dict(zip([*keys, *idle], [*blanks, *absent], strict=True)),
+            groups=[*(groups.get(id(rule)) for rule in rules), *absent],
+            aliases=[*names, *idle],
+        )
+        binding.refresh([*blanks, *absent])
         with tf.control_dependencies(gate):  # a graph that is out of date must write nothing
             grads, one = list(map(_anew, grads)), tf.identity(tf.constant(1, tf.int64))
-            state = self._counted(records | idle)
-        stepper.step_state([*params, *absent], [*grads, *absent], state, "inplace")
+            state = self._with_counters(records | idle)
+        binding.step([*params, *absent], [*grads, *absent], state)
         for counter in (self.step, *(record.updates for record in records.values())):
             counter.assign_add(one, read_value=False)
 
-    def _fitted(
+    def _complete(
         self, keys: Sequence[str], variables: Sequence[Variable], rules: Sequence[Any]
     ) -> dict[str, Record]:
         """Make whatever state the rules lack, outside any graph, and return their records."""
@@ -197,16 +203,18 @@ class GraphStore(Store):
         with tf.init_scope():
             for key, variable, rule in zip(keys, variables, rules, strict=True):
                 if is_mirrored(resource := resource_of(variable)) and not is_mirrored(self.step):
-                    self.step = TENSORFLOW.as_state(self.step, resource)
+                    self.step = arrays.as_state(self.step, resource)
                 if rule is not None:
-                    record = record_for(rule, key, resource, self._storage, self._record(variable))
+                    record = Member(key, resource, rule).complete(
+                        self._storage, self._record(variable)
+                    )
                     self._keep(variable, record)
                     records[key] = record._replace(updates=self.own(variable)["updates"])
         return records
 
-    def _counted(self, records: dict[str, Record]) -> State:
+    def _with_counters(self, records: dict[str, Record]) -> State:
         """Return a state whose slots a step overwrites, and whose counters it cannot."""
-        counts = [records[key].updates for key in count_positions(records)]
+        counts = [records[key].updates for key in sorted(records)]
         counters = {
             "step": tf.convert_to_tensor(self.step),
             "counts": tf.stack(counts) if counts else tf.zeros(0, tf.int64),
@@ -224,4 +232,4 @@ def _anew(grad: Any) -> Any:
 
 def _drop(store: "weakref.ref[GraphStore]", key: int) -> None:
     if (alive := store()) is not None:
-        del alive._own[key]
+        del alive._by_id[key]

@@ -5,19 +5,18 @@ A framework is looked at only if it is already imported.
 
 import importlib
 import sys
-from collections.abc import Hashable
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpoptim._backends import backend_of, is_a, require_array
+from xpoptim import RowSparse
 from xpoptim._compat import versions
 from xpoptim._compat.versions import FLAX_VARIABLES, KERAS_VARIABLE
-from xpoptim._state.sparse import RowSparse
-from xpoptim._state.tree import flatten, may_hold_weights
 from xpoptim._util.messages import type_name
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array, Tree
+from xpoptim.host import arrays, flatten
 
 Variable: TypeAlias = Any
 
@@ -31,6 +30,13 @@ class Access:
 
     def write(self, variable: Variable, value: Array) -> None:
         """Store what a step made of the array that `read` returned."""
+
+    def assign(self, variable: Variable, value: Array) -> None:
+        """Overwrite a variable with an array like the one that `read` returns."""
+        if arrays.is_mutable(held := self.read(variable)):
+            arrays.write(held, value)
+            value = held
+        self.write(variable, value)
 
     def gradient(self, grad: Any) -> Any:
         """Return a gradient of this framework's as an array or a `RowSparse`."""
@@ -63,9 +69,6 @@ class _TensorFlow(Access):
 
 
 class _MindSpore(Access):
-    def _numpy(self, tensor: Any) -> Array:
-        return require_array(tensor, "a tensor").fetch(tensor)
-
     def read(self, variable: Variable) -> Array:
         # MindSpore's own assign refuses such a view, and its other ways to write drop the values.
         if not variable.is_contiguous():
@@ -73,7 +76,7 @@ class _MindSpore(Access):
                 f"cannot update in place: parameter {variable.name!r} is a strided view. "
                 "Make the Parameter from tensor.contiguous()."
             )
-        return self._numpy(variable)
+        return arrays.to_numpy(variable)
 
     def write(self, variable: Variable, value: Array) -> None:
         ms = sys.modules["mindspore"]
@@ -86,14 +89,13 @@ class _MindSpore(Access):
 
     def gradient(self, grad: Any) -> Any:
         if is_a(grad, "mindspore.RowTensor"):
-            return RowSparse(grad.indices.asnumpy(), self._numpy(grad.values))
-        return self._numpy(grad) if is_a(grad, "mindspore.Tensor") else grad
+            return RowSparse(grad.indices.asnumpy(), arrays.to_numpy(grad.values))
+        return arrays.to_numpy(grad) if is_a(grad, "mindspore.Tensor") else grad
 
 
 def _unshared(value: Array) -> Array:
     """Copy an immutable array, since donating it would delete it for whoever else holds it."""
-    backend = backend_of(value)
-    return value if backend is None or backend.is_mutable(value) else backend.copy(value)
+    return arrays.copy(value) if arrays.library(value) and not arrays.is_mutable(value) else value
 
 
 class _Keras(Access):
@@ -152,49 +154,29 @@ def access_to(variable: Variable, label: str) -> Access:
     """Return the access to `variable`, or raise if it cannot be updated in place."""
     if (holder := holder_of(variable)) is not None:
         return holder
-    backend = backend_of(variable)
-    if backend is None or is_a(variable, "tensorflow.Tensor", "mindspore.Tensor"):
+    library = arrays.library(variable)
+    if library is None or is_a(variable, "tensorflow.Tensor", "mindspore.Tensor"):
         raise TypeError(
             f"{label} must be a mutable array, or a mindspore.Parameter, tf.Variable, "
             f"keras.Variable, nnx.Param or jax.Ref, found {_describe(variable)}"
         )
-    if not backend.is_mutable(variable):
+    if not arrays.is_mutable(variable):
         raise TypeError(
-            f"{label} is a {backend.name} array, which cannot be updated in place. Hold a JAX "
+            f"{label} is a {library} array, which cannot be updated in place. Hold a JAX "
             "array in jax.new_ref(array), or use the pure opt.step(params, grads, state)."
         )
     return ARRAY
 
 
-def assign(variable: Variable, access: Access, value: Array) -> None:
-    """Overwrite a variable with an array like the one that `access` reads."""
-    backend = require_array(held := access.read(variable), "a variable")
-    if backend.is_mutable(held):
-        with backend.untracked():
-            backend.write(held, value)
-        value = held
-    access.write(variable, value)
-
-
 def base_of(variable: Variable) -> Array:
     """Return the array or storage whose memory `variable` is a view of, or None."""
-    if backend_of(variable) is None:
+    if arrays.library(variable) is None:
         return None
     if is_a(variable, "torch.Tensor"):  # after detach or .data, only the storage tells
-        is_plain = memory_of(variable) is not None
+        is_plain = arrays.memory(variable) is not None
         return variable.untyped_storage() if is_plain else _private("torch").find_base(variable)
     base = getattr(variable, "base", None)
-    return None if backend_of(base) is None else base
-
-
-def memory_of(variable: Variable) -> Hashable:
-    """Return what is equal for two objects over the same elements, or None if it is unknown."""
-    backend = backend_of(variable)
-    layout = None if backend is None else backend.layout(variable)
-    if backend is None or layout is None or 0 in layout.shape or backend.any_sharded([variable]):
-        return None
-    address = backend.addresses([variable])[0]
-    return (backend, address, layout) if address else None
+    return None if arrays.library(base) is None else base
 
 
 def _describe(value: Any) -> str:
@@ -203,11 +185,11 @@ def _describe(value: Any) -> str:
     return type_name(value)
 
 
-def checked_gradient(grad: Any, variable: Variable, access: Access, label: str) -> Any:
+def check_gradient(grad: Any, variable: Variable, access: Access, label: str) -> Any:
     """Return `grad` as the core takes it, unless it has evidently changed places with its pair."""
     refuse_swapped(grad, variable, label)
     found = access.gradient(grad)
-    if backend_of(found) is None and not isinstance(found, RowSparse):
+    if arrays.library(found) is None and not isinstance(found, RowSparse):
         raise TypeError(
             f"the gradient of {label} must be an array of the same library or an xo.RowSparse, "
             f"found {_describe(grad)}"
@@ -218,29 +200,26 @@ def checked_gradient(grad: Any, variable: Variable, access: Access, label: str) 
 def _is_trainable(value: Any) -> bool:
     if is_a(value, "torch.Tensor"):
         return bool(value.requires_grad and value.is_leaf)
-    return holder_of(value) is not None or is_a(value, "paddle.base.framework.EagerParamBase")
+    return holder_of(value) is not None or is_a(value, versions.PADDLE_PARAMETER)
 
 
-def refuse_swapped(grad: Any, variable: Variable, label: str) -> None:
-    if _is_trainable(grad) and not _is_trainable(variable):
-        raise swapped(label)
-
-
-def swapped(label: str) -> ValueError:
-    return ValueError(f"{label} and its gradient seem to be swapped")
+def refuse_swapped(grad: Any, variable: Variable, label: str, is_known: bool = False) -> None:
+    """Raise if `grad` is known as a variable, or looks more like one than `variable` does."""
+    if is_known or (_is_trainable(grad) and not _is_trainable(variable)):
+        raise ValueError(f"{label} and its gradient seem to be swapped")
 
 
 def by_name(tree: Tree) -> dict[str, Variable]:
     """Return the variables of a tree under the names that the core gives to their arrays."""
     leaves = flatten(tree, _is_variable).by_name()
     for name, x in leaves.items():
-        if not _is_variable(x) and (not name or hasattr(x, "shape") or may_hold_weights(x)):
+        if not _is_variable(x) and (not name or hasattr(x, "shape") or arrays.may_hold_weights(x)):
             raise TypeError(f"expected variables in dicts, lists or tuples, found {_describe(x)}")
     return {name: leaf for name, leaf in leaves.items() if _is_variable(leaf)}
 
 
 def _is_variable(value: Any) -> bool:
-    return backend_of(value) is not None or holder_of(value) is not None
+    return arrays.library(value) is not None or holder_of(value) is not None
 
 
 @cache

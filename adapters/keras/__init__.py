@@ -3,29 +3,22 @@
 They run on JAX, TensorFlow and torch. Import this module before loading a model that uses one.
 """
 
-import glob
 from typing import Any
 
 import keras
 
 import xpoptim as xo
-from xpoptim._backends import backend_of
+from xpoptim import host
+from xpoptim._compat import keras as private
 from xpoptim._compat import versions
-from xpoptim._compose.clipping import Clipped
-from xpoptim._compose.groups import Groups
-from xpoptim._core.optimizer import changed
-from xpoptim._host import carried, require_optimizer
-from xpoptim._state.storage import Compensate
-from xpoptim._state.tree import flatten
-from xpoptim._util.messages import type_name
+from xpoptim._util.messages import refuse, type_name
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
-from xpoptim.adapters.keras import _private
-from xpoptim.adapters.keras._base import Stepped, names_of
-from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, described, kind_of, links, state_of
+from xpoptim.adapters.keras._base import Stepped, decay_factors, names_of
+from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, describe, kind_of, links, state_of
 from xpoptim.adapters.keras._wrap import Wrapped
+from xpoptim.host import Compensate, arrays
 from xpoptim.like import keras as _dialect
-from xpoptim.like._options import refuse
 
 __all__ = ["adopt", "wrap"]
 __all__ += _dialect.__all__
@@ -51,7 +44,6 @@ def wrap(
         **options: What every Keras optimizer takes, such as `clipnorm` or `use_ema`. The learning
             rate and the weight decay belong in `opt`.
     """
-    require_optimizer(opt)
     for key in options.keys() - set(LOOP_OPTIONS):
         raise TypeError(f"wrap has no argument {key!r}: it takes {', '.join(LOOP_OPTIONS)}")
     return Wrapped(opt, state, state_dtype, compensate, **options)
@@ -82,61 +74,40 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
         if not model.trainable_variables:  # an optimizer is built only once
             raise ValueError("adopt found no trainable variables: build the model first")
         optimizer.build(model.trainable_variables)
-    trained = _private.trainables(optimizer)
+    trained = private.trainables(optimizer)
     variables = dict(zip(names_of(trained), trained, strict=True))
     refuse(
         "adopt",
         use_ema=optimizer.use_ema,
         gradient_accumulation_steps=optimizer.gradient_accumulation_steps,
         constraint=any(v.constraint is not None for v in variables.values()),
-        overwrite_with_gradient=any(map(_private.is_overwritten, trained)),
+        overwrite_with_gradient=any(map(private.is_overwritten, trained)),
     )
     if kind is Wrapped:
         opt, state = optimizer.current()
     else:
-        rate = _private.given_rate(optimizer)
-        opt = described(optimizer, float(rate.numpy()) if _private.is_variable(rate) else rate)
+        rate = private.given_rate(optimizer)
+        opt = describe(optimizer, float(rate.numpy()) if private.is_variable(rate) else rate)
         state = state_of(optimizer, links(optimizer, {n: i for i, n in enumerate(variables)}))
     if isinstance(optimizer, Stepped):
         undecayed = optimizer._memo.undecayed
     else:
-        undecayed = frozenset(n for n, v in variables.items() if not _private.decays(optimizer, v))
-    opt = _clipped(_without_decay(opt, sorted(undecayed)), optimizer)
-    params = {name: _copy(variable.value) for name, variable in variables.items()}
-    tree = flatten(state)
-    widened = kind is not Wrapped  # Keras's own float16 slots would underflow from here on too
-    leaves = [keras.ops.cast(x, "float32") if widened and _is_half(x) else x for x in tree.leaves]
-    return opt, params, carried(opt, params, tree.rebuild(leaves))
-
-
-def _copy(x: Array) -> Array:
-    if (backend := backend_of(x)) is None:
-        raise ValueError(
-            f"adopt cannot read the arrays of Keras's {keras.config.backend()} backend"
-        )
-    with backend.untracked():
-        return backend.copy(x)
-
-
-def _is_half(x: Array) -> bool:
-    return bool(keras.backend.standardize_dtype(x.dtype) == "float16")
-
-
-def _without_decay(opt: xo.Optimizer, names: list[str]) -> xo.Optimizer:
-    if not names:
-        return opt
-    if isinstance(opt, Clipped):
-        return Clipped(_without_decay(opt.inner, names), opt.max_norm)
-    if any(isinstance(member, Clipped) for member in opt._walk()):
-        raise ValueError("adopt cannot split a clipped group to exclude variables from its decay")
-    plain = changed(opt, {"weight_decay": 0.0})
-    return Groups(dict.fromkeys(map(glob.escape, names), plain), default=opt)
+        undecayed = frozenset(n for n, v in variables.items() if not private.decays(optimizer, v))
+    params = {name: arrays.copy(x.value, label=x.path) for name, x in variables.items()}
+    if undecayed:
+        binding = host.Binding(opt, params, factors=decay_factors(params, undecayed))
+        opt = binding.to_optimizer(list(params.values()))
+    opt = _clipped(opt, optimizer)
+    tree = host.flatten(state)
+    if kind is not Wrapped:  # Keras's own float16 slots would underflow from here on too
+        state = tree.rebuild(list(map(arrays.widen_float16, tree.leaves)))
+    return opt, params, host.Binding(opt, params).copy(list(params.values()), state)
 
 
 def _clipped(opt: xo.Optimizer, optimizer: Any) -> xo.Optimizer:
     """Put in `opt` the clipping that Keras's base class does before it."""
     if (optimizer.global_clipnorm or 0) > 0:
-        return Clipped(opt, optimizer.global_clipnorm)
+        return xo.Clipped(opt, optimizer.global_clipnorm)
     for field, limit in (("clip_norm", optimizer.clipnorm), ("clip_value", optimizer.clipvalue)):
         if (limit or 0) > 0:
             if isinstance(optimizer, Wrapped):

@@ -1,26 +1,24 @@
 """What the named Keras optimizers and `wrap` share: one step of the core over all variables."""
 
+import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
-from xpoptim._backends import backend_of
+import xpoptim as xo
+from xpoptim._compat import keras as private
+from xpoptim._compat.keras import Variable, trainables
 from xpoptim._compat.tracers import unconverted
-from xpoptim._core.fields import host_rates
-from xpoptim._core.optimizer import Optimizer, changed, map_rules
-from xpoptim._core.rule import Rule
-from xpoptim._host import Hosted, Mode, RuleStepper, Stepper, Storage, bind, is_per_array
-from xpoptim._rules.sgd import SGD
-from xpoptim._state.sparse import RowSparse
 from xpoptim._util.lists import pick
-from xpoptim._util.typing import Array
-from xpoptim.adapters.keras import _private as private
-from xpoptim.adapters.keras._private import Variable, trainables
+from xpoptim._util.typing import Array, State
+from xpoptim.host import Binding, Group, Mode, Storage, arrays
 
-_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+Source = tuple[Callable[..., xo.Optimizer], dict[str, Any]]
+"""A function of `lr` and of some more arguments, and the values of those."""
+
 _BACKENDS = ("jax", "tensorflow", "torch")
 
 
@@ -39,26 +37,8 @@ def store(variable: Variable, value: Array) -> None:
         variable.assign(value)
 
 
-def rescaled(opt: _Optimizer, rate: Any, reference: float) -> _Optimizer:
-    """Return an optimizer with each learning rate in it multiplied by `rate / reference`."""
-
-    def changes(member: Any) -> dict[str, Any]:
-        if "lr" not in member._fields:
-            return {}
-        return {"lr": rate if member.lr == reference else rate * (member.lr / reference)}
-
-    return map_rules(opt, changes)
-
-
-def _decaying(
-    opt: Optimizer, names: Sequence[str], params: Sequence[Array], undecayed: frozenset[str]
-) -> list[Rule | None] | None:
-    """Return the rules of `opt` with no weight decay for some names, if there are any such."""
-    if not (undecayed and is_per_array(opt)):
-        return None
-    rules = opt._assign(names, params)
-    plain = {key: changed(x, {"weight_decay": 0.0}) for key, x in {id(x): x for x in rules}.items()}
-    return [plain[id(x)] if name in undecayed else x for name, x in zip(names, rules, strict=True)]
+def decay_factors(names: Iterable[str], undecayed: Container[str]) -> list[dict[str, float]]:
+    return [{"weight_decay": 0.0} if name in undecayed else {} for name in names]
 
 
 class _Memo:
@@ -69,7 +49,10 @@ class _Memo:
         self.stepped: list[int] = []  # the positions of the variables that the optimizer steps
         self.undecayed: frozenset[str] = frozenset()
         self.saved_undecayed: list[list[Any]] = []
-        self.training: list[tuple[Variable, Array]] = []  # what `eval` took out of the variables
+        self.start: State | None = None  # to go on from, until there are variables for it
+        self.storage = Storage(None, False, narrow=True)
+        self.group: Group | None = None
+        self.swap: Binding | None = None  # has what `eval` took out of the variables
         self.swapped_at = -1  # the step at which it did so
 
 
@@ -86,15 +69,38 @@ class Stepped(private.Hooked):
         self._memo = _Memo()
         self._check_rate(kwargs.get("learning_rate", args[0] if args else None))
 
-    def _optimizer(self, learning_rate: Any) -> Optimizer:
-        """Return what to step with now."""
+    def _source(self) -> Source:
         raise NotImplementedError
 
-    def _step(
-        self, stepper: Stepper, params: Sequence[Array], grads: Sequence[Array], mode: Mode
-    ) -> Sequence[Array]:
+    def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
         """Step, update this optimizer's variables, and return the new parameters."""
         raise NotImplementedError
+
+    def _bind(
+        self, variables: Mapping[str, Variable], rate: Any, alone: bool = False
+    ) -> tuple[Binding, list[Array]]:
+        """Return what to step with now, and the variables' values."""
+        memo, (source, arguments) = self._memo, self._source()
+        # A copy, since a variable changes in place, and other rates may be multiples of it.
+        arguments["lr"] = rate.value * 1 if private.is_variable(rate) else rate
+        group = memo.group or Group(source, arguments, signed=True)
+        group.update(**arguments)
+        if keras.config.backend() == "torch":  # the others trace a step once, and keep no tracer
+            memo.group = group
+        # Keras's own `weight_decay` acts in `apply`, and not in `update_step`.
+        undecayed = variables if alone and self.weight_decay is not None else memo.undecayed
+        factors = decay_factors(variables, undecayed) if undecayed else None
+        # On JAX, Keras may go back to the old values, and so they must not be donated.
+        is_pure = keras.config.backend() == "jax" or private.in_stateless_scope()
+        mode: Mode = "pure" if is_pure else "inplace"
+        params = {name: variable.value for name, variable in variables.items()}
+        options = {"storage": memo.storage, "mode": mode, "is_part": alone and len(params) > 1}
+        binding = Binding(group, params, factors=factors, **options)  # type: ignore[arg-type]
+        return binding, list(params.values())
+
+    def _stepped(self) -> dict[str, Variable]:
+        every = zip(self._memo.names, trainables(self), strict=True)
+        return dict(pick(list(every), self._memo.stepped))
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
@@ -136,38 +142,20 @@ class Stepped(private.Hooked):
         learning_rate: Any,
         alone: bool = False,
     ) -> None:
-        memo, backend = self._memo, keras.config.backend()
-        if backend == "tensorflow":
-            grads = import_module("xpoptim.adapters._shared.tf_function").gradients(
-                grads, variables
-            )
+        if keras.config.backend() == "tensorflow":
+            tf_function = import_module("xpoptim.adapters._shared.tf_function")
+            grads = tf_function.gradients(grads, variables)
         given = {private.index_of(self, v): g for v, g in zip(variables, grads, strict=True)}
-        names, every = pick(memo.names, memo.stepped), pick(trainables(self), memo.stepped)
-        params = [variable.value for variable in every]
-        grads = [_tensor(given.get(i), v) for i, v in zip(memo.stepped, every, strict=True)]
-        is_variable = private.is_variable(learning_rate)
-        with host_rates():
-            opt = self._optimizer(learning_rate.value if is_variable else learning_rate)
-        # Keras's own `weight_decay` acts in `apply`, and not in `update_step`.
-        undecayed = frozenset(names) if alone and self.weight_decay is not None else memo.undecayed
-        stepper = bind(opt, names, params, rules=_decaying(opt, names, params, undecayed))
-        if isinstance(stepper, RuleStepper):
-            stepper.is_part = alone and len(names) > 1
-        new = self._step(stepper, params, grads, _mode())
-        for variable, grad, value in zip(every, grads, new, strict=True):
+        every = self._stepped()
+        grads = list(map(_tensor, map(given.get, self._memo.stepped), every.values()))
+        new = self._step(*self._bind(every, learning_rate, alone), grads)
+        for variable, grad, value in zip(every.values(), grads, new, strict=True):
             if grad is not None:
                 store(variable, value)
 
-    def _hosted(self, params: Any) -> Hosted:
+    def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Array]]:
         variables = trainables(self) if params is None else list(params)
-        names, values = names_of(variables), [variable.value for variable in variables]
-        opt, mode = self._optimizer(0.0), _mode()
-        rules = _decaying(opt, names, values, self._memo.undecayed)
-        return Hosted(opt, dict(zip(names, values, strict=True)), self._storage, mode, rules)
-
-    @property
-    def _storage(self) -> Storage:
-        return Storage(None, False, narrow=True)
+        return self._bind(dict(zip(names_of(variables), variables, strict=True)), 0.0)
 
     @property
     def learning_rate(self) -> Any:
@@ -175,14 +163,16 @@ class Stepped(private.Hooked):
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: Any) -> None:
-        with host_rates():
-            self._check_rate(learning_rate)
+        self._check_rate(learning_rate, signed=True)
         keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
 
-    def _check_rate(self, rate: Any) -> None:
+    def _check_rate(self, rate: Any, signed: bool = False) -> None:
         """Check a number now: in a compiled step it will be out of sight."""
-        if isinstance(rate, numbers.Real):
-            SGD._fields["lr"]._replace(label="learning_rate").accept(rate)
+        if isinstance(rate, numbers.Real) and not (
+            math.isfinite(rate) and (signed or float(rate) >= 0)
+        ):
+            allowed = "(-inf, inf)" if signed else "[0, inf)"
+            raise ValueError(f"learning_rate must be in {allowed}, found {rate}")
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()
@@ -232,17 +222,9 @@ class Stepped(private.Hooked):
                 )
 
 
-def _mode() -> Mode:
-    # On JAX, Keras may go back to the old values, and so they must not be donated.
-    return "pure" if keras.config.backend() == "jax" or private.in_stateless_scope() else "inplace"
-
-
 def _tensor(grad: Any, variable: Variable) -> Array:
-    if (
-        grad is None
-        or isinstance(grad, RowSparse)
-        or backend_of(grad) is backend_of(variable.value)
-    ):
+    is_own = arrays.library(grad) == arrays.library(variable.value)
+    if grad is None or isinstance(grad, xo.RowSparse) or is_own:
         return grad
     wide = "float64" if variable.dtype == "float64" else "float32"
     return keras.ops.convert_to_tensor(grad, wide, sparse=False)

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import keras
 
-from xpoptim._core.complex import is_complex
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._host import Mode, Stepper
-from xpoptim._state.layout import Record, pack
+import xpoptim as xo
+from xpoptim._compat import keras as private
+from xpoptim._compat.keras import Variable
 from xpoptim._util.typing import Array, Shape, State
 from xpoptim.adapters._shared.binder import Binder
-from xpoptim.adapters.keras import _private as private
-from xpoptim.adapters.keras._base import Stepped, store
-from xpoptim.adapters.keras._private import Variable
+from xpoptim.adapters.keras._base import Source, Stepped, store
+from xpoptim.host import Binding, Record, arrays, pack
 from xpoptim.like import keras as dialect
 
 LOOP_OPTIONS = (
@@ -39,12 +37,16 @@ def _own_arguments(kind: str) -> list[str]:
     return [key for key in listed if key not in (*LOOP_OPTIONS, "learning_rate")]
 
 
-def described(optimizer: Any, learning_rate: Any, **options: Any) -> Any:
-    """Return the dialect's optimizer for the attributes that `optimizer` has now."""
-    kind = kind_of(optimizer)
-    assert kind is not None
+def source_of(optimizer: Any) -> Source:
+    """Return the dialect's function, and the attributes that `optimizer` has now for it."""
+    kind: Any = kind_of(optimizer)
     arguments = {k: getattr(optimizer, k) for k in _own_arguments(kind) if hasattr(optimizer, k)}
-    return getattr(dialect, kind)(learning_rate, **arguments, **options)
+    return lambda lr, **rest: getattr(dialect, kind)(lr, **rest), arguments
+
+
+def describe(optimizer: Any, learning_rate: Any) -> xo.Optimizer:
+    source, arguments = source_of(optimizer)
+    return source(learning_rate, **arguments)
 
 
 class Link(NamedTuple):
@@ -121,10 +123,10 @@ class Named(Stepped):
             type(self).__name__, args, {k: kwargs[k] for k in kwargs if k != "decay"}
         )
         super().__init__(*args, **kwargs)
-        described(self, 0.0)  # for its checks
+        describe(self, 0.0)  # for its checks
 
     def build(self, variables: Sequence[Variable]) -> None:
-        for variable in filter(is_complex, variables):
+        for variable in filter(arrays.is_complex, variables):
             raise TypeError(
                 f"{variable.path} is {variable.dtype}, for which Keras's optimizers have no "
                 "meaning: give an optimizer of xpoptim to wrap"
@@ -138,15 +140,11 @@ class Named(Stepped):
         dtype = "float32" if dtype == "float16" and self.built else dtype
         return super().add_variable(shape, initializer, dtype, *args, **kwargs)
 
-    def _optimizer(self, learning_rate: Any) -> Optimizer:
-        opt: Optimizer = described(self, learning_rate)
-        return opt
+    _source = source_of
 
-    def _step(
-        self, stepper: Stepper, params: Sequence[Array], grads: Sequence[Array], mode: Mode
-    ) -> Sequence[Array]:
-        linked = links(self, dict(zip(stepper.names, self._memo.stepped, strict=True)))
-        params, state = stepper.step_state(params, grads, state_of(self, linked), mode)
+    def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
+        linked = links(self, dict(zip(binding.names, self._memo.stepped, strict=True)))
+        new, state = binding.step(params, grads, state_of(self, linked))
         results = {
             id(link.variable): (link, state["slots"][name][slot])
             for (name, held), grad in zip(linked.items(), grads, strict=True)
@@ -155,4 +153,4 @@ class Named(Stepped):
         }
         for link, value in results.values():
             link.write(value)
-        return params
+        return new

@@ -4,76 +4,64 @@ import json
 import math
 import numbers
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
-from xpoptim._backends import backend_of, require_array
-from xpoptim._checkpoint.values import Recipe, decode, encode
-from xpoptim._compose.groups import Groups
-from xpoptim._compose.wrappers import paced
-from xpoptim._core.fields import host_rates
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._host import Mode, Stepper, Storage, bind, is_per_array, start, warn_of_unmatched
-from xpoptim._state.layout import count_positions
-from xpoptim._state.storage import Compensate
-from xpoptim._state.tree import flatten
+import xpoptim as xo
+from xpoptim import host
+from xpoptim._compat import keras as private
+from xpoptim._compat.keras import Variable
 from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
-from xpoptim.adapters.keras import _private as private
-from xpoptim.adapters.keras._base import Stepped, names_of, rescaled, store
-from xpoptim.adapters.keras._private import Variable
+from xpoptim.adapters.keras._base import Source, Stepped, names_of, store
+from xpoptim.host import Binding, Compensate, Group, Storage
 
 
-def _main(opt: Optimizer) -> Optimizer:
-    """Return the optimizer in `opt` whose learning rate Keras should show."""
-    if isinstance(opt, Groups):
-        inner = [opt.default, *list(opt._walk())[1:]]
-    else:
-        inner = list(opt._values().values())
-    return next((_main(member) for member in inner if isinstance(member, Optimizer)), opt)
-
-
-def _reference_rate(opt: Optimizer) -> float | None:
+def _reference_rate(opt: xo.Optimizer) -> float | None:
     """Return the learning rate for Keras to drive, or None if the rest cannot follow it."""
-    members = list(opt._walk())
-    rates = [member.__dict__["lr"] for member in members if "lr" in member._fields]
-    rate = getattr(_main(opt), "lr", None)
-    if any(member._takes_any_change() for member in members):
+    group, rates = Group(opt), [vars(x)["lr"] for x in host.walk(opt) if "lr" in vars(x)]
+    if group.has_selector or not rates or not all(isinstance(x, numbers.Real) for x in rates):
         return None
-    if not isinstance(rate, numbers.Real) or not all(isinstance(r, numbers.Real) for r in rates):
-        return None
+    rate = group.settings["lr"].value
     return float(rate) if rate or not any(rates) else None
 
 
+def _rescale(opt: xo.Optimizer, reference: float | None, lr: Any) -> xo.Optimizer:
+    """Return an optimizer with each learning rate in it multiplied by `lr / reference`."""
+
+    def change(setting: host.Setting) -> Any:
+        if setting.name != "lr":
+            return setting.value
+        return lr if setting.value == reference else lr * (setting.value / reference)
+
+    return opt if reference is None else host.map_scalars(opt, change)
+
+
 class _Variables:
-    """A stepper's arrays as Keras variables, in an order that does not depend on any name.
+    """A binding's arrays as Keras variables, in an order that does not depend on any name.
 
     Names change between two builds of one model, and Keras saves and loads by position. So the
     counts are kept in the order of the parameters.
     """
 
     def __init__(
-        self,
-        optimizer: Stepped,
-        stepper: Stepper,
-        arrays: list[Array],
-        owners: Mapping[str, Variable],
+        self, optimizer: Stepped, binding: Binding, state: State, owners: Mapping[str, Variable]
     ) -> None:
-        keys, self.skeleton = stepper.keys, stepper.export([None] * len(arrays))
+        arrays = binding.borrow(state)
+        keys, self.skeleton = binding.keys, binding.export([None] * len(arrays))
         self._counts = None
-        if is_per_array(optimizer.opt):
-            self._counts, names = keys.index(("counts",)), self.skeleton["slots"]
-            self._by_parameter = np.array([*map(count_positions(names).get, names)], "int32")
+        if not binding.is_whole:
+            self._counts = keys.index(("counts",))
+            self._by_name = np.argsort(list(state["slots"])).astype("int32")
         self._variables = []
         for key, x in zip(keys, self._reordered(arrays, False), strict=True):
             name, owner = ".".join(key), owners.get(key[1]) if len(key) > 1 else None
-            if (backend := backend_of(x)) is None:
+            if host.arrays.library(x) is None:
                 raise TypeError(
                     f"Keras keeps only arrays from step to step, found {type_name(x)} "
                     f"for {name!r} in the state"
@@ -83,7 +71,7 @@ class _Variables:
                 tuple(x.shape),
                 lambda shape, dtype, x=x: keras.ops.cast(x, dtype),
                 # Keras's "int" is int32, but for TensorFlow, which cannot put that on a GPU.
-                "int" if key in (("step",), ("counts",)) else backend.dtype_name(x),
+                "int" if key in (("step",), ("counts",)) else host.arrays.spec(x)[0],
                 name=name.replace("/", "_"),
                 **private.beside(owner if is_alike else None),
             )
@@ -99,22 +87,9 @@ class _Variables:
     def _reordered(self, arrays: Sequence[Array], by_name: bool) -> list[Array]:
         arrays = list(arrays)
         if self._counts is not None:
-            order = (
-                np.argsort(self._by_parameter).astype("int32") if by_name else self._by_parameter
-            )
+            order = self._by_name if by_name else np.argsort(self._by_name).astype("int32")
             arrays[self._counts] = keras.ops.take(arrays[self._counts], order)
         return arrays
-
-
-class _Settings:
-    """Keeps an optimizer's dicts and a state's arrays from Keras's attribute tracking."""
-
-    def __init__(
-        self, start: State | None, state_dtype: str | None, compensate: Compensate
-    ) -> None:
-        self.start = start
-        self.state_dtype = state_dtype
-        self.compensate = compensate
 
 
 @stored("KerasWrapped")
@@ -128,7 +103,7 @@ class Wrapped(Stepped):
 
     def __init__(
         self,
-        opt: Optimizer,
+        opt: xo.Optimizer,
         state: State | None = None,
         state_dtype: DType = None,
         compensate: Compensate = True,
@@ -139,7 +114,7 @@ class Wrapped(Stepped):
         self.opt = opt
         self._reference = reference
         dtype = None if state_dtype is None else keras.backend.standardize_dtype(state_dtype)
-        self._settings = _Settings(state, dtype, compensate)
+        self._memo.start, self._memo.storage = state, Storage(dtype, compensate)
 
     def build(self, variables: Sequence[Variable]) -> None:
         if not self.built:
@@ -150,24 +125,19 @@ class Wrapped(Stepped):
     def _build(self, variables: Sequence[Variable]) -> None:
         pairs = zip(names_of(variables), variables, strict=True)
         owners = {n: v for n, v in pairs if not private.is_overwritten(v)}
-        settings = self._settings
-        params = [variable.value for variable in owners.values()]
-        warn_of_unmatched(self.opt, list(owners))
-        stepper = bind(self.opt, list(owners), params, storage=self._storage)
-        state = stepper.export(arrays := start(stepper, params, settings.start))
+        memo, params = self._memo, {name: x.value for name, x in owners.items()}
+        host.check_patterns(self.opt, list(owners))
+        binding = Binding(self.opt, params, storage=self._memo.storage)
+        state = binding.init(list(params.values()), memo.start)
         super().build(variables)
-        if self._memo.undecayed and not is_per_array(self.opt):
+        if self._memo.undecayed and binding.is_whole:
             raise ValueError(f"{type(self.opt).__name__} cannot exclude variables from its decay")
-        self._held = _Variables(self, stepper, arrays, owners)
-        if settings.start is not None and "step" in state:
+        self._held = _Variables(self, binding, state, owners)
+        if memo.start is not None and "step" in state:
             private.calls(self).assign(int(state["step"]) * (self.gradient_accumulation_steps or 1))
-        settings.start = None
+        memo.start = None
 
-    @property
-    def _storage(self) -> Storage:
-        return Storage(self._settings.state_dtype, self._settings.compensate)
-
-    def current(self) -> tuple[Optimizer, State]:
+    def current(self) -> tuple[xo.Optimizer, State]:
         """Return the optimizer at its present learning rate, and its state."""
         opt = self.opt
         if self._reference is not None:
@@ -175,15 +145,15 @@ class Wrapped(Stepped):
                 raise ValueError("give the schedule to the wrapped optimizer, not to its wrapper")
             rate = given.numpy()
             if rate != rate.dtype.type(self._reference):
-                opt = rescaled(opt, float(rate), self._reference)
-        return opt, flatten(self._held.skeleton).rebuild(self._arrays())
+                opt = _rescale(opt, self._reference, float(rate))
+        return opt, self._state()
 
-    def _arrays(self) -> list[Array]:
+    def _state(self) -> State:
         """Return the state, with schedules at `iterations`, which a user may have assigned."""
-        arrays = self._held.read()
-        if is_per_array(self.opt):
-            arrays[0] = keras.ops.cast(self.iterations, "int32") + 0
-        return arrays
+        state: State = host.flatten(self._held.skeleton).rebuild(self._held.read())
+        if not host.needs_whole_model(self.opt):
+            state["step"] = keras.ops.cast(self.iterations, "int32") + 0
+        return state
 
     def eval(self) -> None:
         """Put the weights to evaluate and ship into the variables, as `fit` does at its end.
@@ -192,30 +162,25 @@ class Wrapped(Stepped):
         """
         memo = self._memo
         if (
-            not self.built
-            or not self.opt._has_eval_weights()
-            or memo.swapped_at == int(self.iterations)
+            self.built
+            and Group(self.opt).has_eval_weights
+            and memo.swapped_at != int(self.iterations)
         ):
-            return
-        variables = {memo.names[i]: private.trainables(self)[i] for i in memo.stepped}
-        params = {name: keras.ops.stop_gradient(x.value) for name, x in variables.items()}
-        with host_rates():
-            opt = self._optimizer(getattr(rate := self.learning_rate, "value", rate))
-        weights = opt.eval_params(params, flatten(self._held.skeleton).rebuild(self._arrays()))
-        memo.training, memo.swapped_at = [], int(self.iterations)
-        for name, variable in variables.items():
-            if weights[name] is not params[name]:
-                memo.training.append(
-                    (variable, require_array(params[name], name).copy(params[name]))
-                )
-                variable.assign(weights[name])
+            memo.swap, params = self._bind(self._stepped(), self.learning_rate)
+            params = list(map(keras.ops.stop_gradient, params))
+            memo.swap.eval(params, self._state(), self._put_weights)
+            memo.swapped_at = int(self.iterations)
 
     def train(self) -> None:
         """Undo `eval` exactly, unless there has been a step since."""
         memo = self._memo
-        for variable, weights in memo.training if memo.swapped_at == int(self.iterations) else ():
-            variable.assign(weights)
-        memo.training, memo.swapped_at = [], -1
+        if memo.swap is not None and memo.swapped_at == int(self.iterations):
+            params = [keras.ops.stop_gradient(x.value) for x in self._stepped().values()]
+            memo.swap.train(params, self._state(), self._put_weights)
+        memo.swap, memo.swapped_at = None, -1
+
+    def _put_weights(self, position: int, weights: Array) -> None:
+        private.trainables(self)[self._memo.stepped[position]].assign(weights)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         self.eval()
@@ -230,38 +195,34 @@ class Wrapped(Stepped):
         if value is not None:  # Keras would apply it on top of the rule's own
             raise TypeError("set weight_decay in the wrapped optimizer, not in its wrapper")
 
-    def _optimizer(self, learning_rate: Any) -> Optimizer:
-        if self._reference is None:
-            return self.opt
-        return rescaled(self.opt, learning_rate, self._reference)
+    def _source(self) -> Source:
+        return _rescale, {"opt": self.opt, "reference": self._reference}
 
-    def _step(
-        self, stepper: Stepper, params: Sequence[Array], grads: Sequence[Array], mode: Mode
-    ) -> Sequence[Array]:
-        stepper.borrow(self._held.skeleton)
-        params, arrays = stepper.step(params, grads, self._arrays(), mode)
-        self._held.write(arrays)
-        return params
+    def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
+        binding.refresh(params)
+        new, held = binding.step_flat(params, grads, binding.borrow(self._state()))
+        self._held.write(held)
+        return new
 
     def _rate_now(self) -> Any:
         if self._reference is not None:
             return super()._rate_now()
-        main, rate = _main(paced(self.opt)), math.nan
-        if "lr" in main._fields:
-            step = keras.ops.convert_to_tensor(self.iterations)
-            rate = main._fields["lr"].at(main.__dict__["lr"], step)
-        return keras.ops.convert_to_tensor(rate)
+        rate, step = (
+            Group(self.opt).settings.get("lr"),
+            keras.ops.convert_to_tensor(self.iterations),
+        )
+        return keras.ops.convert_to_tensor(math.nan if rate is None else rate.at(step))
 
-    def _check_rate(self, rate: Any) -> None:
+    def _check_rate(self, rate: Any, signed: bool = False) -> None:
         if getattr(self, "_reference", 0.0) is None:
             raise TypeError(
                 f"Keras cannot set the learning rate of {self.opt!r}, which has a schedule of its "
                 "own, or no plain number to scale"
             )
-        super()._check_rate(rate)
+        super()._check_rate(rate, signed)
 
     def save_own_variables(self, store: Any) -> None:
-        if self._settings.start is not None:
+        if self._memo.start is not None:
             raise ValueError(
                 "the state given to wrap is not in Keras's variables yet, and would be lost: "
                 "call optimizer.build(model.trainable_variables) before saving"
@@ -269,16 +230,23 @@ class Wrapped(Stepped):
         super().save_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
-        data, schedules = encode(self.opt, lambda x: repr(float(x))), {}
-        for position, (node, schedule) in enumerate(_keras_schedules(data, self.opt)):
-            node["code"] = key = f"schedule {position}"
-            schedules[key] = keras.optimizers.schedules.serialize(schedule)
+        schedules: dict[str, Any] = {}
+
+        def name_code(code: Any) -> str | None:
+            is_keras = type(code).__module__.startswith("keras.")
+            if not (is_keras and isinstance(code, keras.optimizers.schedules.LearningRateSchedule)):
+                return None
+            key = f"schedule {len(schedules)}"
+            schedules[key] = keras.optimizers.schedules.serialize(code)
+            return key
+
+        data = host.to_json(self.opt, name_code)
         return super().get_config() | {
             # As text, so that Keras does not take its dicts for objects of its own.
             "opt": json.dumps(data),
             "schedules": schedules,
-            "state_dtype": self._settings.state_dtype,
-            "compensate": self._settings.compensate,
+            "state_dtype": self._memo.storage.state_dtype,
+            "compensate": self._memo.storage.compensate,
         }
 
     @classmethod
@@ -286,31 +254,15 @@ class Wrapped(Stepped):
         opt = keras.saving.get_registered_object("xpoptim", custom_objects)
         config = dict(config)
         schedules = config.pop("schedules", {})
+
+        def find_code(name: str) -> Any:
+            if name not in schedules:
+                raise ValueError(
+                    f"the optimizer holds code, {name}, which a file does not. "
+                    "Load with custom_objects={'xpoptim': opt}."
+                )
+            return keras.optimizers.schedules.deserialize(schedules[name])
+
         if opt is None:
-            opt = decode(json.loads(config["opt"]), float, partial(_built, schedules))
+            opt = host.from_json(json.loads(config["opt"]), find_code)
         return super().from_config({**config, "opt": opt}, custom_objects)
-
-
-def _keras_schedules(data: Any, value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Yield each of Keras's own schedules in `value`, after the part of `data` that encodes it."""
-    match data:
-        case {"fields": fields}:
-            for key, item in fields.items():
-                yield from _keras_schedules(item, getattr(value, key))
-        case {"dict": pairs}:
-            for (_, item), held in zip(pairs, value.values(), strict=True):
-                yield from _keras_schedules(item, held)
-        case {"code": name} if name.startswith("keras."):
-            if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
-                yield data, value
-
-
-def _built(schedules: Mapping[str, Any], call: Recipe) -> Any:
-    if call.name in schedules:
-        return keras.optimizers.schedules.deserialize(schedules[call.name])
-    if (kind := call.built_in()) is None:
-        raise ValueError(
-            f"the optimizer holds code, {call.name}, which a file does not. "
-            "Load with custom_objects={'xpoptim': opt}."
-        )
-    return kind(**call.fields)

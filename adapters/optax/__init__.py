@@ -11,16 +11,15 @@
 
 import optax
 
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._host import require_optimizer
-from xpoptim._state.storage import Compensate, Storage
+from xpoptim import Optimizer
 from xpoptim._util.typing import DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax import contrib
 from xpoptim.adapters.optax._adopt import adopt as adopt
-from xpoptim.adapters.optax._evaluation import eval_params
+from xpoptim.adapters.optax._adopt import eval_params
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Wrapped
+from xpoptim.host import Compensate, Group, Storage
 from xpoptim.like import optax as _dialect
 
 __all__ = ["contrib", "eval_params", "wrap"]
@@ -43,13 +42,12 @@ def wrap(
         compensate: False, or "stochastic" if nothing changes the updates before they are added.
             The caller adds them, so no residual can follow that rounding.
     """
-    require_optimizer(opt)
     if compensate and compensate != "stochastic":
         raise ValueError(
             "an optax transformation cannot compensate with a residual, since its caller adds the "
             "updates: use compensate='stochastic'"
         )
-    wrapped = Wrapped(opt, state, Storage(state_dtype, compensate))
+    wrapped = Wrapped(Group(opt).opt, state, Storage(state_dtype, compensate))
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
 
 

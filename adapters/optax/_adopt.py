@@ -1,6 +1,7 @@
-"""From a run of optax to an optimizer, parameters and state of the core."""
+"""From a run of optax to the core's state: to go on with it, or to evaluate it."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,17 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from xpoptim._core.fields import Signed
-from xpoptim._core.optimizer import Optimizer, map_rules
-from xpoptim._host import carried, is_per_array, rules_of
-from xpoptim._rules.schedule_free import ScheduleFree
-from xpoptim._state.model import Model
-from xpoptim._state.tree import flatten
+from xpoptim import Optimizer, Rule, host
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, State, Tree
 from xpoptim.adapters._shared.variables import holder_of
 from xpoptim.adapters.optax import _state
-from xpoptim.adapters.optax._transform import Named, Wrapped, WrappedState, as_jax, widened
+from xpoptim.adapters.optax._transform import Transformation, WrappedState, as_jax
 from xpoptim.schedules import constant
 
 _INJECTED = {
@@ -30,6 +26,7 @@ _INJECTED = {
     "weight_decay": "weight_decay",
 }
 """The arguments of optax that are one field of a rule, whichever the rule."""
+_SEVERAL = "the optax state holds more than one optimizer: pass the state of one"
 
 
 def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, State]:
@@ -45,45 +42,85 @@ def adopt(opt: Any, params: Tree, opt_state: Any) -> tuple[Optimizer, Tree, Stat
         ValueError: If the state has no exact equivalent for `opt`.
     """
     params, opt_state = as_jax(params), _unboxed(opt_state)
-    if isinstance(ours := getattr(getattr(opt, "update", None), "__self__", None), Named | Wrapped):
-        opt = map_rules(ours.opt_for(params), _plain_rate)
+    if ours := Transformation.behind(opt):
+        try:
+            opt = ours.opt_for(params, signed=False)
+        except ValueError:  # its rate is below zero
+            opt = ours.opt_for(params)
     if not isinstance(opt, Optimizer):
         raise TypeError(
             f"adopt cannot see the hyperparameters inside a {type_name(opt)}: "
             "describe it with the same call to xpoptim.like.optax"
         )
-    arrays = Model.of(params).by_name()
-    if not is_per_array(opt):
-        return opt, params, carried(opt, arrays, opt_state)
+    arrays = host.Model.of(params).by_name()
+    copy = partial(host.Binding(opt, arrays).copy, list(arrays.values()))
+    if host.needs_whole_model(opt):
+        return opt, params, copy(opt_state)
     parts = list(_state.parts(opt_state))
     for part in parts:
         _check_holder(opt, part)
-    if wrapped := [part.node for part in parts if isinstance(part.node, WrappedState)]:
-        if len(wrapped) > 1 or any(part.has_slots for part in parts):
-            raise ValueError("the optax state holds more than one optimizer: adopt each by itself")
-        _check_nothing_lost(opt, arrays, wrapped[0].slots.values())
-        return opt, params, carried(opt, arrays, wrapped[0].unpacked(params))
+    if wrapped := _find_wrapped(opt_state):
+        if any(part.has_slots for part in parts):
+            raise ValueError(_SEVERAL)
+        _check_nothing_lost(opt, arrays, wrapped.slots.values())
+        return opt, params, copy(wrapped.unpacked(params))
     steps = sorted(set(map(int, _state.clocks(opt_state))))
     if len(steps) > 1:
         raise ValueError(f"the schedules in the optax state are at different steps: {steps}")
-    used = opt._schedules()
+    used = [value for _, value in _scalars(opt) if callable(value)]
     varies = not all(isinstance(schedule, constant) for schedule in used)
     if varies and not any(part.count is not None for part in parts):
         raise ValueError(f"the optax state has no count of steps for the schedule of {opt!r}")
     if not used and any(part.kind == "ScaleByScheduleState" for part in parts):
         raise ValueError(f"the optax state follows a schedule, but {opt!r} has none")
     _check_nothing_lost(opt, arrays, (tree for part in parts for tree in part.slot_trees))
-    state = _state.read(as_jax(opt_state), arrays, rules_of(opt, arrays) or {})
+    state = _state.read(as_jax(opt_state), opt, arrays)
     # optax's own float16 slots would underflow from here on too.
-    state["slots"] = jax.tree.map(widened, state["slots"])
-    return opt, params, carried(opt, arrays, state)
+    state["slots"] = jax.tree.map(host.arrays.widen_float16, state["slots"])
+    return opt, params, copy(state)
 
 
-def _plain_rate(member: Optimizer) -> dict[str, Any]:
-    """Leave the adapter's licence to go below zero only to a number that does."""
-    rate = vars(member).get("lr")
-    is_needless = isinstance(rate, Signed) and (callable(rate.rate) or rate.rate >= 0)
-    return {"lr": vars(rate)["rate"]} if is_needless else {}
+def eval_params(opt: Any, params: Tree, opt_state: Any) -> Tree:
+    """Return the weights to evaluate and ship, as `xo.Optimizer.eval_params` does.
+
+    Args:
+        opt: A transformation of this module, or the optimizer that was given to `wrap`.
+        params: The parameters.
+        opt_state: Its state, which may be inside that of a chain.
+
+    >>> import jax.numpy as jnp, xpoptim as xo
+    >>> from xpoptim.adapters.optax import wrap
+    >>> tx, params = wrap(xo.EMA(xo.SGD(1.0), decay=0.75)), jnp.zeros(())
+    >>> state = tx.init(params)
+    >>> for _ in range(2):
+    ...     updates, state = tx.update(jnp.ones(()), state, params)
+    ...     params += updates
+    >>> float(eval_params(tx, params, state))
+    -1.25
+    """
+    if ours := Transformation.behind(opt):
+        opt = ours.opt_for(params)
+    if not host.Group(opt).has_eval_weights:
+        return params
+    params, state = as_jax(params), _unboxed(opt_state)
+    if wrapped := _find_wrapped(state):
+        state = wrapped.unpacked(params)
+    elif not host.needs_whole_model(opt):
+        state = _state.read(as_jax(state), opt, host.Model.of(params).by_name())
+    return opt.eval_params(params, state)
+
+
+def _find_wrapped(opt_state: Any) -> WrappedState | None:
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, WrappedState))
+    if len(found := [node for node in nodes if isinstance(node, WrappedState)]) > 1:
+        raise ValueError(_SEVERAL)
+    return found[0] if found else None
+
+
+def _scalars(opt: Optimizer, kind: Any = Rule) -> list[tuple[str, Any]]:
+    """List the name and value of each scalar, in all the rules of this kind."""
+    groups = (host.Group(member) for member in host.walk(opt) if isinstance(member, kind))
+    return [(x.name, x.value) for group in groups for x in group.settings.values() if x.is_scalar]
 
 
 def _unboxed(opt_state: Any) -> Any:
@@ -96,9 +133,9 @@ def _unboxed(opt_state: Any) -> Any:
 
 
 def _check_nothing_lost(opt: Optimizer, arrays: Mapping[str, Array], slots: Iterable[Tree]) -> None:
-    trained = rules_of(opt, arrays) or {}
+    trained = _state.members(opt, arrays)
     for tree in slots:
-        for name, x in flatten(tree).by_name().items():
+        for name, x in host.flatten(tree).by_name().items():
             if x is not None and name not in trained:
                 reason = "opt freezes" if name in arrays else "params does not have"
                 raise ValueError(f"the optax state has slots for {parameter(name)}, which {reason}")
@@ -109,12 +146,12 @@ def _check_holder(opt: Optimizer, part: _state.Part) -> None:
     if isinstance(part.node, optax.MultiStepsState) and part.node.mini_step != 0:
         raise ValueError("MultiSteps holds gradients that it has not applied: adopt after it has")
     if part.kind == "ScheduleFreeState":
-        betas = [rule._beta for rule in opt._walk() if isinstance(rule, ScheduleFree)]
+        betas = [x for key, x in _scalars(opt, _state.ScheduleFree) if key in ("beta1", "momentum")]
         if betas and not _is_among(part.node.b1, betas):
             raise ValueError(f"the optax state's b1, {part.node.b1}, is not that of {opt!r}")
     injected = getattr(part.node, "hyperparams", {})
     for key, field in _INJECTED.items():
-        values = [getattr(member, field) for member in opt._walk() if field in member._fields]
+        values = [value for name, value in _scalars(opt) if name == field]
         if key not in injected or not values:
             continue
         found = jnp.asarray(injected[key])
@@ -125,7 +162,6 @@ def _check_holder(opt: Optimizer, part: _state.Part) -> None:
 
 
 def _is_among(found: Array, values: Iterable[Any]) -> bool:
-    values = (v.rate if isinstance(v, Signed) else v for v in values)
     numbers = (v(np.int32(0)) if isinstance(v, constant) else v for v in values)
     known = (0 if v is None else v for v in numbers if not callable(v))
     return any(jnp.asarray(v, found.dtype) == found for v in known)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from xpoptim import Optimizer
 from xpoptim._compat import versions
-from xpoptim._core.optimizer import Optimizer
 from xpoptim.adapters._shared.binder import Binder
 from xpoptim.adapters.optax._transform import Named
 

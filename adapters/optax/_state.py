@@ -8,21 +8,19 @@ import jax
 import jax.numpy as jnp
 
 import xpoptim as xo
-from xpoptim._core.complex import from_pairs, is_complex
-from xpoptim._host import slots_of
-from xpoptim._rules.adam import Moments
-from xpoptim._rules.schedule_free import ScheduleFree
-from xpoptim._state.layout import LARGEST, STAMP, Record, pack
-from xpoptim._state.tree import flatten
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, Slots, State, Tree
+from xpoptim.host import MAX_COUNT, SHARED_COUNT, Binding, Member, Record, flatten, pack
+from xpoptim.host.arrays import from_pairs, is_complex
 
+ScheduleFree = xo.ScheduleFreeSGD | xo.ScheduleFreeAdamW
+_ADAMS = xo.Adam | xo.NAdam | xo.RAdam | xo.LAMB | xo.AdEMAMix | xo.Yogi | xo.ADOPT
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 _SQUARES = {"mu": "grad_avg", "nu": "square_avg"}
 
 
 def _is_adam(rule: Any) -> bool:
-    return isinstance(rule, Moments | xo.ADOPT) or _is(xo.Adamax, eps_outside_max=False)(rule)
+    return isinstance(rule, _ADAMS) or _is(xo.Adamax, eps_outside_max=False)(rule)
 
 
 def _is(kind: Any, **switches: Any) -> Callable[[Any], bool]:
@@ -144,7 +142,7 @@ class Part:
 
     @property
     def counts(self) -> dict[str, Array]:
-        return {f: getattr(self.node, f) for f in self.layout.counts if f in self.node._fields}
+        return {f: getattr(self.node, f) for f in self.layout.counts if f in self.node._asdict()}
 
     @property
     def count(self) -> Array:
@@ -178,18 +176,23 @@ def clocks(opt_state: Any) -> list[Array]:
     return [part.node.count for part in parts(opt_state) if part.kind in _CLOCKS]
 
 
-def read(opt_state: Any, params: Mapping[str, Array], rules: Mapping[str, xo.Rule]) -> State:
-    """Return the core's state for the parameters that `rules` names."""
-    slots: dict[str, Slots] = {name: {} for name in rules}
+def members(opt: xo.Optimizer, params: Mapping[str, Array]) -> dict[str, Member]:
+    """Return the parameters that `opt` does not freeze, by name."""
+    return {x.name: x for x in Binding(opt, params).members(list(params.values())) if x.rule}
+
+
+def read(opt_state: Any, opt: xo.Optimizer, params: Mapping[str, Array]) -> State:
+    """Return the core's state for the parameters that `opt` does not freeze."""
+    trained = members(opt, params)
+    slots: dict[str, Slots] = {name: {} for name in trained}
     counts = {}
     for part in parts(opt_state):
         count, scalars = part.count, jax.tree.map(jnp.real, _scalars(part))
         for field in part.layout.trees:
             for _, name, slot, x in part.entries(field):
-                if name not in rules:
+                if name not in trained:
                     continue
-                held = _slot(part, slot, x, name, params[name], rules[name])
-                held = _real(held, name, params[name], rules[name])
+                held = _real(_slot(part, slot, x, trained[name]), trained[name])
                 if held.keys() & slots[name].keys():
                     raise ValueError(f"the optax state has two {slot!r} for {parameter(name)}")
                 slots[name] |= held | scalars
@@ -206,11 +209,12 @@ def _scalars(part: Part) -> Slots:
     found = {slot: getattr(part.node, field) for field, slot in part.layout.scalars.items()}
     if part.kind == "ProdigyState":  # optax lets d grow freely, and counts every step
         steps = part.count.astype(found["d"].dtype)
-        found |= {"d_max": found["d"], "k": steps, STAMP: steps}
+        found |= {"d_max": found["d"], "k": steps, SHARED_COUNT: steps}
     return found
 
 
-def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -> Slots:
+def _slot(part: Part, slot: str, x: Array, member: Member) -> Slots:
+    name, param, rule = member
     if x is None:
         raise ValueError(
             f"the optax state has dropped {parameter(name)}, which once had no gradient. It keeps "
@@ -233,18 +237,18 @@ def _slot(part: Part, slot: str, x: Array, name: str, param: Array, rule: Any) -
     if part.kind != "FactoredState":
         return {slot: x}
     # The fields that do not apply to a parameter hold fillers.
-    axes = rule._factored_axes(param.shape)
-    if axes is None or slot == "variance":
-        return {slot: x} if axes is None and slot == "variance" else {}
-    axis = axes[slot == "col_var"]
-    return {slot: jnp.expand_dims(x, axis) if x.ndim == param.ndim - 1 else x}
+    if (spec := member.slots().get(slot)) is None:
+        return {}
+    shape = spec[1][: param.ndim]  # with 1 for the axis that optax drops
+    is_squeezed = any(shape == (*x.shape[:i], 1, *x.shape[i:]) for i in range(param.ndim))
+    return {slot: x.reshape(shape) if is_squeezed else x}
 
 
-def _real(slots: Slots, name: str, param: Array, rule: xo.Rule) -> Slots:
+def _real(slots: Slots, member: Member) -> Slots:
     """optax keeps all slots of a complex parameter as complex, even those of its modulus."""
-    if not is_complex(param):
+    if not is_complex(member.param):
         return {slot: x.real if is_complex(x) else x for slot, x in slots.items()}
-    wanted, found = slots_of(rule, name, param).slots, {}
+    wanted, found = member.slots(), {}
     for slot, x in slots.items():
         shape = wanted[slot][1] if slot in wanted else x.shape
         is_pair = shape == (*x.shape, 2)
@@ -262,7 +266,7 @@ def write(opt_state: Any, state: State) -> Any:
 
     def advanced(node: Any) -> Any:
         part = Part(node, is_last[id(node)])
-        fields = {field: count + (count < LARGEST) for field, count in part.counts.items()}
+        fields = {field: count + (count < MAX_COUNT) for field, count in part.counts.items()}
         for field in _HOLDERS.get(part.kind, ()):
             fields[field] = write(getattr(node, field), state)
         stepped: Slots = {}

@@ -11,30 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from xpoptim import Optimizer, Rule, host
 from xpoptim._compat.jax import used_inputs
-from xpoptim._core.complex import is_complex
-from xpoptim._core.fields import host_rates
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import Rule
-from xpoptim._host import (
-    Hosted,
-    Storage,
-    bind,
-    is_per_array,
-    record_for,
-    rules_of,
-    slots_of,
-    start,
-    warn_of_unmatched,
-)
-from xpoptim._state.layout import Record, pack, unpack
-from xpoptim._state.model import Model
-from xpoptim._state.tree import flatten
 from xpoptim._util.cache import Cache
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
+from xpoptim.host import Binding, Group, Member, Model, Record, Storage, arrays, flatten
 from xpoptim.like._masks import is_function
 
 _Arrays = dict[str, Array]
@@ -63,19 +47,17 @@ def _changes(
     opt: Optimizer, params: _Arrays, grads: list[Array], state: State
 ) -> tuple[_Arrays, State]:
     """Return what to add to each parameter, which is zero where it rests, and the new state."""
-    arrays = list(params.values())
-    changes, state = bind(opt, list(params), arrays).step_state(arrays, grads, state, "delta")
+    changes, state = Binding(opt, params, mode="delta").step(list(params.values()), grads, state)
     return dict(zip(params, changes, strict=True)), state
 
 
 def _check_blind(opt: Optimizer, grads: _Arrays) -> None:
     """Raise unless `opt` can do without the values of the parameters."""
-    rules = rules_of(opt, grads)
-    if rules is None:
+    if not host.is_made_of_rules(opt):
         raise ValueError(f"{type(opt).__name__} needs the parameters: pass them to update")
-    for name, rule in rules.items():
-        shape = grads[name].shape
-        if _READS.get((rule._template.key, shape), partial(_reads_parameter, rule, shape)):
+    for name, grad, rule in _state.members(opt, grads).values():
+        key = Group(rule).structure, grad.shape
+        if _READS.get(key, partial(_reads_parameter, rule, grad.shape)):
             raise ValueError(
                 f"{type(rule).__name__} reads the value of {parameter(name)}: "
                 "call update(updates, state, params)"
@@ -88,15 +70,39 @@ def _probe(shape: Shape) -> Array:
 
 def _reads_parameter(rule: Rule, shape: Shape) -> bool:
     def changes(param: Array, grad: Array, scalar: Array) -> Any:
-        unknown = rule._template.fill(itertools.repeat(scalar))
+        unknown = host.map_scalars(rule, lambda setting: scalar)
         return _changes(unknown, {"": param}, [grad], unknown.init(grad))
 
     jaxpr = jax.make_jaxpr(changes)(_probe(shape), _probe(shape), _probe(())).jaxpr
     return used_inputs(jaxpr)[0]
 
 
+class Transformation:
+    """What the two methods of one of this adapter's transformations are bound to."""
+
+    _opt: Optimizer
+    _storage = Storage(None, False, narrow=True)
+
+    @staticmethod
+    def behind(tx: Any) -> "Transformation | None":
+        owner = getattr(getattr(tx, "update", None), "__self__", None)
+        return owner if isinstance(owner, Transformation) else None
+
+    def opt_for(self, tree: Tree, signed: bool = True) -> Optimizer:
+        """Return the optimizer, with each mask function called on the caller's own tree.
+
+        Args:
+            signed: Let its rate go below zero, as optax does.
+        """
+        return self._opt
+
+    def __xpoptim_bind__(self, params: Tree) -> tuple[Binding, list[Array]]:
+        opt, model = self.opt_for(params), Model.of(as_jax(params))
+        return Binding(opt, model.by_name(), storage=self._storage, mode="delta"), model.params
+
+
 @stored("OptaxNamed")
-class Named:
+class Named(Transformation):
     """One of optax's optimizers. optax lays out the state, and the dialect's rule fills it."""
 
     def __init__(self, dialect: Callable[..., Optimizer], arguments: Mapping[str, Any]) -> None:
@@ -104,27 +110,21 @@ class Named:
         self._arguments = {k: v for k, v in arguments.items() if k not in _DTYPE_ARGUMENTS}
         trees = {k: v for k, v in arguments.items() if k.endswith(("mask", "dimension_numbers"))}
         self._masks = {key: tree for key, tree in trees.items() if is_function(tree)}
-        self._opt = self._described({})
+        self._opt = self._describe({})
         home = optax if hasattr(optax, dialect.__name__) else optax.contrib
         self._native_init = getattr(home, dialect.__name__)(**arguments).init
 
-    def opt_for(self, tree: Tree) -> Optimizer:
-        """Return the optimizer, with each mask function called on the caller's own tree."""
+    def opt_for(self, tree: Tree, signed: bool = True) -> Optimizer:
         masks = {key: function(tree) for key, function in self._masks.items()}
-        return self._described(masks) if masks else self._opt
+        return self._opt if signed and not masks else self._describe(masks, signed)
 
-    def _described(self, masks: Mapping[str, Any]) -> Optimizer:
-        with host_rates():
-            return self._dialect(**self._arguments | dict(masks))
-
-    def _hosted(self, params: Tree) -> Hosted:
-        return Hosted(self.opt_for(params), as_jax(params), Storage(None, False, True), "delta")
+    def _describe(self, masks: Mapping[str, Any], signed: bool = True) -> Optimizer:
+        return Group(self._dialect, self._arguments | dict(masks), signed=signed).opt
 
     def init(self, params: Tree) -> Any:
-        state = self._native_init(jax.tree.map(widened, params))
-        if any(map(is_complex, jax.tree.leaves(params))):  # refuse now what a step would
-            arrays = Model.of(params).by_name()
-            _state.read(state, arrays, rules_of(self.opt_for(params), arrays) or {})
+        state = self._native_init(jax.tree.map(arrays.widen_float16, params))
+        if any(map(arrays.is_complex, jax.tree.leaves(params))):  # refuse now what a step would
+            _state.read(state, self.opt_for(params), Model.of(params).by_name())
         return state
 
     def update(
@@ -136,14 +136,9 @@ class Named:
         weights = {
             n: x for (n, x), grad in zip(every.items(), grads, strict=True) if grad is not None
         }
-        held = _state.read(state, weights, rules_of(opt, weights) or {})
+        held = _state.read(state, opt, weights)
         changes, held = _changes(opt, weights, [grad for grad in grads if grad is not None], held)
         return flatten(updates).updated(changes), _state.write(state, held)
-
-
-def widened(x: Any) -> Any:
-    """In float16, g² underflows from g = 2e-4 down, and Adam then divides by zero."""
-    return x.astype("float32") if getattr(x, "dtype", None) == jnp.float16 else x
 
 
 @stored("OptaxState")
@@ -163,15 +158,15 @@ class WrappedState(NamedTuple):
     def unpacked(self, tree: Tree) -> State:
         """Return the core's state for the parameters, or the gradients, in `tree`."""
         slots: dict[str, _Arrays] = {name: {} for name in flatten(tree).names}
-        for slot, arrays in self.slots.items():
-            for name, x in flatten(arrays).by_name().items():
+        for slot, held in self.slots.items():
+            for name, x in flatten(held).by_name().items():
                 if x is not None:
                     slots.setdefault(name, {})[slot] = x
         return dict(as_jax({"step": self.count, "slots": slots, "counts": self.counts}))
 
 
 @stored("OptaxWrapped")
-class Wrapped:
+class Wrapped(Transformation):
     """Any optimizer. A whole-model method keeps its own state, in place of a `WrappedState`."""
 
     def __init__(self, opt: Optimizer, state: State | None, storage: Storage) -> None:
@@ -183,27 +178,20 @@ class Wrapped:
         self._storage = Storage(saved.pop("_state_dtype", None), False)  # of an older pickle
         vars(self).update(saved)
 
-    def opt_for(self, tree: Tree) -> Optimizer:
-        return self._opt
-
-    def _hosted(self, params: Tree) -> Hosted:
-        return Hosted(self._opt, as_jax(params), self._storage, "delta")
-
     def init(self, params: Tree) -> Any:
-        params = as_jax(params)
-        model = Model.of(params)
-        warn_of_unmatched(self._opt, model.names)
-        stepper = bind(self._opt, model.names, model.params, storage=self._storage)
-        state = stepper.export(start(stepper, model.params, self._start if model.names else None))
-        if not is_per_array(self._opt):
+        model = Model.of(as_jax(params))
+        host.check_patterns(self._opt, model.names)
+        binding = Binding(self._opt, model.by_name(), storage=self._storage)
+        state = binding.init(model.params, self._start if model.names else None)
+        if binding.is_whole:
             return state
-        step, records = unpack(state) if self._start else (0, {})
+        step, records = host.unpack(state) if self._start else (0, {})
         records = {name: records.get(name, Record(0, {})) for name in model.tree.names}
         slots = {}
         for slot in sorted(set(self._usual_slots()).union(*state["slots"].values())):
             held = (state["slots"].get(name, {}) for name in model.tree.names)
             slots[slot] = model.tree.rebuild([x.get(slot, optax.MaskedNode()) for x in held])
-        counters = pack(step, records)
+        counters = host.pack(step, records)
         return WrappedState(jnp.asarray(counters["step"]), jnp.asarray(counters["counts"]), slots)
 
     def _usual_slots(self) -> list[str]:
@@ -211,10 +199,10 @@ class Wrapped:
         found: list[str] = []
 
         def note(rule: Rule, x: Any) -> None:
-            found.extend(slots_of(rule, "", x).slots)
-            found.extend(record_for(rule, "", x.astype(jnp.bfloat16), self._storage).slots)
+            found.extend(Member("", x, rule).slots())
+            found.extend(Member("", x.astype(jnp.bfloat16), rule).complete(self._storage).slots)
 
-        rules = {rule._template.key: rule for rule in self._opt._walk() if isinstance(rule, Rule)}
+        rules = {Group(x).structure: x for x in host.walk(self._opt) if isinstance(x, Rule)}
         for rule, shape in itertools.product(rules.values(), [(1024,), (1024, 1024)]):
             with suppress(ValueError, TypeError):  # a rule may refuse the shape
                 jax.eval_shape(partial(note, rule), _probe(shape))
@@ -224,13 +212,14 @@ class Wrapped:
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
         opt, updates, params = self._opt, as_jax(updates), as_jax(params)
-        if is_per_array(opt) and not isinstance(state, WrappedState):
+        has_slots = not host.needs_whole_model(opt)
+        if has_slots and not isinstance(state, WrappedState):
             raise TypeError(f"state must be what init returned, found {type_name(state)}")
         if params is None and self._storage.compensate:
             raise ValueError("rounding needs the parameters: call update(updates, state, params)")
-        held = state.unpacked(updates if params is None else params) if is_per_array(opt) else state
+        held = state.unpacked(updates if params is None else params) if has_slots else state
         changes, held = _changes(opt, *_operands(opt, updates, params), held)
-        if is_per_array(opt):
+        if has_slots:
             slots = {
                 slot: flatten(tree).updated(
                     {n: x[slot] for n, x in held["slots"].items() if slot in x}

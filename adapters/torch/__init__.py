@@ -14,7 +14,7 @@ tensor([0.9000, 1.1000])
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -23,38 +23,38 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
-from xpoptim._host import Storage, is_per_array, require_optimizer
-from xpoptim._state.storage import Compensate
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.stand_in import stand_in
-from xpoptim.adapters.torch import _adopt, _extra
-from xpoptim.adapters.torch._base import Group
-from xpoptim.adapters.torch._classes import as_class
+from xpoptim.adapters.torch import _adopt
+from xpoptim.adapters.torch._as_class import as_class, make_class
+from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
-from xpoptim.adapters.torch._wrap import WholeModel, Wrapped
+from xpoptim.adapters.torch._whole import WholeModel
+from xpoptim.adapters.torch._wrapped import Wrapped
+from xpoptim.host import NATIVE, Compensate, Storage, needs_whole_model
 from xpoptim.like import torch as _like
 
-__all__ = ["FTRL", "LAMB", "LARS", "Lion", "adopt", "as_class", "wrap"]
+__all__ = ["adopt", "as_class", "wrap"]
 __all__ += _like.__all__
 
 
-class SGD(Named, torch.optim.SGD, dialect=_like.SGD):  # type: ignore[override]
+class SGD(Named, torch.optim.SGD, dialect=_like.SGD):
     _needs_no_count = True
 
-    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+    @classmethod
+    def _make_rule(cls, **arguments: Any) -> xo.Optimizer:
         # Only torch's constructor objects to these. A group or a scheduler may set them later.
-        rule = super()._rule_of(group | {"nesterov": False}, names)
-        return rule.replace(nesterov=True) if group["nesterov"] else rule
+        rule = super()._make_rule(**arguments | {"nesterov": False})
+        return rule.replace(nesterov=True) if arguments["nesterov"] else rule
 
 
-class Adam(Named, torch.optim.Adam, dialect=_like.Adam): ...  # type: ignore[override]
+class Adam(Named, torch.optim.Adam, dialect=_like.Adam): ...
 
 
-class AdamW(Adam, torch.optim.AdamW, dialect=_like.AdamW):  # type: ignore[override]
-    def _implied(self) -> Group:
-        return {"decoupled_weight_decay": True}
+class AdamW(Adam, torch.optim.AdamW, dialect=_like.AdamW):
+    _implied = ("decoupled_weight_decay",)
 
 
 class NAdam(Named, torch.optim.NAdam, dialect=_like.NAdam): ...
@@ -66,17 +66,14 @@ class Adamax(Named, torch.optim.Adamax, dialect=_like.Adamax): ...
 class RAdam(Named, torch.optim.RAdam, dialect=_like.RAdam): ...
 
 
-class Adagrad(Named, torch.optim.Adagrad, dialect=_like.Adagrad):  # type: ignore[override]
-    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
+class Adagrad(Named, torch.optim.Adagrad, dialect=_like.Adagrad):
+    def _arguments_in(self, entries: ParamGroup) -> ParamGroup:
         key = "initial_accumulator_value"  # torch reads the constructor's, and never a group's
-        return super()._rule_of(group | {key: self.defaults[key]}, names)
+        return entries | {key: self.defaults[key]}
 
     def share_memory(self) -> None:
         """Make the state, and move it to shared memory. Each process counts its own steps."""
-        self._view = None
-        self._open(
-            self.param_groups, repeat(True, sum(len(x["params"]) for x in self.param_groups))
-        ).publish(self.state)
+        self._make_state(self.param_groups, repeat(True, len(params_in(self.param_groups))))
         super().share_memory()
 
 
@@ -100,12 +97,14 @@ class Muon(Named, getattr(torch.optim, "Muon", torch.optim.Optimizer), dialect=_
 
     _needs_no_count = True
 
-    def _rule_of(self, group: Group, names: Sequence[str]) -> xo.Rule:
-        return super()._rule_of(group, names).replace(ns_dtype="bfloat16")
+    @classmethod
+    def _make_rule(cls, **arguments: Any) -> xo.Optimizer:
+        return super()._make_rule(**arguments).replace(ns_dtype="bfloat16")
 
-    def _check(self, group: Group, names: Sequence[str]) -> None:
-        super()._check(group, names)
-        for name, param in zip(names, group["params"], strict=True):
+    def _check_last_group(self) -> None:
+        super()._check_last_group()
+        groups = self.param_groups
+        for name, param in zip(names_in(groups), params_in(groups), strict=True):
             if param.ndim != 2:
                 raise ValueError(
                     f"Muon takes only matrices, but {parameter(name)} has shape "
@@ -113,25 +112,18 @@ class Muon(Named, getattr(torch.optim, "Muon", torch.optim.Optimizer), dialect=_
                 )
 
 
-class LAMB(Named, dialect=_extra.lamb):
-    """`xo.LAMB`, with its arguments in torch's style."""
-
-
-class LARS(Named, dialect=_extra.lars):
-    """`xo.LARS`, with its arguments in torch's style."""
-
-
-class FTRL(Named, dialect=_extra.ftrl):
-    """`xo.FTRL`, with its arguments in torch's style."""
-
-
-class Lion(Named, dialect=_extra.lion):
-    """`xo.Lion`, with its arguments in torch's style."""
-
-
+# Each rule that torch lacks gets a class. Four are in torch's style: they take these arguments by
+# position after `lr`, and store their state as torch's classes do.
+_IN_TORCHS_STYLE = {
+    "LAMB": "betas eps weight_decay",
+    "LARS": "momentum weight_decay trust_coefficient eps nesterov",
+    "Lion": "betas weight_decay",
+    "FTRL": "lr_power initial_accumulator_value l1 l2 l2_shrinkage beta weight_decay",
+}
 for _name in sorted({*xo.__all__} - {*__all__, "Rule", "Descent"}):
-    if isinstance(_rule := getattr(xo, _name), type) and issubclass(_rule, xo.Rule):
-        globals()[_name] = as_class(_rule())
+    if isinstance(_kind := getattr(xo, _name), type) and issubclass(_kind, xo.Rule):
+        _keys = _IN_TORCHS_STYLE.get(_name, "").split()
+        globals()[_name] = make_class(_kind(), ["lr", *_keys], NATIVE if _keys else Storage())
         __all__ += [_name]
 
 
@@ -160,14 +152,9 @@ def wrap(
     >>> wrap(xo.Lion(3e-4), [torch.ones(2, requires_grad=True)]).defaults
     {'lr': 0.0003, 'weight_decay': 0.001, 'betas': (0.9, 0.99)}
     """
-    require_optimizer(opt)
+    kind = WholeModel if needs_whole_model(opt) else Wrapped
     listed = params.items() if isinstance(params, Mapping) else params
-    storage = Storage(state_dtype, compensate)
-    optimizer = (
-        Wrapped(opt, listed, storage, {})
-        if is_per_array(opt)
-        else WholeModel(opt, listed, storage, {})
-    )
+    optimizer = kind(opt, listed, Storage(state_dtype, compensate), {})
     if state is not None:
         optimizer.resume(state)
     return optimizer
@@ -196,9 +183,10 @@ def adopt(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"adopt takes a torch.nn.Module first, found {type_name(model)}")
     kind = type(optimizer)
+    is_ours = issubclass(kind, ByGroup) and kind.__module__.startswith("xpoptim.")
     if kind.__name__ in _like.__all__ and kind is getattr(torch.optim, kind.__name__, None):
         optimizer = _adopt.twin(optimizer, globals()[kind.__name__])
-    elif not (issubclass(kind, ByGroup) and kind.__module__.startswith(__name__)):
+    elif not is_ours or issubclass(kind, WholeModel):
         raise TypeError(
             f"cannot adopt {type_name(optimizer)}, whose step is unknown: expected one of "
             f"{', '.join(_like.__all__)} from torch.optim, or an optimizer of this module"

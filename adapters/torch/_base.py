@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from itertools import chain
 from typing import Any, TypeVar, cast, overload
 
 import numpy as np
@@ -10,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from xpoptim._backends import backend_of
-from xpoptim._backends.torch import TORCH
 from xpoptim._compat.torch import is_watched
-from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter
+from xpoptim._util.typing import State
 from xpoptim.adapters.torch._copies import copied
-from xpoptim.adapters.torch._entries import Entry
+from xpoptim.adapters.torch._entries import Entries
+from xpoptim.host import Binding, arrays
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 _Loss = TypeVar("_Loss")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _NOT_LOADED = ("params", "param_names", "capturable", "differentiable")
@@ -49,7 +47,7 @@ class Base(torch.optim.Optimizer):
 
     _evaluating = False
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
+    def __init__(self, params: ParamsT, defaults: ParamGroup) -> None:
         self._past_torchs().__init__(params, defaults)
 
     def _past_torchs(self) -> Any:
@@ -57,14 +55,14 @@ class Base(torch.optim.Optimizer):
         natives = (x for x in type(self).__mro__[::-1] if x.__module__.startswith("torch.optim"))
         return super(next((x for x in natives if x is not torch.optim.Optimizer), Base), self)
 
-    def _update(self) -> None:
-        raise NotImplementedError
-
     def _has_eval_weights(self) -> bool:
         return False
 
-    def _eval_weights(self) -> dict[Tensor, Tensor]:
-        """Return the weights to evaluate, for the parameters that have them."""
+    def _core_state(self, binding: Binding) -> State:
+        """Return the very tensors of `state` in the core's layout."""
+        raise NotImplementedError
+
+    def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Tensor]]:
         raise NotImplementedError
 
     def eval(self) -> None:
@@ -74,22 +72,26 @@ class Base(torch.optim.Optimizer):
         """
         if self._evaluating or not self._has_eval_weights():
             return
-        with torch.no_grad():
-            weights, self._evaluating = self._eval_weights(), True
-            for param in list(weights):
-                self.state[param][_TRAINING] = param.clone()
-                param.copy_(weights.pop(param))
+        binding, params = self.__xpoptim_bind__(None)
+        if self.state:
+            with torch.no_grad():
+                binding.eval(params, self._core_state(binding))
+        for i, weights in (binding.training or {}).items():
+            self.state[params[i]][_TRAINING] = weights
+        self._evaluating = True
 
     def train(self) -> None:
         """Undo `eval`, exactly. At any other time this does nothing."""
         if not self._evaluating:
             return
-        with torch.no_grad():
-            for param, entry in [pair for pair in self.state.items() if _is_swapped(pair[1])]:
-                param.copy_(entry[_TRAINING])
-                del entry[_TRAINING]
-                if not entry:
-                    del self.state[param]
+        binding, params = self.__xpoptim_bind__(None)
+        swapped = {i: self.state[x] for i, x in enumerate(params) if _is_swapped(self.state.get(x))}
+        binding.training = {i: entry[_TRAINING] for i, entry in swapped.items()}
+        binding.train(params, self._core_state(binding))
+        for i, entry in swapped.items():
+            del entry[_TRAINING]
+            if not entry:
+                del self.state[params[i]]
         self._evaluating = False
 
     def _require_training(self, action: str) -> None:
@@ -99,9 +101,7 @@ class Base(torch.optim.Optimizer):
                 "evaluate: call optimizer.train() first"
             )
 
-    def _admit(
-        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
-    ) -> dict[Tensor, Entry]:
+    def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
         """Check a saved state against the groups that came with it, and return a copy.
 
         Args:
@@ -129,7 +129,7 @@ class Base(torch.optim.Optimizer):
         return loss
 
     def _dispatch(self) -> None:
-        untraced(self._update)
+        raise NotImplementedError
 
     def state_dict(self) -> StateDict:
         for group in self.param_groups:  # `torch.load` refuses other libraries' numbers by default
@@ -142,7 +142,7 @@ class Base(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of what this optimizer or torch's own saved, or raise and change nothing."""
-        entries: dict[Tensor, Entry] = {}
+        entries: Entries = {}
 
         # torch would alias the saved tensors, round them to the parameter's dtype, garble strings
         # and drop group keys. So it gets only the groups, after the user's hooks have seen all.
@@ -172,7 +172,7 @@ class Base(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _merged(self, saved: list[Group]) -> tuple[list[Group], dict[Any, Tensor]]:
+    def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:
         """Return the groups with their saved values, and the parameter for each saved id."""
         found, expected = ([len(g["params"]) for g in gs] for gs in (saved, self.param_groups))
         if found != expected:
@@ -183,8 +183,8 @@ class Base(torch.optim.Optimizer):
         for old, new in zip(self.param_groups, saved, strict=True):
             groups.append(old | new | {key: old[key] for key in _NOT_LOADED if key in old})
         ids = [i for group in saved for i in group["params"]]
-        tensors = [param for group in self.param_groups for param in group["params"]]
-        return groups, dict(zip(ids, pick(tensors, _places(saved, self.param_groups)), strict=True))
+        params = pick(params_in(self.param_groups), _places(saved, self.param_groups))
+        return groups, dict(zip(ids, params, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {key: getattr(self, key) for key in self._pickled}
@@ -198,7 +198,7 @@ def _is_swapped(entry: Any) -> bool:
     return isinstance(entry, dict) and _TRAINING in entry
 
 
-def _training_weights(saved: dict[Tensor, Entry], expected: int) -> dict[Tensor, Tensor]:
+def _training_weights(saved: Entries, expected: int) -> dict[Tensor, Tensor]:
     """Return copies of the training weights in a state that was saved in eval mode."""
     found = {param: entry[_TRAINING] for param, entry in saved.items() if _is_swapped(entry)}
     if len(found) < expected:
@@ -216,9 +216,9 @@ def _training_weights(saved: dict[Tensor, Entry], expected: int) -> dict[Tensor,
     return {param: copied(weights, param.device) for param, weights in found.items()}
 
 
-def _places(saved: list[Group], groups: list[Group]) -> list[int]:
+def _places(saved: list[ParamGroup], groups: list[ParamGroup]) -> list[int]:
     """Return where each saved parameter is now: in its place, unless names have changed places."""
-    then, now = (list(chain.from_iterable(names_in(x))) for x in (saved, groups))
+    then, now = names_in(saved), names_in(groups)
     places = {name: i for i, name in enumerate(now)}
     moves = {i: places[name] for i, name in enumerate(then) if name in places}
     if len(places) < len(now) or len(set(then)) < len(then) or moves.keys() != {*moves.values()}:
@@ -242,14 +242,36 @@ def _plain(value: Any) -> Any:
 def _is_foreign_number(value: Any) -> bool:
     if isinstance(value, np.generic):
         return True
-    return getattr(value, "ndim", None) == 0 and backend_of(value) not in (None, TORCH)
+    return getattr(value, "ndim", None) == 0 and arrays.library(value) not in (None, "torch")
 
 
-def names_in(groups: Sequence[Group]) -> list[list[str]]:
-    """Name each group's parameters: as they were given, or else by position in the optimizer."""
-    names, start = [], 0
+def params_in(groups: Sequence[ParamGroup]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def names_in(groups: Sequence[ParamGroup]) -> list[str]:
+    """Name the parameters: as they were given, or else by position in the optimizer."""
+    names: list[str] = []
     for group in groups:
         given, size = group.get("param_names", ()), len(group["params"])
-        names.append(list(given if len(given) == size else map(str, range(start, start + size))))
-        start += size
+        names += given if len(given) == size else map(str, range(len(names), len(names) + size))
     return names
+
+
+def as_setting(name: str, value: Any) -> Any:
+    """Return a group's value as a rule takes it. torch allows a tensor of one element."""
+    if isinstance(value, Tensor) and value.ndim and value.numel() == 1:
+        return value.squeeze()
+    if type(value) in (tuple, list):
+        return tuple([as_setting(name, item) for item in value])
+    return value
+
+
+def as_number(name: str, value: Any) -> Any:
+    """Do the same for a key that torch's schedulers may read, and so cannot be a function."""
+    if callable(value) or (type(value) in (tuple, list) and any(map(callable, value))):
+        raise TypeError(
+            f"a group's {name} must be a number, found {value!r}. Use one of torch's schedulers, "
+            "or give wrap an optimizer with the schedule in the rule"
+        )
+    return as_setting(name, value)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xpoptim._compat.torch import NO_CUDA_GRAPH, wants_one_graph
+from xpoptim.adapters.torch._base import params_in
 
 OPTIMIZERS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _SCHEMA = "(Tensor(a0!)[] params, Tensor?[] grads, Tensor?[] rates, SymInt handle) -> ()"
@@ -23,7 +24,7 @@ def needs_one_graph() -> bool:
 
 
 def step(optimizer: Any) -> None:
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_in(optimizer.param_groups)
     rates = [None if optimizer._scheduled else group.get("lr") for group in optimizer.param_groups]
     one = torch.ones((), dtype=torch.float64)
     tensors = [x if x is None or isinstance(x, Tensor) else one * x for x in rates]

@@ -3,13 +3,13 @@
 A checkpoint is usually dropped before the next step, and is then never held twice.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from xpoptim._backends.torch import TORCH
 from xpoptim._compat.torch import has_one_owner, lazy_clone
+from xpoptim.host import arrays
 
 
 def copied(value: Any, device: torch.device | None = None, lazily: bool = False) -> Any:
@@ -27,11 +27,8 @@ def copied(value: Any, device: torch.device | None = None, lazily: bool = False)
 
 def copy_on_write(x: Tensor) -> Tensor:
     """Return a copy of `x`. No CUDA graph may hold its address, which can change."""
-    if TORCH.any_sharded([x]):
-        from xpoptim._backends import dtensor  # which loads torch.distributed
-
-        part: Tensor = dtensor.from_part(copy_on_write(dtensor.local(x)), x)
-        return part
+    if arrays.is_sharded(x):
+        return cast(Tensor, arrays.map_local(copy_on_write, x))
     if not _is_alone(x):
         return x.detach().clone()
     try:

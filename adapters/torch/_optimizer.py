@@ -1,7 +1,7 @@
 """The `torch.optim.Optimizer` behind both the named classes and `wrap`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, compress, repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
 from operator import attrgetter, or_
 from typing import Any
 
@@ -9,41 +9,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from xpoptim._backends.base import NO_DERIVATIVE
-from xpoptim._backends.torch import TORCH
-from xpoptim._compat.torch import is_fake
+import xpoptim as xo
+from xpoptim._compat.torch import ScalerAware, is_fake
 from xpoptim._compat.tracers import untraced
-from xpoptim._core.complex import viewed
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import Rule
-from xpoptim._host import (
-    Hosted,
-    LossScale,
-    Mode,
-    RuleStepper,
-    Stepper,
-    Storage,
-    bind,
-    has_gpu_kernel,
-)
-from xpoptim._state.model import Model
-from xpoptim.adapters.torch._base import Base, Group, names_in
-from xpoptim.adapters.torch._entries import Entry, Member, admitted, as_real
-from xpoptim.adapters.torch._view import StateView, same
+from xpoptim._util.lists import same
+from xpoptim._util.typing import State
+from xpoptim.adapters.torch._base import Base, ParamGroup, as_number, names_in, params_in
+from xpoptim.adapters.torch._entries import Entries, admit_entry, as_real, read_record
+from xpoptim.adapters.torch._view import StateView
+from xpoptim.host import Binding, Group, LossScale, Member, Mode, Model, Storage, arrays, pack
 
 _GRAD = attrgetter("grad")
 # No switch turns these off, so one that a rule does not keep comes from another rule.
 _TELLTALES = {"exp_avg_sq", "exp_inf", "mu_product", "square_avg", "acc_delta", "row_var"}
 
 
-def unboxed(value: Any) -> Any:
-    """Return a group's value as a rule takes it. torch allows a tensor of one element."""
-    if isinstance(value, Tensor) and value.ndim and value.numel() == 1:
-        return value.squeeze()
-    return tuple(map(unboxed, value)) if type(value) in (tuple, list) else value
-
-
-class ByGroup(Base):
+class ByGroup(Base, ScalerAware):
     """Steps each parameter group with one rule.
 
     `param_groups` and `state` are the only truth, and anyone may edit them between steps. What is
@@ -52,23 +33,20 @@ class ByGroup(Base):
 
     _pickled: tuple[str, ...] = ("_storage",)
     _needs_no_count = False
-    _source: Optimizer = Rule()  # what may clip the gradients of all groups together
-    _values: Sequence[Any] = (None,)
-    _lineup: Sequence[Any] = ()
-    _rules: Sequence[Rule | None] = ()
+    _source: xo.Optimizer = xo.Rule()  # what may clip the gradients of all groups together
+    _lineup: Sequence[Any] = ()  # each group and its parameters, as `_binding` was made for them
+    _binding: Binding | None = None
     _view: StateView | None = None
     _scheduled = False  # whether the groups show the values of schedules
 
-    def __init__(self, params: ParamsT, defaults: Group, storage: Storage) -> None:
-        self._storage = storage._replace(state_dtype=storage.chosen(TORCH, "float32"))
+    def __init__(self, params: ParamsT, defaults: ParamGroup, storage: Storage) -> None:
+        self._storage = storage.resolve(torch.empty(0, dtype=torch.float32))
         if defaults.get("differentiable") and self._storage.is_random:
-            raise ValueError(NO_DERIVATIVE)
+            raise ValueError("8-bit state and random rounding cannot be differentiated")
         super().__init__(params, defaults)
         self._register()
-        if any(x.is_complex() for group in self.param_groups for x in group["params"]):
-            for member in self._members(self.param_groups):  # refuse now what a step would
-                if member.rule is not None and member.param.requires_grad:
-                    viewed(member.rule, member.name, member.param)
+        if any(x.is_complex() for x in params_in(self.param_groups)):  # refuse what a step would
+            self._bind(self.param_groups).refresh(params_in(self.param_groups))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -93,159 +71,199 @@ class ByGroup(Base):
                 return _compiled.step(self)
         return untraced(self._update)
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
+    def _takes_loss_scale(self) -> bool:
         """Ask `GradScaler` for `grad_scale` and `found_inf`, where a kernel can act on them.
 
         As in torch, the user opts in: gradients then stay scaled, and Lightning will not clip them.
         """
         if not any(group.get("fused") or group.get("capturable") for group in self.param_groups):
             return False
-        params = [param for group in self.param_groups for param in group["params"]]
-        if self._scheduled or len({x.device for x in params}) != 1 or TORCH.any_sharded(params):
+        params = params_in(self.param_groups)
+        is_spread = len({x.device for x in params}) != 1 or any(map(arrays.is_sharded, params))
+        if self._scheduled or is_spread or self.defaults.get("differentiable"):
             return False
-        return has_gpu_kernel(params[0]) and not self.defaults.get("differentiable")
-
-    def _rule_of(self, group: Group, names: Sequence[str]) -> Rule | None:
-        """Return the rule for a group's present values, or None if it is frozen."""
-        raise NotImplementedError
-
-    def _calls(self) -> int | None:
-        """Return the number of completed steps, if a schedule needs it."""
-        return None
-
-    def _members(self, groups: list[Group]) -> list[Member]:
-        members: dict[str, Member] = {}
-        for group, names in zip(groups, names_in(groups), strict=True):
-            rule = self._rule_of(group, names)
-            for name, param in zip(names, group["params"], strict=True):
-                # Two models in one optimizer may both have a "weight".
-                unique = f"{name} (number {len(members)})" if name in members else name
-                members[unique] = Member(unique, param, rule)
-        return list(members.values())
-
-    def _hosted(self, params: Any) -> Hosted:
-        members = self._members(self.param_groups)
-        rules = {member.param: member.rule for member in members}
-        named = {m.name: m.param for m in members} if params is None else Model.of(params).by_name()
-        mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
-        return Hosted(
-            self._source, named, self._storage, mode, list(map(rules.get, named.values()))
-        )
+        return arrays.has_gpu_kernel(params[0])
 
     @property
     def grad_norm(self) -> Any:
         """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
-        return self._view and self._view.stepper.grad_norm
+        return self._binding and self._binding.grad_norm
 
-    def _admit(
-        self, groups: list[Group], saved: dict[Tensor, Entry], lazily: bool
-    ) -> dict[Tensor, Entry]:
-        is_subclass = not type(self).__module__.startswith("xpoptim.")  # with slots of its own
-        return self._admitted(
-            groups, saved, lambda key: is_subclass or key not in _TELLTALES, lazily
+    # From torch's groups to the host's
+
+    def _new_group(self, entries: ParamGroup) -> Group | None:
+        """Return a group that has yet to follow `entries`, or None if they are frozen."""
+        return Group(self._source, signed=True, convert=as_number)
+
+    def _follow(self, group: Group | None, entries: ParamGroup) -> bool:
+        """Do as `Group.follow` does, and refuse a key that would have no effect."""
+        if group is None or not group.follow(entries, entries.get("step", 0)):
+            return False
+        # Trainers put this key into the groups of whatever optimizer they are given.
+        decay = entries.get("weight_decay")
+        if decay and not group.accepts("weight_decay") and "weight_decay" not in self.defaults:
+            name = type(group.opt).__name__
+            raise ValueError(f"a group has weight_decay={decay}, but {name} has none")
+        return True
+
+    def _bind(self, groups: list[ParamGroup], named: Mapping[str, Tensor] | None = None) -> Binding:
+        own = list(map(self._new_group, groups))
+        for group, entries in zip(own, groups, strict=True):
+            self._follow(group, entries)
+        return self._bind_to(own, groups, named)
+
+    def _bind_to(self, own: Any, groups: list[ParamGroup], named: Any = None) -> Binding:
+        """Bind the parameters of `groups`, or those that are `named`, to the host's groups."""
+        pairs = zip(own, groups, strict=True)
+        group_of = {id(x): group for group, entries in pairs for x in entries["params"]}
+        aliases = list(named or names_in(groups))
+        if not named:
+            named = {}
+            for name, param in zip(aliases, params_in(groups), strict=True):
+                # Two models in one optimizer may both have a "weight".
+                named[f"{name} (number {len(named)})" if name in named else name] = param
+        each = [group_of.get(id(param)) for param in named.values()]
+        mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
+        return Binding(
+            self._source, named, groups=each, storage=self._storage, mode=mode, aliases=aliases
         )
 
-    def _admitted(
-        self,
-        groups: list[Group],
-        saved: Mapping[Tensor, Entry],
-        may_keep: Callable[[str], bool],
-        lazily: bool = False,
-    ) -> dict[Tensor, Entry]:
-        members = [m for m in self._members(groups) if m.param in saved]
-        options = (self._storage, self._counted, may_keep, lazily)
-        entries = {m.param: admitted(m, saved[m.param], *options) for m in members}
+    def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Tensor]]:
+        named = {} if params is None else Model.of(params).by_name()
+        return self._bind(self.param_groups, named), [*named.values()] or params_in(
+            self.param_groups
+        )
+
+    def _has_eval_weights(self) -> bool:
+        groups = filter(None, map(self._new_group, self.param_groups))
+        return Group(self._source).has_eval_weights and any(x.has_eval_weights for x in groups)
+
+    def _calls(self) -> int | None:
+        """Return the number of completed steps, if the groups keep it."""
+        if not self._scheduled:
+            return None
+        return max((int(group.get("step", 0)) for group in self.param_groups), default=0)
+
+    def _show(self, groups: list[ParamGroup], calls: int, own: Any = ()) -> None:
+        """Set the count of steps, and the value that each schedule gives the next one."""
+        for group, entries in zip(own or map(self._new_group, groups), groups, strict=True):
+            entries["step"] = calls
+            if group is not None:
+                group.show(entries, calls)
+
+    def _members(self, groups: list[ParamGroup]) -> list[Member]:
+        return self._bind(groups).members(params_in(groups))
+
+    # State
+
+    def _core_state(self, binding: Binding) -> State:
+        records = {
+            member.name: member.complete(self._storage, read_record(member, entry, self._counted))
+            for member in binding.members(params_in(self.param_groups))
+            if member.rule is not None and (entry := self.state.get(member.param))
+        }
+        return pack(self._calls() or 0, records)
+
+    def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
+        is_subclass = not type(self).__module__.startswith("xpoptim.")  # with slots of its own
+        return self._copy_entries(
+            groups, saved, lambda x: is_subclass or x not in _TELLTALES, lazily
+        )
+
+    def _copy_entries(self, groups: list[ParamGroup], saved: Entries, *how: Any) -> Entries:
+        options: Any = (self._storage, self._counted, *how)
+        members = [member for member in self._members(groups) if member.param in saved]
+        entries = {m.param: admit_entry(m, saved[m.param], *options) for m in members}
         return {param: entry for param, entry in entries.items() if entry}
 
-    def _open(self, groups: list[Group], needed: Iterable[bool], device: Any = None) -> StateView:
-        """Return a view of the state, with new entries for the parameters that are `needed`."""
-        members = self._members(groups)
-        names, params, rules = zip(*members, strict=True) if members else ((), (), ())
-        aliases = list(chain.from_iterable(names_in(groups)))
-        stepper = bind(
-            self._source, names, params, rules=rules, storage=self._storage, aliases=aliases
-        )
-        return StateView(stepper, members, self.state, needed, self._counted, device)
+    def _make_state(self, groups: list[ParamGroup], needed: Iterable[bool]) -> None:
+        """Give entries to the parameters that are `needed`, and take no step."""
+        self._view = None
+        view = StateView(self._bind(groups), params_in(groups), self.state, needed, self._counted)
+        view.publish(self.state)
+
+    # Stepping
 
     def _update(self, params: Any = None, grads: Any = None) -> None:
         """Step the groups' parameters, or the tensors that stand for them in a compiled graph."""
+        binding = self._catch_up()
         found_inf = getattr(self, "found_inf", None)
-        view, grads = self._prepare(grads, found_inf)
-        params, arrays, stepper = params or self._params, view.arrays, view.stepper
-        if view.is_complex:
-            arrays = list(map(as_real, arrays))
+        grads = list(map(_GRAD, self._params)) if grads is None else grads
+        view = self._open(binding, grads, self._device if found_inf is None else found_inf.device)
+        params = params or self._params
+        held = list(map(as_real, view.arrays)) if view.is_complex else view.arrays
         if (calls := self._calls()) is not None:
             view.step.fill_(calls)
-        if self.defaults.get("differentiable"):
-            _step_differentiably(stepper, params, grads, arrays)
+        if binding.mode == "pure":
+            _step_differentiably(binding, params, grads, held)
             self._finish(view)
             return
-        assert isinstance(stepper, RuleStepper)
-        scaler = (
-            None if found_inf is None else LossScale(getattr(self, "grad_scale", None), found_inf)
-        )
-        stepper.step(params, grads, arrays, "inplace", lambda *_: self._finish(view), scaler)
+        scaler = None
+        if found_inf is not None:
+            scaler = LossScale(getattr(self, "grad_scale", None), found_inf)
+        binding.step_flat(params, grads, held, lambda *_: self._finish(view), scaler)
 
     def _finish(self, view: StateView) -> None:
         view.publish(self.state)
+        if self._scheduled:
+            self._show(self.param_groups, int(view.step), self._groups)
 
-    def _prepare(self, grads: Any, found_inf: Any) -> tuple[StateView, list[Tensor]]:
-        """Catch up with whatever has changed, and return the state and the gradients."""
-        groups, view = self.param_groups, self._view
+    def _catch_up(self) -> Binding:
+        """Return the binding, once it has taken whatever has changed in the groups."""
+        groups = self.param_groups
         lineup: list[Any] = []
-        values: list[Any] = []
         for group in groups:
             lineup.append(group)
             lineup += group["params"]
-            values += group.values()
-        if not same(lineup, self._lineup):
-            self._lineup, self._names, self._values = lineup, names_in(groups), (None,)
-            self._params = [param for group in groups for param in group["params"]]
-            self._view = view = None
-        if not same(values, self._values):
-            rules = list(map(self._rule_of, groups, self._names))
-            if view is None or _keys(rules) != _keys(self._rules):
-                self._view = view = None
-            else:
-                each = chain.from_iterable(map(repeat, rules, map(len, self._names)))
-                view.stepper.assign(self._source, self._params, list(each))
-            # A list of betas can change without being replaced, so it is read on every step.
-            volatile = any(type(group.get(k)) is list for group in groups for k in self.defaults)
-            self._rules, self._values = rules, (None,) if volatile else values
-            capturable = (group["params"] for group in groups if group.get("capturable"))
-            first = next(chain(*capturable, filter(is_fake, self._params[:1])), None)
+        # If anything below raises, the next step starts afresh and raises again.
+        before, self._lineup = self._lineup, ()
+        if self._binding is None or not same(lineup, before):
+            self._groups = list(map(self._new_group, groups))
+            self._params = params_in(groups)
+            self._binding = self._view = None
+        if any(list(map(self._follow, self._groups, groups))) or self._binding is None:
+            self._binding = self._binding or self._bind_to(self._groups, groups)
+            if self._binding.refresh(self._params):
+                self._view = None
+            capturable = params_in([group for group in groups if group.get("capturable")])
+            first = next(chain(capturable, filter(is_fake, self._params[:1])), None)
             self._device = None if first is None else first.device
+        self._lineup = lineup
+        return self._binding
 
-        grads = list(map(_GRAD, self._params)) if grads is None else grads
-        device = self._device if found_inf is None else found_inf.device
+    def _open(self, binding: Binding, grads: Sequence[Any], device: Any) -> StateView:
+        """Return a view of the state with an entry for each gradient, and counts on `device`."""
+        view = self._view
         if view is not None and not (device in (None, view.device) and view.reopen(self.state)):
             view = None
-        is_captured = bool(self._params) and TORCH.is_capturing(self._params[0])
+        is_captured = bool(self._params) and arrays.is_capturing(self._params[0])
         if is_captured and (device is None or self._scheduled):
             raise ValueError(
-                "a CUDA graph would freeze this step, which is counted on the host: pass "
+                "a CUDA graph would freeze this step, which is counted on the CPU: pass "
                 "capturable=True, and drive a tensor lr with a scheduler in place of a schedule"
             )
-        if view is None or not view.covers_all:
-            present = [grad is not None for grad in grads]
-            if view is None or not all(compress(view.covered, present)):
-                if is_captured:
-                    raise ValueError(
-                        "take one step, which makes the state, before a CUDA graph captures one"
-                    )
-                # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
-                needed = present if view is None else map(or_, present, view.covered)
-                self._view = view = self._open(groups, needed, device)
-        return view, grads
+        if view is not None and view.covers_all:
+            return view
+        present = [grad is not None for grad in grads]
+        if view is not None and all(compress(view.covered, present)):
+            return view
+        if is_captured:
+            raise ValueError(
+                "take one step, which makes the state, before a CUDA graph captures one"
+            )
+        # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
+        needed = present if view is None else map(or_, present, view.covered)
+        self._view = None  # the binding is about to take on another layout
+        self._view = StateView(binding, self._params, self.state, needed, self._counted, device)
+        return self._view
 
 
-def _step_differentiably(stepper: Stepper, params: Any, grads: Any, arrays: Any) -> None:
+def _step_differentiably(binding: Binding, params: Any, grads: Any, held: Any) -> None:
     """Take a pure step on copies, which autograd may keep, and record the writes."""
-    olds, size = [*params, *arrays], len(params)
+    olds, size = [*params, *held], len(params)
     with torch.enable_grad():
         copies = [x.clone() for x in olds]
-        stepped = chain(*stepper.step(copies[:size], grads, copies[size:], "pure"))
+        stepped = chain(*binding.step_flat(copies[:size], grads, copies[size:]))
         writes = [
             (x, new) for x, copy, new in zip(olds, copies, stepped, strict=True) if new is not copy
         ]
@@ -256,8 +274,3 @@ def _step_differentiably(stepper: Stepper, params: Any, grads: Any, arrays: Any)
             )
         for x, new in writes:
             x.copy_(new)
-
-
-def _keys(rules: Sequence[Rule | None]) -> list[Any]:
-    """Return what decides which slots each rule has."""
-    return [rule and rule._template.key for rule in rules]

@@ -1,188 +1,140 @@
-"""torch's state seen as a stepper's list, at a cost per step that involves no tensor operation."""
+"""torch's state seen as a binding's list, at a cost per step that involves no tensor operation."""
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from itertools import count, repeat
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xpoptim._host import Stepper, record_for
-from xpoptim._state.layout import LARGEST, Record, count_positions, pack
-from xpoptim._util.lists import picker
-from xpoptim._util.typing import State
-from xpoptim.adapters.torch._entries import (
-    EXACT_IN_FLOAT32,
-    RESIDUAL,
-    Entry,
-    Member,
-    count_dtype,
-    entry_of,
-    key_of,
-    record_of,
-)
-
-_COUNTERS = ("step", "counts")
-
-
-class _CpuCounts:
-    """The stepper's counters, and the entries' "step": each a window on one vector of floats."""
-
-    def __init__(self, state: State, shown: Any) -> None:
-        self._counts, self._shown = state["counts"], shown
-        self.counters = [torch.from_numpy(state[key]) for key in _COUNTERS]
-
-    def window(self, position: int) -> Tensor:
-        return torch.from_numpy(self._shown[position, ...])
-
-    def remember(self, steps: list[Tensor]) -> None:
-        self._addresses = list(map(Tensor.data_ptr, steps))
-
-    def show(self) -> None:
-        self._shown[:] = self._counts
-        self._bytes = self._shown.tobytes()
-
-    def is_current(self, steps: list[Tensor]) -> bool:
-        in_place = list(map(Tensor.data_ptr, steps)) == self._addresses
-        return in_place and self._shown.tobytes() == self._bytes
-
-
-class _DeviceCounts:
-    """The same without reading a value, so that a CUDA graph can capture all of it."""
-
-    def __init__(self, state: State, shown: Any, device: torch.device) -> None:
-        with torch.inference_mode(False):  # later steps may be outside it
-            self._shown = torch.tensor(shown, device=device)
-            self.counters = [torch.tensor(state[key], device=device) for key in _COUNTERS]
-
-    def window(self, position: int) -> Tensor:
-        return self._shown[position]
-
-    def remember(self, steps: list[Tensor]) -> None:
-        self._storage = self._shown.untyped_storage()
-
-    def show(self) -> None:
-        self._shown.copy_(self.counters[1])
-
-    def is_current(self, steps: list[Tensor]) -> bool:
-        self.counters[1].copy_(self._shown)  # so that a replay, too, sees a "step" that was reset
-        return all(map(is_, map(Tensor.untyped_storage, steps), repeat(self._storage)))
+from xpoptim._util.lists import picker, same
+from xpoptim.adapters.torch import _entries
+from xpoptim.adapters.torch._counts import COUNTERS, CpuCounts, DeviceCounts
+from xpoptim.adapters.torch._entries import Entry
+from xpoptim.host import MAX_COUNT, Binding, Record, pack
 
 
 class StateView:
-    """Lends the tensors of `optimizer.state` to a stepper, until someone edits that state.
+    """Lends the tensors of `optimizer.state` to a binding, until someone edits that state.
 
     Making one changes nothing: `publish` writes back what is new, once a step has succeeded.
     Between steps it holds no slot, so that a user who offloads or drops one frees its memory.
 
     Args:
-        needed: For each member, whether it must have a state, if it has none yet.
+        needed: For each parameter, whether it must have a state, if it has none yet.
         counted: Whether entries have a "step". In torch's SGD and Muon they do not.
-        device: Where to keep the counts, so that a step reads none. The default is the host.
+        device: Where to keep the counts, so that a step reads none. The default is the CPU.
 
     Attributes:
-        covered: For each member, whether it can be stepped without another view.
-        arrays: The stepper's list, from `reopen` until `publish`.
+        covered: For each parameter, whether it can be stepped without another view.
+        arrays: The binding's list, from `reopen` until `publish`.
         step: The count of steps, which is the first of those.
     """
 
     def __init__(
         self,
-        stepper: Stepper,
-        members: list[Member],
+        binding: Binding,
+        params: list[Tensor],
         entries: Mapping[Tensor, Entry],
         needed: Iterable[bool],
         counted: bool,
         device: torch.device | None = None,
     ) -> None:
-        self.stepper, self._counted = stepper, counted
-        self.is_complex = any(member.param.is_complex() for member in members)
+        self._counted, self.device = counted, device
+        self.is_complex = any(param.is_complex() for param in params)
         self.covered: list[bool] = []
-        self._unpublished: dict[str, tuple[Tensor, Entry]] | None = {}
+        # For each name, the parameter and what its entry lacks. None once that is published.
+        self._additions: dict[str, tuple[Tensor, Entry]] | None = {}
         records: dict[str, Record] = {}
-        for member, is_needed in zip(members, needed, strict=True):
+        for member, is_needed in zip(binding.members(params), needed, strict=True):
             name, param, rule = member
             entry = entries.get(param, {})
             self.covered.append(rule is None or is_needed or bool(entry))
             if rule is not None and self.covered[-1]:
-                old = record_of(member, entry, counted)
-                records[name] = record_for(rule, name, param, stepper.storage, old)
-                new = entry_of(records[name], param).items()
-                self._unpublished[name] = param, {k: x for k, x in new if entry.get(k) is None}
+                old = _entries.read_record(member, entry, counted)
+                records[name] = member.complete(binding.storage, old)
+                whole = _entries.make_entry(records[name], param).items()
+                self._additions[name] = param, {k: x for k, x in whole if entry.get(k) is None}
         self.covers_all = all(self.covered)
 
         largest = max((record.updates for record in records.values()), default=0)
         state = pack(largest, records)
         # With room for one more step. Past float32's range, `reopen` asks for a wider view.
-        shown = state["counts"].astype(count_dtype(largest + 1))
-        self._headroom = EXACT_IN_FLOAT32 - largest if shown.itemsize == 4 else LARGEST
-        self.counts = (
-            _CpuCounts(state, shown) if device is None else _DeviceCounts(state, shown, device)
+        shown = state["counts"].astype(_entries.count_dtype(largest + 1))
+        self._headroom = _entries.EXACT_IN_FLOAT32 - largest if shown.itemsize == 4 else MAX_COUNT
+        self._counts = (
+            CpuCounts(state, shown) if device is None else DeviceCounts(state, shown, device)
         )
-        self._counters = self.counts.counters
-        self.step, self.device = self._counters[0], device
-        self.arrays: Sequence[Any] = stepper.borrow(
-            state | dict(zip(_COUNTERS, self._counters, strict=True))
-        )
+        self.step = self._counts.counters[0]
+        state.update(zip(COUNTERS, self._counts.counters, strict=True))
+        self.arrays: Sequence[Any] = binding.borrow(state)
+        self._keys = binding.keys
 
     def reopen(self, entries: Mapping[Tensor, Entry]) -> bool:
         """Borrow the tensors again, or return False if `entries` are not as `publish` left them."""
-        if self._unpublished is not None or self._headroom <= 0:
+        if self._additions is not None or self._headroom <= 0 or not same(entries, self._owners):
             return False
-        if not same(entries, self._owners):
-            return False
-        found, values = list(entries.values()), self._counters.copy()
+        rows, values = list(entries.values()), self._counts.counters.copy()
         try:
-            for take, pick_entries in self._columns:
-                values += map(take, pick_entries(found))
+            for read_key, pick_rows in self._columns:
+                values += map(read_key, pick_rows(rows))
         except (KeyError, TypeError):  # a slot is gone, or an entry is no longer a dict
             return False
-        self.arrays = self._pick_arrays(values)
+        self.arrays = self._put_in_order(values)
         if not self._counted:  # torch's SGD starts again from a buffer that is set to None
             return not any(x is None for x in self.arrays)
-        steps = self._steps
-        return same(values[2 : 2 + len(steps)], steps) and self.counts.is_current(steps)
+        steps = self._steps  # which are the first column, after the two counters
+        return same(values[2 : 2 + len(steps)], steps) and self._counts.is_current(steps)
 
     def publish(self, entries: MutableMapping[Tensor, Entry]) -> None:
-        """Bring `entries` up to date with the stepper's state, and let go of their tensors."""
-        if self._unpublished is not None:
-            self._install(self._unpublished, entries)
-        self._unpublished, self.arrays = None, ()
-        self.counts.show()
+        """Bring `entries` up to date with the binding's state, and let go of their tensors."""
+        if self._additions is not None:
+            self._install(self._additions, entries)
+            self._plan_reads({name: x for name, (x, _) in self._additions.items()}, entries)
+        self._additions, self.arrays = None, ()
+        self._counts.show()
         self._headroom -= 1
 
     def _install(
-        self, new: dict[str, tuple[Tensor, Entry]], entries: MutableMapping[Tensor, Entry]
+        self, additions: dict[str, tuple[Tensor, Entry]], entries: MutableMapping[Tensor, Entry]
     ) -> None:
-        positions = count_positions(new if self._counted else ())
-        steps = {name: self.counts.window(i) for name, i in positions.items()}
-        for name, (param, added) in new.items():
+        positions = {name: i for i, name in enumerate(sorted(additions))}  # as the counts lie
+        self._steps = []
+        for name, (param, added) in additions.items():
             # New tensor objects, which lie side by side and not among their data. Every step reads
             # them all, and on 1,000 small parameters the scattered ones cost a tenth of its time.
             added = {key: x if x.requires_grad else x.data for key, x in added.items()}
-            if entry := ({"step": steps[name]} if steps else {}) | added:
-                entries.setdefault(param, {}).update(entry)
-        self._steps = [steps[name] for name in new if steps]
-        self.counts.remember(self._steps)
+            if self._counted:
+                self._steps.append(self._counts.window(positions[name]))
+                added = {"step": self._steps[-1]} | added
+            if added:
+                entries.setdefault(param, {}).update(added)
+        self._counts.remember(self._steps)
 
-        # The tensors are read a key at a time, from all the entries that have it.
+    def _plan_reads(self, params: dict[str, Tensor], entries: Mapping[Tensor, Entry]) -> None:
+        """Let `reopen` read by columns: one key at a time, from all the entries that have it."""
         self._owners = list(entries)
         rows = {id(owner): row for row, owner in enumerate(self._owners)}
-        columns = {"step": list(new) if steps else []}
-        wanted = [
-            (key_of(k[2]) if k[2:] else RESIDUAL, k[1]) if k[1:] else k for k in self.stepper.keys
-        ]
-        for key, name in (pair for pair in wanted if len(pair) == 2):
-            columns.setdefault(key, []).append(name)
+        cells = list(map(_cell_of, self._keys))
+        columns = {"step": list(params) if self._counted else []}
+        for key, name in cells:
+            if name is not None:
+                columns.setdefault(key, []).append(name)
         self._columns = [
-            (itemgetter(key), picker([rows[id(new[name][0])] for name in names]))
+            (itemgetter(key), picker([rows[id(params[name])] for name in names]))
             for key, names in columns.items()
         ]
-        order = [("step",), ("counts",), *((k, n) for k, names in columns.items() for n in names)]
-        self._pick_arrays = picker(list(map(dict(zip(order, count())).__getitem__, wanted)))
+        as_read: list[tuple[str, str | None]] = [(key, None) for key in COUNTERS]
+        as_read += [(key, name) for key, names in columns.items() for name in names]
+        places = {cell: place for place, cell in enumerate(as_read)}
+        self._put_in_order = picker([places[cell] for cell in cells])
 
 
-def same(these: Any, those: Sequence[Any]) -> bool:
-    """Compare by identity, since `==` on tensors is slow and elementwise."""
-    return len(these) == len(those) and all(map(is_, these, those))
+def _cell_of(path: tuple[str, ...]) -> tuple[str, str | None]:
+    """Return an array's key in an entry and its parameter's name, which a counter has not."""
+    match path:
+        case ("slots", name, slot):
+            return _entries.key_of(slot), name
+        case ("residuals", name):
+            return _entries.RESIDUAL, name
+    return path[0], None

@@ -9,7 +9,7 @@
 array([0.9, 1.1])
 """
 
-from xpoptim import like, schedules
+from xpoptim import host, like, schedules
 from xpoptim._checkpoint import load, save
 from xpoptim._checkpoint import old_names as _old_names
 from xpoptim._compose.clipping import Clipped, all_finite, clip_by_global_norm
@@ -96,6 +96,7 @@ __all__ = [
     "clip_by_global_norm",
     "cond",
     "explain",
+    "host",
     "like",
     "load",
     "minimize",

@@ -10,6 +10,7 @@ from xpoptim._util.stored import CLASSES
 
 # The module to import for each name. Those that `import xpoptim` defines need no entry.
 _HOMES = {
+    "_checkpoint.old_forms": "Slowed",
     "like._masks": "AxesFunction MaskFunction",
     "like._mindspore": "FilteredSelector MappedSelector TrustedRule undecayed",
     "like.keras": "KerasRate KerasSearch",
@@ -20,7 +21,7 @@ _HOMES = {
     "adapters.optax": "OptaxNamed OptaxState OptaxWrapped",
     "adapters.tensorlayer": "PolledRate VariableStore",
     "adapters._shared.tf_store": "TensorFlowStore",
-    "adapters.torch": "TorchClass TorchWholeModel TorchWrapped torch_fields",
+    "adapters.torch": "TorchClass TorchWholeModel TorchWrapped construct_torch_class",
     "adapters.tvm": "TVMFunction TVMLeaves TVMSlots",
 }
 

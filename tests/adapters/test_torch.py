@@ -51,17 +51,19 @@ def test_muon_follows_torch_to_bfloat16_rounding():
 
 @pytest.mark.parametrize("name", ["LAMB", "LARS", "FTRL", "Lion"])
 def test_rules_that_torch_lacks_pass_every_argument_on(name):
-    def rule(**arguments):
+    def rule(*args, **keywords):
         model = torch.nn.Linear(1, 1)
-        return optim.adopt(model, getattr(optim, name)(model.parameters(), **arguments))[0]
+        return optim.adopt(model, getattr(optim, name)(model.parameters(), *args, **keywords))[0]
 
     assert rule() == getattr(xo, name)()
-    given = list(inspect.signature(getattr(optim, name)).parameters.values())[1:-2]
-    odd = {"betas": (0.3, 0.4), "maximize": True, "nesterov": True, "lr_power": -0.3}
+    listed = list(inspect.signature(getattr(optim, name)).parameters.values())[1:]
+    given = [p for p in listed if p.kind is p.POSITIONAL_OR_KEYWORD]
+    odd = {"betas": (0.3, 0.4), "nesterov": True, "lr_power": -0.3}
     arguments = {p.name: odd.get(p.name, 0.5 + i / 100) for i, p in enumerate(given)}
     fields = dict(arguments)
     fields.update(zip(("beta1", "beta2"), fields.pop("betas", ()), strict=False))
-    assert rule(**arguments) == getattr(xo, name)(**fields)
+    assert len(arguments) >= 3
+    assert rule(*arguments.values()) == rule(**arguments) == getattr(xo, name)(**fields)
 
 
 @pytest.mark.parametrize("name", [*TWINS, "Muon"])

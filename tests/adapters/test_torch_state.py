@@ -393,7 +393,7 @@ def test_counts_do_not_follow_a_narrow_default_dtype():
 )
 def test_named_classes_keep_torchs_memory_unless_asked(dtype, options, expected):
     params = weights(dtype)
-    optimizer = optim.Lion(params, **options)
+    optimizer = optim.Adam(params, **options)
     drive(optimizer, params, 2)
     found = {key: x.dtype for key, x in optimizer.state[params[0]].items()}
-    assert found == expected | {"step": torch.float32}
+    assert found == expected | {"exp_avg_sq": expected["exp_avg"], "step": torch.float32}

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import xpoptim as xo
-from xpoptim import _host
 from xpoptim._cli import main
 from xpoptim._ir.trace import UntraceableError
 from xpoptim.conformance import _subjects
@@ -184,9 +183,9 @@ def test_a_path_that_should_have_run_and_did_not_fails(
 )
 def test_foreach_stands_for_a_kernel_only_if_asked(fuse, has_kernel, cell, capsys, monkeypatch):
     monkeypatch.setenv("XPOPTIM_FUSE", fuse)
-    monkeypatch.setattr(_host, "has_gpu_kernel", lambda param: has_kernel)
+    monkeypatch.setattr(xo.host.arrays, "has_gpu_kernel", lambda param: has_kernel)
     routes = {"bias": (xo.SGD(), ("foreach", "its fallback"))}
-    monkeypatch.setattr(_host, "routes", lambda *arguments: routes)
+    monkeypatch.setattr(xo.host.Binding, "_routes", lambda *arguments: routes)
     assert main([*QUICK, "--optimizer", "SGD", "--path", "fused"]) == (cell == "FAIL")
     assert re.search(rf"(?m)^SGD +{cell}$", capsys.readouterr().out)
 

@@ -1,6 +1,7 @@
 """What a release stored still opens and goes on as it did there, and its calls still work."""
 
 import json
+import re
 import sys
 from functools import cache
 
@@ -87,6 +88,7 @@ def test_a_path_is_found_in_a_file_of_torch(tmp_path):
 
 def breaks(old, new):
     """List what a call that fitted the arguments `old` would miss in `new`."""
+    old, new = ([re.sub(r"=0\.0$", "=0", a) for a in side] for side in (old, new))
     new = [a.partition("=")[0] if a.partition("=")[0] in old else a for a in new]  # a new default
     by_position = [argument for argument in old if " positional" in argument]
     added = [argument for argument in new if argument not in old]

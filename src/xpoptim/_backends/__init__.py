@@ -4,7 +4,6 @@ A library is looked at only once one of its arrays turns up, so none is ever imp
 """
 
 import importlib
-import sys
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -16,6 +15,7 @@ from xpoptim._backends.base import Backend, Guard, MemoryLayout, NumPyArray, Thr
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._compat import versions
 from xpoptim._util.messages import type_name
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array, Spec
 
 __all__ = ["NUMPY", "Backend", "Guard", "Host", "MemoryLayout", "NumPyArray", "Threads"]
@@ -45,12 +45,6 @@ BACKENDS: dict[type, Backend] = {}
 _MAX_TYPES = 256  # a program may make subclasses as it runs
 
 _PLAIN = {dict, list, tuple, str, int, float, bool, type(None)}
-
-
-def is_a(value: Any, *classes: str) -> bool:
-    """Tell whether `value` is of a class with one of these dotted names, and import nothing."""
-    paths = (name.rpartition(".") for name in classes)
-    return any(issubclass(type(value), getattr(sys.modules.get(m), c, ())) for m, _, c in paths)
 
 
 def backend_of(value: Any) -> Backend | None:

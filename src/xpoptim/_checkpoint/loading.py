@@ -14,7 +14,7 @@ from xpoptim._checkpoint.container import Reader
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._checkpoint.saving import arrays_of, misfit
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._host import rules_of
+from xpoptim._core.rule import rules_of
 from xpoptim._rules.matrices import Axes
 from xpoptim._state.layout import Record, pack
 from xpoptim._state.storage import USUAL

@@ -14,8 +14,7 @@ from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
 from xpoptim._compose.groups import Groups
 from xpoptim._compose.patterns import first_matches
-from xpoptim._core.rule import Rule
-from xpoptim._host import slots_of
+from xpoptim._core.rule import Rule, slots_of
 from xpoptim._ir.encoding import CODES, SCALES, slot_of
 from xpoptim._ir.integers import scales_shape
 from xpoptim._rules.matrices import Axes

@@ -4,10 +4,22 @@ from typing import Any
 
 from xpoptim import stored
 from xpoptim._state.storage import Storage
+from xpoptim._util.pairs import PAIRS
+from xpoptim._util.stored import stored as stored_as
 
 
 class Unused:
     """Stands for an object that is now worked out again."""
+
+
+@stored_as("Slowed")
+class Slowed:
+    """A schedule in `Accumulate` that slowed itself, which `Accumulate` now does for it."""
+
+    schedule: Any
+
+    def __call__(self, step: Any) -> Any:
+        return self.schedule(step)
 
 
 class LongStorage:
@@ -32,3 +44,15 @@ class TorchWhole:
     def __setstate__(self: Any, saved: dict[str, Any]) -> None:
         self.__class__ = stored.TorchWholeModel
         self.__setstate__({"_storage": Storage(**saved.pop("_options"))} | saved)
+
+
+def torch_fields(opt: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What the constructor calls in a class of `as_class` that cloudpickle has stored by value."""
+    known = {key for member in opt._walk() for key in member._fields}
+    fields: dict[str, Any] = {}
+    for key, value in arguments.items():
+        if key in PAIRS and key not in known and type(value) in (tuple, list):
+            fields.update(zip((*PAIRS[key], "beta3"), value, strict=False))
+        else:
+            fields[key] = value
+    return fields

@@ -35,10 +35,11 @@ OLD_NAMES = {
     "_rules.rmsprop": _public("RMSprop"),
     "_rules.sgd": _public("ASGD SGD"),
     "_rules.sign": _public("Lion Rprop"),
+    "_rules.wrappers": _public("Accumulate Cautious Clipped EMA Lookahead"),
     "_sparse": _public("RowSparse"),
-    "_state": {"Storage": "stored.Storage"},
-    "_storage": {"Storage": "stored.Storage"},
-    "_wrappers": {"_Slowed": "_compose.wrappers._Slowed"},
+    "_state": {"Storage": "host.Storage"},
+    "_storage": {"Storage": "host.Storage"},
+    "_wrappers": {"_Slowed": "stored.Slowed"},
     "like._masks": {name: f"stored.{name}" for name in ("AxesFunction", "MaskFunction")},
     "like._mindspore": {
         "_Filtered": "stored.FilteredSelector",
@@ -67,11 +68,13 @@ OLD_NAMES = {
     "adapters._whole": {"WholeStore": f"{_FORMS}.WholeStore", "_Member": f"{_FORMS}.Member"},
     "adapters.keras._wrap": {"Wrapped": "stored.KerasWrapped"},
     "adapters.mxnet": {"_Opaque": "stored.MXNetState", "_Wrapped": "stored.MXNetWrapped"},
+    "adapters.optax._evaluation": {"eval_params": "adapters.optax.eval_params"},
     "adapters.optax._transform": {
         "Named": "stored.OptaxNamed",
         "Wrapped": "stored.OptaxWrapped",
         "WrappedState": "stored.OptaxState",
     },
+    "adapters.torch._classes": {"_Made": "stored.TorchClass", "_fields": f"{_FORMS}.torch_fields"},
     "adapters.torch._wrap": {
         "WholeModel": "stored.TorchWholeModel",
         "Wrapped": "stored.TorchWrapped",

@@ -11,8 +11,7 @@ from xpoptim._backends import Backend, backend_of_template
 from xpoptim._checkpoint import atomic, container, values
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import Rule
-from xpoptim._host import rules_of, slots_of
+from xpoptim._core.rule import Rule, rules_of, slots_of
 from xpoptim._state.layout import Record, check_keys, unpack
 from xpoptim._state.schema import fit
 from xpoptim._state.tree import Flat, flatten, may_hold_weights

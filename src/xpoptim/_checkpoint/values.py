@@ -35,8 +35,21 @@ def _built_in() -> dict[tuple[str, str], type]:
     }
 
 
-def encode(value: Any, store: Callable[[Array], str]) -> Any:
-    """Return `value` as JSON data. `store` puts an array in the file and returns its key."""
+def encode(
+    value: Any,
+    store: Callable[[Array], str],
+    name_code: Callable[[Any], str | None] = lambda code: None,
+) -> Any:
+    """Return `value` as JSON data.
+
+    Args:
+        store: Puts an array in the file, and returns its key.
+        name_code: May give an object that is not built in another name than its own.
+    """
+
+    def inner(item: Any) -> Any:
+        return encode(item, store, name_code)
+
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool | np.bool_):
@@ -48,25 +61,27 @@ def encode(value: Any, store: Callable[[Array], str]) -> Any:
     if backend_of(value) is not None:
         return {"array": store(value)}
     if type(value) in (list, tuple):
-        items = [encode(item, store) for item in value]
+        items = list(map(inner, value))
         return items if type(value) is list else {"tuple": items}
     if isinstance(value, Mapping):
-        return {"dict": [[encode(k, store), encode(item, store)] for k, item in value.items()]}
-    return _encode_object(value, store)
+        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
+    return _encode_object(value, inner, name_code)
 
 
-def _encode_object(value: Any, store: Callable[[Array], str]) -> dict[str, Any]:
+def _encode_object(
+    value: Any, inner: Callable[[Any], Any], name_code: Callable[[Any], str | None]
+) -> dict[str, Any]:
     kind = "optimizer" if isinstance(value, Optimizer) else "schedule"
     name = type(value).__name__
     if _built_in().get((kind, name)) is not type(value):
         named = value if hasattr(value, "__qualname__") else type(value)
         kind, name = "code", f"{getattr(named, '__module__', None)}.{named.__qualname__}"
         if not isinstance(value, Optimizer):
-            return {kind: name}
+            return {kind: name_code(value) or name}
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Groups) and not isinstance(value.default, Optimizer | None):
         del fields["default"]  # having none differs from None, which freezes
-    return {kind: name, "fields": {key: encode(item, store) for key, item in fields.items()}}
+    return {kind: name, "fields": {key: inner(item) for key, item in fields.items()}}
 
 
 class Recipe(NamedTuple):

@@ -10,7 +10,28 @@ from xpoptim._util.typing import Array
 
 __all__ = ["optimization_barrier"]
 
-Trackable: Any = tf.__internal__.tracking.Trackable
+
+class Tracked(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Sends the private methods that a checkpoint calls to those of a subclass."""
+
+    def _children(self, is_export: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _restore_slot(self, variable: Any, name: str, value: Array) -> Any:
+        raise NotImplementedError
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> dict[str, Any]:
+        self._maybe_initialize_trackable()
+        return self._children(save_type == "savedmodel")
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return self._trackable_children().get(name)
+
+    def _create_or_restore_slot_variable(
+        self, slot_variable_position: Any, slot_name: str, variable: Any, **options: Any
+    ) -> Any:
+        (value,) = slot_variable_position.value_tensors().values()
+        return self._restore_slot(variable, slot_name, value)
 
 
 def under_xla() -> bool:

@@ -58,6 +58,17 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+class ScalerAware:
+    """Answers `GradScaler`'s question whether a step takes `grad_scale` and `found_inf`."""
+
+    def _takes_loss_scale(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._takes_loss_scale()
+
+
 def wants_one_graph() -> bool:
     """Tell whether the `torch.compile` that is tracing was given `fullgraph=True`."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -7,6 +7,7 @@ OLDEST = {"torch": "2.6", "jax": "0.5.3", "optax": "0.2.9", "keras": "3.6"}
 
 # For `is_a`. In old releases, not every variable is of the class that has the public name.
 KERAS_VARIABLE = "keras.src.backend.Variable"
+PADDLE_PARAMETER = "paddle.base.framework.EagerParamBase"
 FLAX_VARIABLES = ("flax.nnx.Variable", "flax.nnx.variablelib.VariableState")
 
 

@@ -1,31 +1,32 @@
 """Functions of all the gradients at once: global clipping, and the check for overflow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 
 from xpoptim._backends import NUMPY, Backend, backend_of, require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._compat.tracers import unconverted
+from xpoptim._compose.wrapper import Wrapper
+from xpoptim._core.clips import Clip
 from xpoptim._core.complex import as_pairs, from_pairs, is_complex
 from xpoptim._core.fields import Scalar
-from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.language import model_sum
 from xpoptim._core.rule import PerArray, Rule
-from xpoptim._core.stepper import Clip
 from xpoptim._engine.norms import Norms, norms_for
-from xpoptim._rules import wrappers
-from xpoptim._rules.shared import clip_factor
+from xpoptim._ir.norm import two_norm
+from xpoptim._rules.shared import Update, clip_factor
 from xpoptim._state import sparse
 from xpoptim._state.model import Model
 from xpoptim._state.sparse import RowSparse
 from xpoptim._state.storage import Compensate
 from xpoptim._state.tree import flatten
 from xpoptim._util.dtypes import FLOATS
-from xpoptim._util.messages import parameter, type_name
-from xpoptim._util.typing import Array, DType, State, Tree
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array, DType, Namespace, State, Tree
 
 
 @unconverted
@@ -72,7 +73,7 @@ def all_finite(grads: Tree) -> Array:
     return backend.result(backend.all_finite(arrays), ())
 
 
-class Clipped(PerArray):
+class Clipped(Wrapper):
     """Applies `clip_by_global_norm` to the gradients before each step of `inner`.
 
     Args:
@@ -86,38 +87,53 @@ class Clipped(PerArray):
     (array([-1.5, -2. ]), 5.0)
     """
 
-    inner: Optimizer
     max_norm: Annotated[Scalar, "[0, inf]"]
     keep_norm: bool = False
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "max_norm")
     _clips_together: ClassVar[bool] = True
+    _is_resolved: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.inner, Optimizer):
-            raise TypeError(f"Clipped needs an optimizer first, found {type_name(self.inner)}")
+    _sum_scope: ClassVar[tuple[Hashable, ...] | None] = None
+    """Set on a copy that clips within the step: its place in the nest, which tells norms apart."""
 
-    @property
-    def _per_array(self) -> PerArray:
-        assert isinstance(self.inner, PerArray)
-        return self.inner
+    def _check(self) -> None:
+        """It needs only the gradients, so `inner` may have a step of its own."""
+
+    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
+        """A new `max_norm` goes on to any `Clipped` inside."""
+        return PerArray._own(self, changes, unclaimed)
+
+    def _within(self, scope: tuple[Hashable, ...]) -> Self:
+        """Return a copy that clips within the step, by the norm of all that have this scope."""
+        copy = self._with({"keep_norm": False})
+        vars(copy)["_sum_scope"] = scope
+        return copy
 
     def _assign(
         self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
     ) -> list[Rule | None]:
-        rules = self._per_array._assign(names, params, clipping)
+        if self._sum_scope is not None:
+            return [cast(Rule, self)] * len(names)
+        rules: list[Rule | None] = self.inner._assign(names, params, clipping)
         if not clipping:
             return rules
-        inner = self._scoped(rules, "inner")
-        return self._derived(
-            inner, lambda rule: wrappers.Clipped(inner=rule, max_norm=self.max_norm)
-        )
+        return self._derived(self._scoped(rules, "inner"), self._around)
 
-    def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
-        self._per_array._check_model(names, params)
+    def _around(self, rule: Rule) -> Rule:
+        return Wrapper._around(self._within(self._sum_scope or ()), rule)
+
+    def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        def squares(scale: Array) -> Array:
+            return model_sum(xp, xp.square(grad * scale))
+
+        # All parameters must take one scale, whatever their dtypes.
+        norm = two_norm(xp, "float32", squares(1.0), squares)
+        clipped = grad * clip_factor(xp, norm, self.max_norm)
+        return cast(Update, self.inner.update(xp, param, clipped, t, **slots))
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
-        inner = self._per_array._clips(names, params)
+        inner = super()._clips(names, params)
         return [Clip(self._clip, range(len(names)), last=not inner), *inner]
 
     def _clip(
@@ -148,8 +164,9 @@ class Clipped(PerArray):
         state_dtype: DType = None,
         compensate: Compensate = True,
     ) -> State:
-        state = self.inner.init(params, state=state, state_dtype=state_dtype, compensate=compensate)
-        return state | self._shown(0.0, params)
+        options = {"state": state, "state_dtype": state_dtype, "compensate": compensate}
+        made: State = self.inner.init(params, **options)
+        return made | self._shown(0.0, params)
 
     def _shown(self, norm: Any, params: Tree) -> State:
         if not self.keep_norm:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from xpoptim._compose.patterns import first_matches, matches
+from xpoptim._core.clips import Clip
 from xpoptim._core.optimizer import Optimizer, changed, refuse_unknown_fields
 from xpoptim._core.rule import PerArray, Rule, is_made_of_rules, is_per_array
-from xpoptim._core.stepper import Clip
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter, suggest, type_name
 from xpoptim._util.stored import stored

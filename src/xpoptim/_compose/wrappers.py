@@ -1,68 +1,17 @@
-"""Optimizers around any other. Each puts a rule of its own around the rule of every parameter."""
+"""Optimizers that change what any other does with each parameter."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, cast
 
-from xpoptim._backends import backend_of
-from xpoptim._core.optimizer import Optimizer, changed, map_rules
-from xpoptim._core.rule import PerArray, Rule, is_per_array
-from xpoptim._core.stepper import Clip
-from xpoptim._rules import wrappers as rules
-from xpoptim._rules.shared import Beta, Fraction
-from xpoptim._rules.wrappers import Around
-from xpoptim._util.messages import type_name
-from xpoptim._util.typing import Array
-
-_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-
-
-class Wrapper(PerArray):
-    """An optimizer whose fields are those of the rule that it puts around each of `inner`'s."""
-
-    inner: PerArray
-
-    _positional: ClassVar[tuple[str, ...]] = ("inner",)
-    _around: ClassVar[type[Around]]
-
-    def __post_init__(self) -> None:
-        name = type(self).__name__
-        if not isinstance(self.inner, Optimizer):
-            raise TypeError(f"{name} needs an optimizer first, found {type_name(self.inner)}")
-        if not is_per_array(self.inner):
-            own = next(member for member in self.inner._walk() if member._steps_itself())
-            raise TypeError(
-                f"{name} works on the rule of each parameter, and would skip the step that "
-                f"{type(own).__name__} defines for the whole model"
-            )
-        if type(every := vars(self).get("every", 1)) is not int:
-            raise TypeError(f"{name}: every must be an integer, found {every!r}")
-        if every < 1:
-            raise ValueError(f"{name}: every must be at least 1, found {every}")
-
-    def _own(self, changes: Mapping[str, Any], unclaimed: Set[str]) -> dict[str, Any]:
-        """Its own fields stop here: the `every` of a wrapper inside it means something else."""
-        if not (own := super()._own(changes, unclaimed)):
-            return own
-        inward = {key: value for key, value in changes.items() if key not in own}
-        return {"inner": changed(self.inner, inward, unclaimed)} | own
-
-    def _wrapped(self, rule: Rule) -> Rule:
-        own = {key: value for key, value in self._values().items() if key in self._around._fields}
-        own["inner"] = rule
-        return self._around(**own)
-
-    def _assign(
-        self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
-    ) -> list[Rule | None]:
-        return self._derived(self.inner._assign(names, params, clipping), self._wrapped)
-
-    def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
-        return self.inner._clips(names, params)
-
-    def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
-        self.inner._check_model(names, params)
+from xpoptim._compose.wrapper import Wrapper
+from xpoptim._core.clips import Clip
+from xpoptim._core.language import cond
+from xpoptim._core.rule import Rule, bias_correction
+from xpoptim._core.template import scope_of
+from xpoptim._ir.sums import in_scope
+from xpoptim._rules.shared import Beta, Descent, Fraction, Update
+from xpoptim._util.typing import Array, Namespace, Slots
 
 
 class EMA(Wrapper):
@@ -91,7 +40,20 @@ class EMA(Wrapper):
     debias: bool = False
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "decay")
-    _around: ClassVar[type[Around]] = rules.EMA
+    _stem: ClassVar[str] = "ema"
+
+    def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        mean = slots.pop(self._slot)
+        change, slots = self.inner.update(xp, param, grad, t, **slots)
+        weight = self.inner.eval_param(xp, param + change, t, **slots)
+        if self.debias:
+            share = (1 - self.decay) / bias_correction(xp, self.decay, t)
+        else:
+            share = xp.where(t == 1, 1.0, 1 - self.decay)
+        return change, slots | {self._slot: mean + share * (weight - mean)}
+
+    def eval_param(self, xp: Namespace, param: Array, t: Array, **slots: Any) -> Array:
+        return xp.where(t == 0, param, slots[self._slot])
 
     def _has_eval_weights(self) -> bool:
         return True
@@ -117,16 +79,36 @@ class Cautious(Wrapper):
     array([-10.,  -4.])
     """
 
-    _around: ClassVar[type[Around]] = rules.Cautious
+    def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        inner, descents = self.inner, []
 
-    def _wrapped(self, rule: Rule) -> Rule:
+        # Inside a `Descent`, the gradient has been prepared, and the decay is not in the step yet.
+        def descend(xp: Namespace, param: Array, grad: Array, *args: Any, **slots: Any) -> Update:
+            descents.append(inner.descend(xp, param, grad, *args, **slots))
+            return _downhill(xp, grad, *descents[-1])
+
+        masked = object.__new__(type(inner))
+        vars(masked).update(vars(inner), descend=descend)
+        own = partial(type(inner).update, masked) if isinstance(inner, Descent) else inner.update
+        update: Update = in_scope(scope_of(inner), own, xp, param, grad, t, **slots)
+        return update if descents else _downhill(xp, grad, *update)
+
+    def _around(self, rule: Any) -> Rule:
         # Outside, it would judge by a gradient that the rule never saw, and hide from an average
         # the step that was really taken.
-        if isinstance(rule, rules.Cautious):
-            return rule
-        if isinstance(rule, Around):
-            return rule._with({"inner": self._wrapped(rule.inner)})
-        return super()._wrapped(rule)
+        if isinstance(rule, Cautious):
+            return cast(Rule, rule)
+        if isinstance(rule, Wrapper):
+            return rule._around(self._around(rule.inner))
+        return super()._around(rule)
+
+
+def _downhill(xp: Namespace, grad: Array, change: Array, slots: Slots) -> Update:
+    if 0 in grad.shape:
+        return change, slots
+    # The product of the two could underflow. A NaN must still get through.
+    mask = xp.astype(change * xp.sign(grad) < 0, grad.dtype)
+    return change * mask * (1 / xp.maximum(xp.mean(mask), 1e-3)), slots
 
 
 class Lookahead(Wrapper):
@@ -154,7 +136,19 @@ class Lookahead(Wrapper):
     rate: Fraction = 0.5
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "every", "rate")
-    _around: ClassVar[type[Around]] = rules.Lookahead
+    _stem: ClassVar[str] = "slow_param"
+
+    def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        slow = xp.where(t == 1, param, slots.pop(self._slot))  # weights may be loaded after init
+        fast, slots = self.inner.update(xp, param, grad, t, **slots)
+        fast = xp.broadcast_to(fast, param.shape) if fast.shape != param.shape else fast
+
+        def pulled() -> tuple[Array, Array]:
+            change = self.rate * fast + (1 - self.rate) * (slow - param)
+            return change, param + change
+
+        change, new = cond(xp, t % self.every == 0, pulled, lambda: (fast, slow))
+        return change, slots | {self._slot: new}
 
 
 class Accumulate(Wrapper):
@@ -176,15 +170,40 @@ class Accumulate(Wrapper):
     every: int = 4
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "every")
-    _around: ClassVar[type[Around]] = rules.Accumulate
+    _stem: ClassVar[str] = "accumulated_grad"
 
-    def _wrapped(self, rule: Rule) -> Rule:
+    def _start(self, xp: Namespace, param: Array) -> Array:
+        return xp.zeros_like(param)
+
+    def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
+        mean = slots.pop(self._slot) + grad * (1 / self.every)
+        zeros = xp.zeros_like(param)
+
+        def step() -> tuple[Array, ...]:
+            change, new = self.inner.update(xp, param, mean, xp.round(t / self.every), **slots)
+            if new.keys() != slots.keys():
+                found = f"{list(new)}, expected {list(slots)}"
+                raise ValueError(f"{type(self.inner).__name__}.update returned the slots {found}")
+            return zeros + change, zeros, *(xp.astype(new[k], x.dtype) for k, x in slots.items())
+
+        change, *new = cond(xp, t % self.every == 0, step, lambda: (zeros, mean, *slots.values()))
+        return change, dict(zip((self._slot, *slots), new, strict=True))
+
+    def eval_param(self, xp: Namespace, param: Array, t: Array, **slots: Any) -> Array:
+        return super().eval_param(xp, param, xp.floor((t + 0.5) / self.every), **slots)
+
+    def _calls_per_step(self) -> int:
+        return self.every
+
+    def _around(self, rule: Rule) -> Rule:
         if any(getattr(member, "lazy", False) for member in rule._walk()):
             raise ValueError(
                 "Accumulate cannot take a lazy rule, which would step only the rows that the "
                 "last of the gradients lists"
             )
-        return super()._wrapped(_slowed(rule, self.every))
+        return super()._around(rule)
+
+    # The mean exists only within a step, so that is where a `Clipped` inside must take its norm.
 
     def _assign(
         self, names: Sequence[str], params: Sequence[Array], clipping: bool = False
@@ -193,44 +212,3 @@ class Accumulate(Wrapper):
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
         return []
-
-
-@dataclass(frozen=True)
-class _Slowed:
-    """A schedule that moves on once in `every` steps."""
-
-    schedule: Any
-    every: int
-
-    def __call__(self, step: Array) -> Any:
-        backend = backend_of(step)
-        assert backend is not None
-        return self.schedule(backend.xp.asarray(step // self.every))
-
-
-def _rescheduled(opt: Optimizer, change: Callable[[Any], Any]) -> dict[str, Any]:
-    return {key: change(x) for key, x in opt._values().items() if opt._fields[key].is_schedule(x)}
-
-
-def _slowed(opt: _Optimizer, every: int) -> _Optimizer:
-    slow = partial(_Slowed, every=every)
-    return map_rules(opt, partial(_rescheduled, change=slow)) if opt._schedules() else opt
-
-
-def paced(opt: Optimizer) -> Optimizer:
-    """Return `opt` with each schedule as a function of the outermost count, to show its value."""
-    return map_rules(
-        opt,
-        lambda x: {"inner": _slowed(paced(x.inner), x.every)} if isinstance(x, Accumulate) else {},
-    )
-
-
-def as_written(rule: Rule) -> PerArray:
-    """Return the optimizer that gives every parameter `rule`, in which no norm is shared."""
-    if not isinstance(rule, Around):
-        return rule
-    kind = next(kind for kind in Wrapper.__subclasses__() if kind._around is type(rule))
-    inner = as_written(rule.inner)
-    if kind is Accumulate:
-        inner = map_rules(inner, lambda member: _rescheduled(member, lambda x: x.schedule))
-    return kind(inner, **{key: getattr(rule, key) for key in kind._fields if key != "inner"})

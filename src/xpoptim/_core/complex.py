@@ -80,7 +80,7 @@ class _ComplexStepper(RuleStepper):
     """Steps the pairs. Selectors still see the parameters themselves."""
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
-        rules = self._rules(opt, params) if rules is None else rules
+        rules = self._choose_rules(opt, params) if rules is None else rules
         each = zip(rules, self.names, params, strict=True)
         paired = [rule and (_paired(rule, n) if is_complex(x) else rule) for rule, n, x in each]
         super().assign(opt, params, paired)

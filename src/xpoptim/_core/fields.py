@@ -70,8 +70,25 @@ class Signed:
         return self.rate(step)
 
 
+class Dial:
+    """A scalar that can be set while the rules, templates and plans that have it stay as they are.
+
+    Attributes:
+        value: What `Field.accept` has made of a number or a 0-d array that leaves its term on.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def undialed(value: Any) -> Any:
+    return value.value if type(value) is Dial else value
+
+
 @contextmanager
-def host_rates() -> Iterator[None]:
+def signed_rates() -> Iterator[None]:
     """Let the optimizers made here have a rate of any sign: a host's scheduler may overshoot 0."""
     token = _SIGNS_ARE_FREE.set(True)
     try:
@@ -113,7 +130,7 @@ class Field(NamedTuple):
                 hint = suggest(str(value), (c for c in self.choices if isinstance(c, str)))
                 raise ValueError(f"{self.label} must be one of {options}, found {value!r}.{hint}")
             return value
-        if self.is_off(value) or isinstance(value, Operand):
+        if self.is_off(value) or isinstance(value, Operand | Dial):
             return value
         if type(value) is Signed or self._may_be_negative(value):
             rate = self._signed()._accepted(value.rate if type(value) is Signed else value)
@@ -136,37 +153,47 @@ class Field(NamedTuple):
         return value if type(value) is int or not isinstance(value, numbers.Real) else number
 
     def read(self, value: Any, origin: str = "") -> Any:
-        """Check a number or 0-d array. Return a float if it is on the host, else the array."""
+        """Check a number or 0-d array. Return a float if it is in CPU memory, else the array."""
         assert self.interval is not None
         if type(value) is not float:
-            value = self._to_host(value, origin)
+            value = self._as_number(value, origin)
             if type(value) is not float:
                 return value
         if not self.interval.lowest <= value <= self.interval.highest:
             raise ValueError(f"{self.label} must be in {self.interval.text}, found {value}{origin}")
         return value
 
-    def at(self, value: Any, step: Array) -> Any:
-        """Return a scalar after `step` steps, as `read` does. The step may be an int."""
+    def at(self, value: Any, step: Array, every: int = 1) -> Any:
+        """Return a scalar after `step` calls, as `read` does. The step may be an int.
+
+        Args:
+            every: The calls that make one step for a schedule.
+        """
+        value = undialed(value)
         if type(value) is Signed:
-            return self._signed().at(value.rate, step)
+            return self._signed().at(value.rate, step, every)
         if not self.is_schedule(value):
             return self.read(value)
         backend = backend_of(step)
-        host = step if type(step) is int else backend and backend.numpy_view(step)
-        if host is None:
-            return self.read(value(step), " from its schedule")
+        count: Any = step if type(step) is int else backend and backend.numpy_view(step)
+
+        def on_backend() -> Any:
+            return value(backend.xp.asarray(step // every) if backend and every > 1 else step)
+
+        if count is None:
+            return self.read(on_backend(), " from its schedule")
+        count = count // every
         try:
             # NumPy computes in float64, so a schedule gives the same numbers on every backend.
             # In int32, a product such as step * batch_size would wrap.
-            result = value(np.array(host, np.int64))
+            result = value(np.array(count, np.int64))
         except (TypeError, AttributeError):
             if isinstance(step, np.ndarray | int):
                 raise
-            result = value(step)  # it is written for this backend alone
-        return self.read(result, f" from its schedule at step {host}")
+            result = on_backend()  # it is written for this backend alone
+        return self.read(result, f" from its schedule at step {count}")
 
-    def _to_host(self, value: Any, origin: str) -> Any:
+    def _as_number(self, value: Any, origin: str) -> Any:
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             try:
                 return float(value)
@@ -180,8 +207,8 @@ class Field(NamedTuple):
             )
         if tuple(value.shape) != ():
             raise ValueError(f"{self.label} must be 0-d, found shape {tuple(value.shape)}{origin}")
-        host = backend.numpy_view(value)
-        return value if host is None else float(host)
+        view = backend.numpy_view(value)
+        return value if view is None else float(view)
 
 
 def read_fields(cls: type) -> dict[str, Field]:

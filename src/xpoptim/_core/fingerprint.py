@@ -41,11 +41,11 @@ def _of(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
         return kind, repr(value) if kind is float else value  # 0.0 == -0.0, and 1 == 1.0 == True
     if (backend := backend_of(value)) is not None:
         with backend.untracked():
-            host = backend.numpy_view(value)
-        if host is None:
+            view = backend.numpy_view(value)
+        if view is None:
             return Same(value), backend.version(value)
-        digest = hashlib.sha256(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data).digest()
-        return kind, host.dtype, host.shape, digest
+        digest = hashlib.sha256(np.ascontiguousarray(view).reshape(-1).view(np.uint8).data).digest()
+        return kind, view.dtype, view.shape, digest
     if kind is tuple:
         return kind, *[_of(item, seen) for item in value]
     if id(value) in seen:  # a cycle, or at least nothing new

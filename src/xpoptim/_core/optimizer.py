@@ -11,7 +11,7 @@ from xpoptim._compat.tracers import unconverted
 from xpoptim._core.fields import Field, read_fields
 from xpoptim._core.fingerprint import Same, is_ours
 from xpoptim._state.storage import Compensate
-from xpoptim._util.messages import suggest
+from xpoptim._util.messages import refuse_unknown, type_name
 from xpoptim._util.typing import DType, State, Tree
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Optimizer:
     _fields: ClassVar[dict[str, Field]] = {}
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
     _clips_together: ClassVar[bool] = False
-    _is_shown: ClassVar[bool] = True  # whether a host's parameter groups may have its fields
+    _is_rule: ClassVar[bool] = False
     _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_made", "_may_clip", "_template")
     __signature__: ClassVar[inspect.Signature]
 
@@ -147,22 +147,24 @@ class Optimizer:
         value = self.__dict__.get(key)
         return key in self._fields and value is not False and not self._fields[key].is_off(value)
 
-    def _effective(self) -> dict[str, tuple[Field, Any]]:
-        """Return each field with its value. In a wrapper, the innermost that is on counts."""
-        found: dict[str, tuple[Field, Any]] = {}
-        for member in (member for member in self._walk() if member._is_shown):
-            for key, field in member._fields.items():
-                if key not in found or member._is_on(key):
-                    found[key] = field, member.__dict__[key]
-        return found
-
     def _with(self, values: Mapping[str, Any]) -> Self:
         """Return a copy with some of its own fields changed."""
         copy = object.__new__(type(self))
         for key, field in self._fields.items():
             copy.__dict__[key] = field.accept(values[key]) if key in values else self.__dict__[key]
+        copy.__dict__.update(self._scope())
         copy.__post_init__()
         return copy
+
+    def _takes_dial(self, key: str) -> bool:
+        """Tell whether a field's value may change in place, with no new copy to check it."""
+        kind = type(self)
+        has_no_own_checks = is_ours(kind) or kind.__post_init__ is Optimizer.__post_init__
+        return self._fields[key].is_resolved and has_no_own_checks
+
+    def _calls_per_step(self) -> int:
+        """Return how many of its steps make one for the schedules of the optimizers inside."""
+        return 1
 
     def _takes_any_change(self) -> bool:
         """Tell whether some inner optimizers are unknown until a step, which then checks them."""
@@ -202,8 +204,12 @@ class Optimizer:
     def _values(self) -> dict[str, Any]:
         return {key: self.__dict__[key] for key in self._fields}
 
+    def _scope(self) -> dict[str, Any]:
+        """Return what is part of its value, but no field: only a `Clipped` within a step has it."""
+        return {"_sum_scope": self.__dict__["_sum_scope"]} if "_sum_scope" in self.__dict__ else {}
+
     def __getstate__(self) -> dict[str, Any]:
-        return self._values()
+        return self._values() | self._scope()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A field that is newer than the pickle takes its default.
@@ -227,7 +233,8 @@ class Optimizer:
 
     def _identity(self) -> tuple[Any, ...]:
         compared = ((key, field) for key, field in self._fields.items() if field.spec.compare)
-        return tuple(_comparable(field, self.__dict__[key]) for key, field in compared)
+        values = (_comparable(field, self.__dict__[key]) for key, field in compared)
+        return *values, *self._scope().values()
 
     def __repr__(self) -> str:
         shown = (
@@ -238,11 +245,17 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def require_optimizer(opt: Any) -> Optimizer:
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"expected an xo.Optimizer (any xpoptim optimizer), found {type_name(opt)}")
+    return opt
+
+
 _ATOMS = {bool, int, float, str, type(None), object}
 
 
 def hashable(value: Any) -> Any:
-    """Return a key that is equal for equal values. An array off the host equals only itself."""
+    """Return a key that is equal for equal values. An array on a device equals only itself."""
     if type(value) in _ATOMS:
         return value
     if type(value) in (list, tuple):
@@ -250,10 +263,10 @@ def hashable(value: Any) -> Any:
     if type(value) is dict:
         return (dict, *((key, hashable(item)) for key, item in value.items()))
     if (backend := backend_of(value)) is not None:
-        host = backend.numpy_view(value)
-        if host is None:
+        view = backend.numpy_view(value)
+        if view is None:
             return Same(value)
-        return host.item() if host.ndim == 0 else (backend, host.dtype, host.shape, host.tobytes())
+        return view.item() if view.ndim == 0 else (backend, view.dtype, view.shape, view.tobytes())
     try:
         hash(value)
     except TypeError:
@@ -309,18 +322,6 @@ def refuse_unknown_fields(owner: str, given: Iterable[str], among: Iterable[Opti
     members = [member for optimizer in among for member in optimizer._walk()]
     if not any(member._takes_any_change() for member in members):
         refuse_unknown(owner, given, {key for member in members for key in member._fields})
-
-
-def refuse_unknown(
-    owner: str, given: Iterable[str], known: Iterable[str], error: type[Exception] = TypeError
-) -> None:
-    spelled_out = {"learning_rate": "lr", "epsilon": "eps", "b1": "beta1", "b2": "beta2"}
-    for key in given:
-        if key not in known:
-            hint = suggest(spelled_out.get(key, key), known)
-            if key == "betas" and "beta2" in known:
-                hint = " Pass beta1 and beta2."
-            raise error(f"{owner} has no argument {key!r}.{hint}")
 
 
 def _signature(fields: dict[str, Field], positional: tuple[str, ...]) -> inspect.Signature:

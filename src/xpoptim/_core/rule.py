@@ -10,13 +10,15 @@ from typing import Any, ClassVar, TypeGuard
 import numpy as np
 
 from xpoptim._compat.tracers import untraced
-from xpoptim._core.complex import stepper_for
+from xpoptim._core.clips import Clip
+from xpoptim._core.complex import stepper_for, viewed
 from xpoptim._core.evaluation import evaluated
 from xpoptim._core.optimizer import Optimizer, changed, map_rules
-from xpoptim._core.stepper import Arrays, Clip, RuleStepper
+from xpoptim._core.stepper import Arrays, RuleStepper
 from xpoptim._core.template import Template
 from xpoptim._state.layout import unpack
 from xpoptim._state.model import Model
+from xpoptim._state.schema import Schema, schema
 from xpoptim._state.storage import USUAL, Compensate, Storage
 from xpoptim._util.cache import Cache
 from xpoptim._util.typing import Array, DType, Namespace, Slots, State, Tree
@@ -116,11 +118,17 @@ class PerArray(Optimizer):
 
 
 def _in_scope(rule: "Rule", label: Hashable) -> "Rule":
-    def changes(member: Any) -> dict[str, Any]:
-        is_scoped = "_sum_scope" in member._fields
-        return {"_sum_scope": (label, *member._sum_scope)} if is_scoped else {}
+    def relabelled(member: Any, changes: Mapping[str, Any]) -> Any:
+        copy = member._with(changes)
+        return copy._within((label, *copy._sum_scope)) if _is_scoped(copy) else copy
 
-    return map_rules(rule, changes) if any(map(changes, rule._walk())) else rule
+    if not any(map(_is_scoped, rule._walk())):
+        return rule
+    return map_rules(rule, lambda _: {}, relabelled)
+
+
+def _is_scoped(member: Optimizer) -> bool:
+    return "_sum_scope" in vars(member)
 
 
 def _step(
@@ -138,13 +146,27 @@ def _step(
 
 
 def is_made_of_rules(opt: Optimizer) -> TypeGuard[PerArray]:
-    """Tell whether the state of `opt` has the usual layout, whatever its `step` does."""
+    """Tell whether each parameter has a rule, and the state the usual layout."""
     return all(isinstance(member, PerArray) for member in opt._walk())
 
 
 def is_per_array(opt: Optimizer) -> TypeGuard[PerArray]:
     """Tell whether the engine can run all of `opt`. If not, only its `init` and `step` can."""
     return opt._in_engine
+
+
+def rules_of(opt: Optimizer, params: Mapping[str, Array]) -> dict[str, "Rule"] | None:
+    """Return the rule of each parameter that is not frozen, or None for a whole-model method."""
+    if not is_made_of_rules(opt):
+        return None
+    rules = opt._assign(tuple(params), list(params.values()))
+    return {name: rule for name, rule in zip(params, rules, strict=True) if rule is not None}
+
+
+def slots_of(rule: "Rule", name: str, param: Array, step: int = 0) -> Schema:
+    """Describe the slots that `rule` keeps for `param`, if possible without allocating them."""
+    rule, param = viewed(rule, name, param)
+    return schema(rule._template.at(step), name, param)
 
 
 class Rule(PerArray):
@@ -182,6 +204,7 @@ class Rule(PerArray):
     wide_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that `state_dtype` must not narrow, such as those that hold weights."""
 
+    _is_rule: ClassVar[bool] = True
     _is_resolved: ClassVar[bool] = True  # `update` sees numbers in place of schedules
     _complex_modes: ClassVar[tuple[str, ...]] = ("pairs",)  # those that mean something for it
 

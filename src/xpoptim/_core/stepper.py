@@ -1,15 +1,15 @@
 """An optimizer bound to a model's names: what `Optimizer.step` and every host step through."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import _engine
 from xpoptim._backends import move_array, require_array
+from xpoptim._core.clips import Clip
 from xpoptim._core.template import Template
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
@@ -24,7 +24,7 @@ from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._util import signals
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter, suggest
-from xpoptim._util.typing import Array, State
+from xpoptim._util.typing import Array, Spec, State
 
 T = TypeVar("T")
 Arrays: TypeAlias = Sequence[Array]
@@ -35,20 +35,6 @@ StateKey: TypeAlias = tuple[str, ...]
 
 class PartOfModelError(ValueError):
     """A host steps parameters one by one, and their rule ties them together."""
-
-
-class Clip(NamedTuple):
-    """A norm that some parameters' gradients share.
-
-    Attributes:
-        apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
-            gradients, a factor for them if it may leave that to the rules, and their norm.
-        last: Whether no other clip follows for any of them.
-    """
-
-    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any, Any]]
-    positions: Sequence[int]
-    last: bool
 
 
 class LossScale(NamedTuple):
@@ -149,59 +135,83 @@ class RuleStepper(Stepper):
     def __init__(
         self, names: Sequence[str], storage: Storage, aliases: Any = None, cpu_counts: bool = False
     ) -> None:
-        self.names, self.storage = tuple(names), storage
-        self._aliases, self._cpu_counts = aliases or self.names, cpu_counts
+        super().__init__(names, storage)
+        self._aliases = aliases or self.names
+        self._cpu_counts = cpu_counts
+
+    # Who gets which rule. Parameter i has `_templates[_choices[i]]`, or `IDLE` if it is frozen.
+
+    def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
+        self._clips: list[Clip] = []
+        if rules is None and opt._is_rule:
+            self._templates, self._choices = [opt._template], (0,) * len(params)
+            return
+        if rules is None:
+            rules = self._choose_rules(opt, params)
+        self._templates, choices = _list_templates(rules)
+        present, aliases, arrays = self._present(params)
+        for clip in opt._clips(aliases, arrays):
+            if self.is_part:
+                raise TypeError(
+                    "Clipped needs all gradients at once, but this host steps one array at a "
+                    "time. In its place, call xo.clip_by_global_norm before the updates."
+                )
+            positions = pick(present, clip.positions)
+            own = self._set_apart(positions, choices) if clip.last else ()
+            self._clips.append(clip._replace(positions=positions, formulas=own))
+        self._choices = tuple(choices)
+
+    def _set_apart(self, positions: Sequence[int], choices: list[int]) -> Sequence[int]:
+        """Give some parameters templates that no other has, and return where those are."""
+        if len(positions) == len(choices):
+            return range(len(self._templates))
+        copies: dict[int, int] = {}
+        for i in positions:
+            shared = choices[i]
+            if shared == IDLE:
+                continue
+            if shared not in copies:
+                copies[shared] = len(self._templates)
+                self._templates.append(self._templates[shared])
+            choices[i] = copies[shared]
+        return list(copies.values())
+
+    def _present(self, params: Arrays) -> tuple[list[int], Sequence[str], Arrays]:
+        """Return the positions, aliases and arrays of the parameters that are not None."""
+        present = [i for i, param in enumerate(params) if param is not None]
+        if len(present) == len(params):
+            return present, self._aliases, params
+        return present, pick(self._aliases, present), pick(params, present)
+
+    def _choose_rules(self, opt: Any, params: Arrays) -> Sequence[Any]:
+        present, aliases, arrays = self._present(params)
+        rules: Sequence[Any] = opt._assign(aliases, arrays)
+        if len(present) == len(params):
+            return rules
+        by_position = dict(zip(present, rules, strict=True))
+        return [by_position.get(i) for i in range(len(params))]
+
+    # State
 
     @property
     def keys(self) -> list[StateKey]:
-        layout, pairs = self._layout, zip(self._layout.names, self._layout.slots, strict=True)
-        slots = [("slots", name, slot) for name, held in pairs for slot in held]
-        return [("step",), *slots, ("counts",), *(("residuals", name) for name in layout.residuals)]
+        layout = self._layout
+        held = zip(layout.names, layout.slots, strict=True)
+        slots = [("slots", name, slot) for name, own in held for slot in own]
+        residuals = [("residuals", name) for name in layout.residuals]
+        return [("step",), *slots, ("counts",), *residuals]
 
-    def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
-        self._clips: list[tuple[Clip, set[int]]] = []
-        if rules is None and (template := getattr(opt, "_template", None)) is not None:
-            self._templates, self._choices = [template], (0,) * len(params)
-            return
-        known, *model = self._known(params)
-        clips, is_part = opt._clips(*model), len(known) < len(params)
-        self._templates, choices = _distinct(self._rules(opt, params) if rules is None else rules)
-        for clip in clips:
-            positions = pick(known, clip.positions) if is_part else clip.positions
-            own: dict[int, int] = {}
-            if clip.last and len(positions) == len(choices):
-                own = {choice: choice for choice in range(len(self._templates))}
-            elif clip.last:  # its factor goes into formulas that no other parameter has
-                for i in positions:
-                    if choices[i] != IDLE and choices[i] not in own:
-                        own[choices[i]] = len(self._templates)
-                        self._templates.append(self._templates[choices[i]])
-                    choices[i] = own.get(choices[i], IDLE)
-            self._clips.append((clip._replace(positions=positions), set(own.values())))
-        self._choices = tuple(choices)
-
-    def _known(self, params: Arrays) -> tuple[list[int], Sequence[str], Arrays]:
-        """Return the positions, aliases and arrays of the parameters that are not None."""
-        known = [i for i, param in enumerate(params) if param is not None]
-        if len(known) == len(params):
-            return known, self._aliases, params
-        return known, pick(self._aliases, known), pick(params, known)
-
-    def _rules(self, opt: Any, params: Arrays) -> Sequence[Any]:
-        known, *model = self._known(params)
-        rules: Sequence[Any] = opt._assign(*model)
-        if len(known) == len(params):
-            return rules
-        return list(map(dict(zip(known, rules, strict=True)).get, range(len(params))))
-
-    def _each(self, step: Any, params: Arrays) -> Iterator[tuple[str, Array, Formula | None]]:
+    def _with_formulas(
+        self, step: Any, params: Arrays
+    ) -> Iterator[tuple[str, Array, Formula | None]]:
         """List each parameter with its name and its formula, which is None if it is frozen."""
         if type(step) is int and not self._cpu_counts:  # a schedule may be written for one backend
             step = pack(step, {}, params)["step"]
-        formulas = [*(template.at(step) for template in self._templates), None]
-        return zip(self.names, params, pick(formulas, self._choices), strict=True)
+        formulas = [template.at(step) for template in self._templates]
+        chosen = (None if choice == IDLE else formulas[choice] for choice in self._choices)
+        return zip(self.names, params, chosen, strict=True)
 
-    def _packed(self, step: Any, records: dict[str, Record], params: Arrays) -> list[Array]:
+    def _borrow_records(self, step: Any, records: dict[str, Record], params: Arrays) -> list[Array]:
         return self.borrow(pack(step, records, () if self._cpu_counts else params))
 
     def init(
@@ -209,7 +219,7 @@ class RuleStepper(Stepper):
     ) -> list[Array]:
         step, old = (0, {}) if state is None else unpack(state)
         records = {}
-        for name, param, formula in self._each(step, params):
+        for name, param, formula in self._with_formulas(step, params):
             record = old.get(name)
             if record is not None and recycle:
                 record = _records.recycle_record(formula, name, param, record, self.storage)
@@ -217,41 +227,48 @@ class RuleStepper(Stepper):
                 record = _records.complete_record(formula, name, param, self.storage, record)
             if record is not None:  # one that is frozen for now may thaw and go on
                 records[name] = record
-        return self._packed(step, records, params)
+        return self._borrow_records(step, records, params)
 
     def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
         step, saved = unpack(state, wait=True)
-        for name in saved.keys() - set(self.names) if convert else ():
+        strangers = saved.keys() - set(self.names)
+        if convert and strangers:
+            name = min(strangers)
             what, hint = parameter(name), suggest(name, self.names)
             raise ValueError(f"the state has {what}, which is not among the variables.{hint}")
-        records, advice = {}, "Is this the state of another rule?"
-        for name, param, formula in self._each(step, params):
-            if formula is None:
-                continue
-            wanted, label = schema(formula, name, param), f"the state of {parameter(name)}"
-            record = fit(wanted, name, saved.get(name), may_keep=lambda _: False, advice=advice)
-            choose = self.storage.loaded_dtype if convert else lambda _, spec, wide: spec[0]
-            slots = _records.recode_slots(
-                wanted, param, record.slots, choose, partial(_placed, param, label)
-            )
-            residual = (
-                None if record.residual is None else move_array(record.residual, param, label)
-            )
-            records[name] = Record(record.updates, slots, residual)
-            if convert:
-                records[name] = _records.complete_record(
-                    formula, name, param, self.storage, records[name]
-                )
-        return self._packed(step, records, params)
+        records = {
+            name: self._copy_record(formula, name, param, saved.get(name), convert)
+            for name, param, formula in self._with_formulas(step, params)
+            if formula is not None
+        }
+        return self._borrow_records(step, records, params)
+
+    def _copy_record(
+        self, formula: Formula, name: str, param: Array, saved: Record | None, convert: bool
+    ) -> Record:
+        def place(x: Array, dtype: str | None = None) -> Array:
+            return move_array(x, param, f"the state of {parameter(name)}", dtype)
+
+        wanted, advice = schema(formula, name, param), "Is this the state of another rule?"
+        record = fit(wanted, name, saved, may_keep=lambda slot: False, advice=advice)
+        choose_dtype = self.storage.loaded_dtype if convert else _dtype_as_saved
+        slots = _records.recode_slots(wanted, param, record.slots, choose_dtype, place)
+        residual = None if record.residual is None else place(record.residual)
+        copy = Record(record.updates, slots, residual)
+        return (
+            _records.complete_record(formula, name, param, self.storage, copy) if convert else copy
+        )
 
     def borrow(self, state: State) -> list[Array]:
         self._layout, arrays = StateLayout.of(state)
         self._plan = _engine.plan_for(self.names, self._layout)
-        self._last: list[_engine.Selection] = []
+        self._last: list[_engine.Selection] = []  # that of the last step, if there was one
         return arrays
 
     def export(self, arrays: Arrays) -> State:
         return self._layout.filled(arrays)
+
+    # Stepping
 
     def step(
         self,
@@ -262,14 +279,16 @@ class RuleStepper(Stepper):
         then: Then = None,
         scaler: LossScale | None = None,
     ) -> tuple[Arrays, Arrays]:
-        job, selection = self._job(params, grads, arrays, mode, scaler)
-        commits = self._settled(job, self._prepared, selection)
+        job, selection = self._make_job(params, grads, arrays, mode, scaler)
+        commits = self._once_coupled(job, self._prepare, selection)
+        # All has been checked, and nothing written. From here on, no signal may cut in.
         held = signals.hold() if mode == "inplace" else None
         try:
             for commit in commits:
                 commit()
-            if job.results or mode == "delta" or job.counters[0] is not arrays[0]:
-                params, arrays = self._results(job)
+            has_new_arrays = job.results or mode == "delta" or job.counters[0] is not arrays[0]
+            if has_new_arrays:
+                params, arrays = self._collect_results(job)
             if then is not None:
                 then(params, arrays)
             return params, arrays
@@ -277,19 +296,75 @@ class RuleStepper(Stepper):
             if held is not None:
                 signals.release(*held)
 
-    def _prepared(self, job: Job, selection: _engine.Selection) -> list[Commit]:
-        if selection.is_captured(job):
-            self._refuse_to_freeze(job)
-        return selection.prepare(job) or self._plan.prepare(job)
+    def routes(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
+    ) -> dict[str, tuple[str, str]]:
+        """Return the path that each parameter would take, and why. No step is taken."""
+        job, selection = self._make_job(params, grads, arrays, mode)
+        taken = self._once_coupled(job, lambda _, selection: selection.routes, selection)
+        return {leaf.name: (route.path, route.reason) for route, leaves in taken for leaf in leaves}
 
-    def _settled(
+    def _make_job(
+        self,
+        params: Arrays,
+        grads: Arrays,
+        arrays: Arrays,
+        mode: Mode,
+        scaler: LossScale | None = None,
+    ) -> tuple[Job, _engine.Selection | None]:
+        """Return the job, and its selection if that is as at the last step."""
+        plan, step = self._plan, arrays[0]
+        counters = [step, arrays[plan.counts]]
+        formulas = [template.constant or template.at(step) for template in self._templates]
+        fuse = os.environ.get("XPOPTIM_FUSE", "1")
+        job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
+        if scaler is not None:
+            _obey_scaler(job, scaler)
+        # Usually the gradients are all there and as before, which one guard can tell.
+        if not self._clips and (selection := plan.recall(job, self._last)):
+            return job, selection
+
+        is_dense = sparse.all_dense(grads)
+        if not is_dense:
+            grads = self._check_gradients(params, grads)
+            pairs = zip(job.choices, grads, strict=True)
+            job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
+            job.complete = job.choices == self._choices and all(x is not None for x in params)
+        for clip in self._clips:
+            grads, norm = clip.run(self.names, grads, step, formulas, scaler and scaler.scale)
+            is_outermost = clip is self._clips[0]
+            if is_outermost and len(clip.positions) == sum(x is not None for x in params):
+                self.grad_norm = norm
+        job.arrays[len(params) : 2 * len(params)] = grads
+        if not is_dense and RowSparse in map(type, grads):
+            _set_rows_aside(job, grads)
+        return job, None
+
+    def _check_gradients(self, params: Arrays, grads: Arrays) -> Arrays:
+        """Return each gradient as an array, a checked `RowSparse` or None."""
+        if sparse.all_dense([grad for grad in grads if grad is not None]):
+            return grads
+        for name, choice, grad in zip(self.names, self._choices, grads, strict=True):
+            if grad is MISSING and choice != IDLE:
+                raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
+        return [
+            None if grad is MISSING else sparse.gradient_of(name, param, grad)
+            for name, param, grad in zip(self.names, params, grads, strict=True)
+        ]
+
+    def _once_coupled(
         self,
         job: Job,
         use: Callable[[Job, _engine.Selection], T],
         selection: _engine.Selection | None,
     ) -> T:
-        """Call `use` once the job's formulas have all that they need of each other."""
-        plan, coupling, lacking = self._plan, None, tuple[Key, ...]()
+        """Call `use` once the job's formulas have all that they need of each other.
+
+        That a rule sums over the model shows only when it is traced. The sums that it then lacks
+        are taken, and the call is made again, until it lacks none.
+        """
+        plan, coupling = self._plan, None
+        lacking: tuple[Key, ...] = ()
         while True:
             if selection is None and plan.is_coupled:
                 coupling = coupling or _engine.Coupling(plan, job, self._choices)
@@ -302,127 +377,77 @@ class RuleStepper(Stepper):
                 self._last = [selection or plan.select(job)]
                 return use(job, self._last[0])
             except UnknownSumsError as error:
-                plan.is_coupled, selection, lacking = True, None, error.keys
+                plan.is_coupled = True
+                selection, lacking = None, error.keys
+
+    def _prepare(self, job: Job, selection: _engine.Selection) -> list[Commit]:
+        if selection.is_captured(job):
+            self._refuse_to_freeze(job)
+        return selection.prepare(job) or self._plan.prepare(job)
 
     def _refuse_to_freeze(self, job: Job) -> None:
         """Raise if the replays of a CUDA graph would not be further steps."""
-        if require_array(job.counters[1], "the counts").numpy_view(job.counters[1]) is not None:
+        counts = job.counters[1]
+        if require_array(counts, "the counts").numpy_view(counts) is not None:
             raise ValueError(
-                "a CUDA graph would freeze the count of steps, which is on the host: pass "
+                "a CUDA graph would freeze the count of steps, which is on the CPU: pass "
                 "capturable=True, or move state['step'] and state['counts'] to the device"
             )
         if any(map(Template.reads_on_cpu, self._templates, job.formulas)):
             raise ValueError(
-                "a CUDA graph would freeze a hyperparameter that is read on the host: give a "
+                "a CUDA graph would freeze a hyperparameter that is read on the CPU: give a "
                 "number, an array on the device, or a schedule that computes there"
             )
 
-    def _results(self, job: Job) -> tuple[Arrays, Arrays]:
-        new, size = list(map(job.results.get, range(len(job.arrays)), job.arrays)), len(self.names)
-        new[2 * size], new[2 * size + self._plan.counts] = job.counters
-        for i, choice in enumerate(job.choices if job.mode == "delta" else ()):
-            if choice == IDLE:
-                new[i] = require_array(new[i], "a parameter").xp.zeros_like(new[i])
-        return new[:size], new[2 * size :]
-
-    def routes(
-        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
-    ) -> dict[str, tuple[str, str]]:
-        """Return the path that each parameter would take, and why. No step is taken."""
-        job, selection = self._job(params, grads, arrays, mode)
-        taken = self._settled(job, lambda _, selection: selection.routes, selection)
-        return {leaf.name: (route.path, route.reason) for route, leaves in taken for leaf in leaves}
-
-    def _job(
-        self,
-        params: Arrays,
-        grads: Arrays,
-        arrays: Arrays,
-        mode: Mode,
-        scaler: LossScale | None = None,
-    ) -> tuple[Job, _engine.Selection | None]:
-        """Return the job, and its selection if that is as at the last step."""
-        plan, fuse = self._plan, os.environ.get("XPOPTIM_FUSE", "1")
-        counters, size = [arrays[0], arrays[plan.counts]], len(params)
-        formulas = [template.constant or template.at(arrays[0]) for template in self._templates]
-        job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
-        if scaler is not None:
-            job.skip, factor = (
-                scaler.found_inf != 0,
-                None if scaler.scale is None else 1 / scaler.scale,
-            )
-            formulas[:] = [x if factor is None else x.scaled(factor) for x in formulas]
-            formulas[:] = [x.unless(scaler.found_inf) for x in formulas]
-        # Usually the gradients are all there and as before, which one guard can tell.
-        if not self._clips and (selection := plan.recall(job, self._last)):
-            return job, selection
-        if not (is_dense := sparse.all_dense(grads)):
-            grads = self._checked(params, grads)
-            pairs = zip(job.choices, grads, strict=True)
-            job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
-            job.complete = job.choices == self._choices and all(x is not None for x in params)
-        for clip, scaled in self._clips:
-            grads, norm = _clipped(clip, scaled, self.names, grads, arrays[0], formulas, scaler)
-            if clip is self._clips[0][0] and len(clip.positions) == sum(
-                x is not None for x in params
-            ):
-                self.grad_norm = norm
-        job.arrays[size : 2 * size] = grads
-        for i, grad in enumerate(() if is_dense or RowSparse not in map(type, grads) else grads):
-            if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
-                job.sparse[i] = replace(grad, lazy=grad.lazy or formulas[job.choices[i]].lazy)
-                job.arrays[size + i] = grad.values[:0, ...]
-        return job, None
-
-    def _checked(self, params: Arrays, grads: Arrays) -> Arrays:
-        """Return each gradient as an array, a checked `RowSparse` or None."""
-        if sparse.all_dense([grad for grad in grads if grad is not None]):
-            return grads
-        for name, choice, grad in zip(self.names, self._choices, grads, strict=True):
-            if grad is MISSING and choice != IDLE:
-                raise ValueError(f"grads has no entry for {parameter(name)}: use None to skip it")
-        triples = zip(self.names, params, grads, strict=True)
-        return [None if g is MISSING else sparse.gradient_of(n, p, g) for n, p, g in triples]
+    def _collect_results(self, job: Job) -> tuple[Arrays, Arrays]:
+        """Return the parameters and the state's arrays, each replaced if the job has a new one."""
+        size = len(self.names)
+        new = list(map(job.results.get, range(len(job.arrays)), job.arrays))
+        params, arrays = new[:size], new[2 * size :]
+        arrays[0], arrays[self._plan.counts] = job.counters
+        if job.mode == "delta":
+            for i, choice in enumerate(job.choices):
+                if choice == IDLE:
+                    params[i] = require_array(params[i], "a parameter").xp.zeros_like(params[i])
+        return params, arrays
 
 
-def _placed(param: Array, label: str, x: Array, dtype: str) -> Array:
-    return move_array(x, param, label, dtype)
+def _dtype_as_saved(param: Array, slot: Spec, wide: bool) -> str:
+    return slot[0]
 
 
-def _distinct(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
+def _list_templates(rules: Sequence[Any]) -> tuple[list[Template], list[int]]:
     """Return the template of each different rule, and where each of `rules` is in that list."""
     if rules and rules[0] is not None and all(map(is_, rules, repeat(rules[0]))):
         return [rules[0]._template], [0] * len(rules)
     templates: list[Template] = []
-    seen: dict[Any, int] = {}
+    by_value: dict[Hashable, int] = {}
     by_id = {id(None): IDLE}
-    for identity, rule in dict(zip(map(id, rules), rules, strict=True)).items():
-        if rule is not None:
-            # A selector makes a new rule for every parameter; equal ones share a kernel call.
-            same = rule._template.twins or identity
-            by_id[identity] = seen.setdefault(same, len(seen))
-            if by_id[identity] == len(templates):
-                templates.append(rule._template)
-    return templates, list(map(by_id.__getitem__, map(id, rules)))
+    for rule in rules:
+        if id(rule) in by_id:
+            continue
+        # A selector makes a new rule for every parameter; equal ones share a kernel call.
+        value = rule._template.twins or id(rule)
+        if value not in by_value:
+            by_value[value] = len(templates)
+            templates.append(rule._template)
+        by_id[id(rule)] = by_value[value]
+    return templates, [by_id[id(rule)] for rule in rules]
 
 
-def _clipped(
-    clip: Clip,
-    scaled: set[int],
-    names: Sequence[str],
-    grads: Arrays,
-    step: Array,
-    formulas: list[Formula],
-    scaler: LossScale | None,
-) -> tuple[Arrays, Any]:
-    """Return the gradients and their norm after one clip, which the `scaled` formulas may make."""
-    is_part = len(clip.positions) < len(grads)
-    some_names, some = (pick(x, clip.positions) if is_part else x for x in (names, grads))
-    scale = scaler and scaler.scale
-    new, factor, norm = clip.apply(some_names, list(some), step, clip.last, scale)
-    if factor is not None:
-        for choice in scaled:
-            formulas[choice] = formulas[choice].scaled(factor)
-        return grads, norm
-    replaced = dict(zip(clip.positions, new, strict=True))
-    return list(map(replaced.get, range(len(grads)), grads)), norm
+def _obey_scaler(job: Job, scaler: LossScale) -> None:
+    """Have every formula unscale its gradient, and change nothing after an overflow."""
+    job.skip = scaler.found_inf != 0
+    if scaler.scale is not None:
+        factor = 1 / scaler.scale
+        job.formulas[:] = [formula.scaled(factor) for formula in job.formulas]
+    job.formulas[:] = [formula.unless(scaler.found_inf) for formula in job.formulas]
+
+
+def _set_rows_aside(job: Job, grads: Arrays) -> None:
+    """Move sparse gradients to `job.sparse`. In the list of arrays, each leaves one of no rows."""
+    for i, grad in enumerate(grads):
+        if isinstance(grad, RowSparse) and job.choices[i] != IDLE:
+            is_lazy = grad.lazy or job.formulas[job.choices[i]].lazy
+            job.sparse[i] = replace(grad, lazy=is_lazy)
+            job.arrays[len(grads) + i] = grad.values[:0, ...]

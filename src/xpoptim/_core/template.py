@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-from xpoptim._core.fields import Field
+from xpoptim._core.fields import Dial, Field, undialed
 from xpoptim._core.fingerprint import fingerprint, is_constant, is_ours
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._ir.formula import Formula
@@ -20,6 +21,8 @@ from xpoptim._util.typing import Array, Namespace, Slots
 
 _GAP = object()
 _KEYS = Cache(1 << 16)
+_VALUE, _FLOATS = attrgetter("value"), frozenset([float])
+_new_tuple = tuple.__new__  # a third of the time of a named tuple's own constructor
 
 
 class Template:
@@ -32,7 +35,7 @@ class Template:
 
     def __init__(self, rule: Optimizer) -> None:
         self._kind = type(rule)
-        self._scalars: list[tuple[Field, Any]] = []
+        self._scalars: list[tuple[Field, Any, int]] = []  # with the calls in a schedule's step
         self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
         self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
         self._scope = scope_of(rule)
@@ -43,37 +46,47 @@ class Template:
         for key, field in rule._fields.items():
             value = rule.__dict__[key]
             if field.interval is None:
-                self._fields[key] = self._static(value)
+                self._fields[key] = self._static(value, rule._calls_per_step())
             elif field.is_off(value):
                 self._fields[key] = None
             else:
                 self._fields[key] = _GAP
-                self._scalars.append((field, value))
+                self._scalars.append((field, value, 1))
         derived = vars(rule).keys() - self._fields.keys()
-        for key in derived & {"_paired"} if self._is_ours else sorted(derived):
+        for key in (
+            sorted(derived & {"_paired", "_sum_scope"}) if self._is_ours else sorted(derived)
+        ):
             if key not in rule._MEMOS:  # so `__post_init__` has derived it
                 self._fields[key] = self._static(vars(rule)[key])
         self._key: Hashable = None
         self.constant: Formula | None = None
         self.twins: Hashable = None
-        if self._is_frozen and all(type(value) in (float, int) for _, value in self._scalars):
-            formula = self._formula(tuple([float(value) for _, value in self._scalars]))
+        self._dials: list[Dial] = []
+        values = [value for _, value, _ in self._scalars]
+        kinds = set(map(type, values))
+        if self._is_frozen and kinds <= {float, int}:
+            formula = self._formula(tuple(map(float, values)))
             self.constant = formula if self._is_ours else None
             self.twins = formula.key, formula.scalars
+        elif self._is_frozen and self._is_ours and kinds <= {float, int, Dial}:
+            # All of the formula but its numbers is known, so `at` need only collect those.
+            self._dials = [x if type(x) is Dial else Dial(float(x)) for x in values]
+            self._blank = self._formula((0.0,) * len(values))
 
-    def _static(self, value: Any) -> Any:
+    def _static(self, value: Any, every: int = 1) -> Any:
         """Replace the rules in a static field by their templates, and take over their scalars."""
         if type(value) is tuple:
-            return tuple([self._static(item) for item in value])
+            return tuple([self._static(item, every) for item in value])
         if not isinstance(value, Optimizer):
             self._is_frozen &= is_constant(value)
             return value
-        outer, inner = self._kind.__name__, getattr(value, "_template", None)
-        if not isinstance(inner, Template):
+        outer = self._kind.__name__
+        if self._kind._is_rule and not value._is_rule:
             raise TypeError(f"{outer} can wrap only a Rule, found {type(value).__name__}")
         if value._steps_itself():
             raise TypeError(f"{outer} would skip the step of {type(value).__name__}")
-        self._scalars += inner._scalars
+        inner: Template = value._template  # type: ignore[attr-defined]
+        self._scalars += [(field, x, calls * every) for field, x, calls in inner._scalars]
         self._is_frozen &= inner._is_frozen
         self._is_ours &= inner._is_ours
         self._scopes |= inner._scopes
@@ -95,12 +108,18 @@ class Template:
         """Return the formula after `step` steps."""
         if self.constant is not None:
             return self.constant
-        return self._formula(tuple([field.at(value, step) for field, value in self._scalars]))
+        if self._dials:
+            scalars = tuple(map(_VALUE, self._dials))
+            if _FLOATS.issuperset(map(type, scalars)):
+                name, key, _, *rest = self._blank
+                return _new_tuple(Formula, (name, key, scalars, *rest))
+        return self._formula(tuple([field.at(x, step, every) for field, x, every in self._scalars]))
 
     def reads_on_cpu(self, formula: Formula) -> bool:
         """Tell whether a scalar that can change has come out as a number, in a formula of this."""
         pairs = zip(reversed(self._scalars), reversed(formula.scalars), strict=False)
-        return any(type(x) is float and type(given) not in (int, float) for (_, given), x in pairs)
+        read = (undialed(given) for (_, given, _), x in pairs if type(x) is float)
+        return any(type(given) not in (int, float) for given in read)
 
     def _formula(self, scalars: tuple[Any, ...]) -> Formula:
         kinds = tuple(map(type, scalars))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpoptim._backends import Backend, backend_of, require_array
-from xpoptim._core.optimizer import Optimizer
-from xpoptim._host import require_optimizer, rules_of
+from xpoptim._core.optimizer import Optimizer, require_optimizer
+from xpoptim._core.rule import rules_of
 from xpoptim._minimize.lbfgs import LBFGS, Proposal, dense_gradients, dot, epsilon
 from xpoptim._minimize.line_search import Trial, strong_wolfe
 from xpoptim._state.model import Model

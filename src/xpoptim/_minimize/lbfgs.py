@@ -12,12 +12,11 @@ from xpoptim._compose.clipping import clip_by_global_norm
 from xpoptim._core.fields import Scalar
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import Rule
-from xpoptim._host import slots_of
 from xpoptim._rules.sgd import SGD
 from xpoptim._state import sparse
 from xpoptim._state.layout import unpack
 from xpoptim._state.model import MISSING, Model
-from xpoptim._state.schema import GROW, check_parameter, fit
+from xpoptim._state.schema import GROW, check_parameter, fit, schema
 from xpoptim._state.storage import Compensate
 from xpoptim._util.dtypes import FLOATS
 from xpoptim._util.messages import parameter
@@ -95,7 +94,7 @@ class LBFGS(Optimizer):
         params, records = model.by_name(), unpack(state)[1]
         history = _History(size=self.history_size)
         for name in grads:
-            wanted = slots_of(history, name, params[name])._replace(rule="LBFGS")
+            wanted = schema(history._template.at(0), name, params[name])._replace(rule="LBFGS")
             fit(wanted, name, records.get(name), advice=GROW)
         if not grads:
             return Proposal(model, state, {}, {}, False)

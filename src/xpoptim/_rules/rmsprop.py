@@ -60,6 +60,9 @@ class RMSprop(Descent):
         """Under a steady gradient, the variance is a small difference of these two."""
         return ("square_avg", "grad_avg") if self.centered else ()
 
+    def _takes_dial(self, key: str) -> bool:
+        return key != "alpha" and super()._takes_dial(key)
+
     def __post_init__(self) -> None:
         if self.debias and isinstance(self.alpha, int | float) and self.alpha == 1:
             raise ValueError("RMSprop: debias divides by 1 − αᵗ, so alpha must be below 1, found 1")

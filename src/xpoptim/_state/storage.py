@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple, TypeAlias
 from xpoptim._backends import Backend, require_array, spec_of
 from xpoptim._state import conversion
 from xpoptim._util.dtypes import FLOATS, has_16_bits, working
-from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, Spec
 
 Compensate: TypeAlias = bool | Literal["int8", "stochastic"]
@@ -20,7 +19,6 @@ _FEWEST_IN_8_BITS = 4096  # elements. A smaller slot would save next to nothing.
 packed, unpacked = conversion.encode_slot, conversion.decode_slot
 
 
-@stored("Storage")
 class Storage(NamedTuple):
     """The first two fields are the arguments of `Optimizer.init`.
 
@@ -41,6 +39,11 @@ class Storage(NamedTuple):
     def is_random(self) -> bool:
         """Whether anything may be rounded at random. `state_dtype` must be a name by now."""
         return self.state_dtype == "int8" or self._dithers
+
+    def resolve(self, like: Array) -> "Storage":
+        """Check the options, and return them with `state_dtype` as a name, for such a parameter."""
+        backend = require_array(like, "a parameter")
+        return self._replace(state_dtype=self.chosen(backend, backend.dtype_name(like)))
 
     def chosen(self, backend: Backend, param: str) -> str | None:
         """Name the dtype of the slots for a parameter of the dtype `param`, if it is prescribed.
@@ -123,6 +126,8 @@ class Storage(NamedTuple):
 
 
 USUAL = Storage()
+NATIVE = Storage(None, False, narrow=True)
+"""The default of the classes that stand in for a framework's own."""
 
 
 def _name_state_dtype(dtype: DType, backend: Backend) -> str:

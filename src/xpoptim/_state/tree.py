@@ -8,10 +8,10 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from xpoptim._backends import BACKENDS, backend_of, is_a
+from xpoptim._backends import BACKENDS, backend_of
 from xpoptim._compat.versions import FLAX_VARIABLES
 from xpoptim._state.sparse import RowSparse
-from xpoptim._util.objects import attributes
+from xpoptim._util.objects import attributes, is_a
 from xpoptim._util.typing import Tree
 
 _Build = Callable[[Iterator[Any]], Tree]

@@ -1,7 +1,7 @@
 """Taking items out of long lists, which a step over many small arrays does all the time."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 
@@ -14,3 +14,8 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
 
 def pick(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return list(map(items.__getitem__, positions))
+
+
+def same(these: Any, those: Sequence[Any]) -> bool:
+    """Compare by identity, since `==` on arrays is slow and elementwise."""
+    return len(these) == len(those) and all(map(is_, these, those))

@@ -25,3 +25,23 @@ def type_name(value: object) -> str:
 def some(names: Sequence[str]) -> str:
     """List the first few of `names`."""
     return ", ".join(map(repr, names[:4])) + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
+def refuse_unknown(
+    owner: str, given: Iterable[str], known: Iterable[str], error: type[Exception] = TypeError
+) -> None:
+    """Raise for the first of the arguments `given` that is not among those `known`."""
+    spelled_out = {"learning_rate": "lr", "epsilon": "eps", "b1": "beta1", "b2": "beta2"}
+    for key in given:
+        if key not in known:
+            hint = suggest(spelled_out.get(key, key), known)
+            if key == "betas" and "beta2" in known:
+                hint = " Pass beta1 and beta2."
+            raise error(f"{owner} has no argument {key!r}.{hint}")
+
+
+def refuse(owner: str, **asked: bool) -> None:
+    """Raise for the first option that was asked for, would change the numbers, and is missing."""
+    for option, given in asked.items():
+        if given:
+            raise ValueError(f"{owner}: {option} is not supported")

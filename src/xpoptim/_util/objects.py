@@ -1,5 +1,6 @@
 """Looking inside any Python object."""
 
+import sys
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,3 +17,9 @@ def attributes(value: Any) -> dict[str, Any]:
         names = [name for x in slots for name in ([x] if isinstance(x, str) else x)]
     held = {n: getattr(value, n, None) for n in names if n not in ("__dict__", "__weakref__")}
     return held | dict(getattr(value, "__dict__", {}))
+
+
+def is_a(value: Any, *classes: str) -> bool:
+    """Tell whether `value` is of a class with one of these dotted names, and import nothing."""
+    paths = (name.rpartition(".") for name in classes)
+    return any(issubclass(type(value), getattr(sys.modules.get(m), c, ())) for m, _, c in paths)

@@ -18,11 +18,12 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim._core.fields import Scalar
-from xpoptim._core.optimizer import Optimizer, refuse_unknown
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._util.messages import refuse, refuse_unknown
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
 from xpoptim.like import _keras_schedules
-from xpoptim.like._options import kept_on, refuse
+from xpoptim.like._options import kept_on
 
 __all__ = [
     "SGD",

@@ -15,9 +15,9 @@ from typing import Any
 import xpoptim as xo
 from xpoptim import Scalar
 from xpoptim._core.rule import PerArray
+from xpoptim._util.messages import refuse
 from xpoptim.like import _mindspore
 from xpoptim.like._mindspore import check_nesterov, each_rule, grad_scale, require_positive, sparing
-from xpoptim.like._options import refuse
 
 __all__ = [
     "FTRL",

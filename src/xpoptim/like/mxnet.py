@@ -15,9 +15,10 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim import Scalar
+from xpoptim._util.messages import refuse
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
-from xpoptim.like._options import kept_on, refuse
+from xpoptim.like._options import kept_on
 
 __all__ = ["AdaGrad"]
 

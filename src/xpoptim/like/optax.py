@@ -23,12 +23,13 @@ import xpoptim as xo
 from xpoptim import Groups, Optimizer, Rule, Scalar
 from xpoptim._core.fields import Signed
 from xpoptim._core.rule import PerArray
+from xpoptim._util.pairs import halves
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType
 from xpoptim.like import _optax_schedules
 from xpoptim.like._masks import by_axes, masked
 from xpoptim.like._optax_schedules import *  # noqa: F403
-from xpoptim.like._options import Pair, halves, kept_on
+from xpoptim.like._options import Pair, kept_on
 
 __all__ = [
     "adabelief",

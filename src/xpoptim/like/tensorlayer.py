@@ -15,10 +15,10 @@ from typing import Any, TypeAlias
 
 import xpoptim as xo
 from xpoptim import Scalar, schedules
-from xpoptim._core.optimizer import refuse_unknown
+from xpoptim._util.messages import refuse, refuse_unknown
 from xpoptim.like import _mindspore, mindspore_nn
 from xpoptim.like._mindspore import sparing
-from xpoptim.like._options import kept_on, refuse
+from xpoptim.like._options import kept_on
 
 __all__ = [
     "LARS",

@@ -13,8 +13,9 @@ from typing import Literal
 
 import xpoptim as xo
 from xpoptim import Scalar
+from xpoptim._util.pairs import halves
 from xpoptim.like import _torch_schedules
-from xpoptim.like._options import Pair, forwarded, halves, kept_on
+from xpoptim.like._options import Pair, forwarded, kept_on
 
 __all__ = [
     "ASGD",

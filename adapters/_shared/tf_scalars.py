@@ -11,20 +11,19 @@ import tensorflow as tf
 
 from xpoptim import Optimizer, schedules
 from xpoptim._compat.tensorflow import new_variable, under_xla
-from xpoptim._core.fields import Field
-from xpoptim._core.optimizer import map_rules
 from xpoptim._util.typing import Array
 from xpoptim.adapters._shared.settings import _Polled
 from xpoptim.adapters._shared.tf_function import resource_of
+from xpoptim.host import Setting, map_scalars
 
 Parts = Sequence[Optimizer | None]
 
-_ALL = weakref.WeakSet["Dials"]()
+_ALL = weakref.WeakSet["GraphScalars"]()
 _BLANK = schedules.constant(1.0)
 _KERAS_SCHEDULE = "LearningRateSchedule"
 
 
-class Dials:
+class GraphScalars:
     """The numbers of some optimizers, in a variable that their graphs read.
 
     Args:
@@ -40,29 +39,27 @@ class Dials:
         self.is_stale, self._size = False, len(numbers)
         _ALL.add(self)
 
-    def _mapped(self, change: Callable[[Field, Any, bool], Any]) -> Parts:
+    def _mapped(self, change: Callable[[Setting, bool], Any]) -> Parts:
         """Change each scalar that is on, given also whether it is a number that can be set."""
 
-        def changes(member: Optimizer, only: str | None = None) -> dict[str, Any]:
-            found = {}
-            for key, field in member._fields.items():
-                if field.interval is not None and member._is_on(key) and only in (None, key):
-                    value, is_open = vars(member)[key], self._fields is None or key in self._fields
-                    found[key] = change(field, value, is_open and type(value) in (int, float))
-            return found
+        def changed(setting: Setting) -> Any:
+            is_open = self._fields is None or setting.name in self._fields
+            return change(setting, is_open and type(setting.value) in (int, float))
 
         whole, *rules = self._parts()
-        whole = map_rules(whole, partial(changes, only="max_norm"))
-        new = {key: map_rules(x, changes) for key, x in {id(x): x for x in rules}.items()}
+        whole = whole and map_scalars(
+            whole, lambda x: changed(x) if x.name == "max_norm" else x.value
+        )
+        new = {key: x and map_scalars(x, changed) for key, x in {id(x): x for x in rules}.items()}
         return [whole, *(new[id(rule)] for rule in rules)]
 
     def _split(self) -> tuple[object, Array]:
         """Return all that a graph holds as constants, and the numbers that it reads."""
         numbers: list[float] = []
 
-        def blank(field: Field, value: Any, is_dial: bool) -> Any:
-            numbers.extend([value] * is_dial)
-            return _BLANK if is_dial else value
+        def blank(setting: Setting, is_read: bool) -> Any:
+            numbers.extend([setting.value] * is_read)
+            return _BLANK if is_read else setting.value
 
         # One more, so that there is always a number for a stale graph to miss.
         return (self._mapped(blank)[1:], len(numbers)), np.array([*numbers, 0], "float64")
@@ -72,7 +69,7 @@ class Dials:
         name = "trace_again_since_the_optimizer_has_changed"  # for the error of a stale graph
         numbers = tf.unstack(self.variable, self._size, name=name)
         rest = iter(numbers)
-        parts = self._mapped(lambda f, value, is_dial: next(rest) if is_dial else _live(f, value))
+        parts = self._mapped(lambda setting, is_read: next(rest) if is_read else _live(setting))
         return parts, numbers[-1:]
 
     def _refresh(self) -> None:
@@ -100,28 +97,29 @@ class Dials:
 def refresh() -> None:
     """Pass a change of settings on to the graphs. One optimizer may follow another's."""
     with tf.init_scope():
-        for dials in list(_ALL):
-            dials._refresh()
+        for scalars in list(_ALL):
+            scalars._refresh()
 
 
-def _live(field: Field, value: Any) -> Any:
+def _live(setting: Setting) -> Any:
     """Return a scalar in a form that a trace does not freeze."""
+    value = setting.value
     source = value.source if isinstance(value, _Polled) else value
     if type(value) in (int, float) or tf.is_tensor(source):
         return resource_of(source)
     is_keras = any(kind.__name__ == _KERAS_SCHEDULE for kind in type(source).__mro__)
-    if is_keras or getattr(source, "_is_plain", False):
+    if is_keras or setting.is_built_in:
         return source
     if not under_xla():
-        return partial(_from_python, field, value)
-    if field.is_schedule(value) and getattr(value, "arguments", 1) == 1:
+        return partial(_from_python, setting)
+    if setting.is_schedule and getattr(value, "arguments", 1) == 1:
         return source
     raise TypeError(
-        f"{field.label} is read in Python, which XLA cannot call: give a number, which can be set "
+        f"{setting.name} is read in Python, which XLA cannot call: give a number, which can be set "
         "later, a tf.Variable, or a function of the step"
     )
 
 
-def _from_python(field: Field, value: Any, step: Array) -> Array:
-    found = tf.numpy_function(lambda x: np.float64(field.at(value, int(x))), [step], tf.float64)
+def _from_python(setting: Setting, step: Array) -> Array:
+    found = tf.numpy_function(lambda x: np.float64(setting.at(int(x))), [step], tf.float64)
     return tf.ensure_shape(found, ())

@@ -1,0 +1,207 @@
+"""Any optimizer that comes down to one rule per parameter, behind torch's interface."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+import xpoptim as xo
+from xpoptim import host
+from xpoptim._util.messages import parameter, suggest
+from xpoptim._util.pairs import PAIRS, halves
+from xpoptim._util.stored import stored
+from xpoptim._util.typing import State
+from xpoptim.adapters.torch._base import ParamGroup, as_number, names_in, params_in
+from xpoptim.adapters.torch._entries import Entries, Entry, as_real, has_no_values, make_entry
+from xpoptim.adapters.torch._optimizer import ByGroup
+from xpoptim.host import Group, Storage, arrays
+
+
+class _MomentumGroup(dict[str, Any]):
+    """A group whose rule reads "momentum", beside others that read "betas".
+
+    OneCycleLR and CyclicLR choose one of the two keys for a whole optimizer, and prefer "betas".
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key == "betas" and "max_momentum" in self:
+            self["momentum"] = value[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+@stored("TorchWrapped")
+class Wrapped(ByGroup):
+    """A group whose parameters have different rules is split, so that its keys are one rule's.
+
+    With a schedule, each group also has the count of steps, "step".
+    """
+
+    _pickled = ("_storage", "_source", "_bases", "_scheduled")
+    _bases: dict[Tensor, xo.Optimizer | None]  # each parameter's rule, as it was given
+
+    def __init__(
+        self, opt: xo.Optimizer, params: ParamsT, storage: Storage, flags: ParamGroup
+    ) -> None:
+        self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
+        defaults = dict(flags)
+        for rule in host.walk(opt):
+            defaults = (Group(rule).scalars(0) if isinstance(rule, xo.Rule) else {}) | defaults
+        super().__init__(params, defaults, storage)
+        names = names_in(self.param_groups)
+        hint = "Parameters are named by position unless you pass model.named_parameters()."
+        host.check_patterns(opt, names, hint * all(map(str.isdigit, names)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).setdefault("_bases", {})  # LAMB and the like were once pickled without
+        super().__setstate__(state)  # loading a state_dict comes through here too
+        self._link_momenta()
+
+    # Groups
+
+    def _link_momenta(self) -> None:
+        for i, entries in enumerate(self.param_groups):
+            has_both = "betas" in self.defaults and entries.get("momentum") is not None
+            group = self._new_group(entries) if has_both and type(entries) is dict else None
+            if group and group.accepts("momentum") and not group.accepts("beta1"):
+                self.param_groups[i] = _MomentumGroup(entries)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        groups, calls = self.param_groups, self._calls() or 0
+        if not isinstance(self._source, xo.Rule) and isinstance(param_group, dict):
+            _number(param_group, start=len(params_in(groups)))
+        defaults, self.defaults = self.defaults, {}  # a group's own rule comes before these
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = defaults
+        parts = self._split(groups.pop())
+        for entries in parts:
+            self._follow(self._unpair(entries), entries | {"step": calls})
+
+        before = len(defaults), self._scheduled
+        for new in filter(None, map(self._new_group, parts)):
+            self._scheduled |= new.has_schedule
+            defaults.update(new.scalars(0) | defaults)
+        groups += parts
+        # Schedulers expect every key of `defaults` in every group.
+        for entries in parts if before == (len(defaults), self._scheduled) else groups:
+            own = group.scalars(calls, also=defaults) if (group := self._new_group(entries)) else {}
+            entries.update(defaults | own | ({"step": calls} if self._scheduled else {}) | entries)
+        self._link_momenta()
+
+    def _split(self, entries: ParamGroup) -> list[ParamGroup]:
+        if isinstance(self._source, xo.Rule):
+            return [entries]
+        params = entries["params"]
+        members = host.Binding(self._source, params, aliases=names_in([entries])).members(params)
+        self._bases.update({x.param: x.rule for x in members})
+        shares: dict[Any, list[int]] = {}
+        for position, (_, _, rule) in enumerate(members):  # equal rules may differ in this field
+            shares.setdefault((rule, getattr(rule, "complex_mode", None)), []).append(position)
+        if len(shares) < 2:
+            return [entries]
+        return [
+            entries | {key: [entries[key][i] for i in share] for key in ("params", "param_names")}
+            for share in shares.values()
+        ]
+
+    def _unpair(self, entries: ParamGroup) -> Group | None:
+        """Put the pairs of torch's Rprop and Adafactor under the names of the group's rule."""
+        group = self._new_group(entries)
+        for key in PAIRS.keys() - {"betas"}:
+            if group and group.accepts(PAIRS[key][0]) and type(entries.get(key)) in (tuple, list):
+                entries.update(halves(type(group.opt).__name__, key, entries.pop(key)))
+        return group
+
+    def _new_group(self, entries: ParamGroup) -> Group | None:
+        rule: xo.Optimizer | None = self._source
+        if not isinstance(rule, xo.Rule):
+            if entries["params"] and entries["params"][0] not in self._bases:  # put there by hand
+                self._split(entries)
+            rule = self._bases[entries["params"][0]] if entries["params"] else None
+        return None if rule is None else Group(rule, signed=True, convert=as_number)
+
+    def _follow(self, group: Group | None, entries: ParamGroup) -> bool:
+        if "max_norm" in entries and any(
+            isinstance(x, xo.Clipped) for x in host.walk(self._source)
+        ):
+            raise ValueError("max_norm applies to all gradients together: a group cannot set it")
+        return super()._follow(group, entries)
+
+    # State
+
+    def _update(self, params: Any = None, grads: Any = None) -> None:
+        if self.state or not self._is_priming():
+            super()._update(params, grads)
+            return
+        # Only make the state: a real step could still decay weights, and shift a schedule.
+        groups = [dict(group) for group in self.param_groups]
+        if (calls := self._calls()) is not None:
+            self._show(groups, calls)
+        self._make_state(groups, [x.grad is not None for x in params_in(groups)])
+
+    def _is_priming(self) -> bool:
+        """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""
+        rates = [group.get("lr") for group in self.param_groups]
+        grads = [param.grad for param in params_in(self.param_groups) if param.grad is not None]
+        return (
+            all(rate is not None and rate == 0 for rate in rates)
+            and bool(grads)
+            and not any(has_no_values(grad) or grad.is_sparse or grad.any() for grad in grads)
+        )
+
+    def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:
+        groups, params = super()._merged(saved)
+        for entries, source in zip(groups, saved, strict=True):
+            if not (self._scheduled and "step" in source):  # it would be stale, now or later
+                entries.pop("step", None)
+            self._unpair(entries)
+        return groups, params
+
+    def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
+        if self._scheduled:
+            # What was saved without a schedule has only the counts of its parameters.
+            holders = [g for g in groups if "step" in g] or [e for e in saved.values() if e]
+            if not all("step" in holder for holder in holders):
+                raise ValueError("the loaded state has no 'step', which the schedule needs")
+            self._show(groups, max((int(holder["step"]) for holder in holders), default=0))
+        return super()._admit(groups, saved, lazily)
+
+    def resume(self, state: State) -> None:
+        """Take a copy of a state of the core, whose arrays may be of any library."""
+        (step, records), names = host.unpack(state, wait=True), names_in(self.param_groups)
+        for name in records.keys() - set(names):
+            hint = suggest(name, names) or " Pass model.named_parameters() to give them names."
+            raise ValueError(f"the state has {parameter(name)}, but params does not.{hint}")
+        if len(set(names)) < len(names):
+            raise ValueError("a state goes by name, but two parameters have the same one")
+        if self._scheduled:
+            self._show(self.param_groups, step)
+        saved = {}
+        for name, param, rule in self._members(self.param_groups):
+            if name in records:
+                saved[param] = _as_entry(records[name], name, param)
+            elif rule is not None and param.requires_grad:
+                raise ValueError(
+                    f"the state has no slots for {parameter(name)}. If the model or the rule has "
+                    "grown, use state = opt.init(params, state=state)."
+                )
+        self.state.update(self._copy_entries(self.param_groups, saved, lambda key: False))
+
+
+def _as_entry(record: host.Record, name: str, param: Tensor) -> Entry:
+    label, like = f"the state of {parameter(name)}", as_real(param)
+    record = record.map(lambda x: x if isinstance(x, Tensor) else arrays.copy(x, like, label=label))
+    return {"step": record.updates} | make_entry(record, param)
+
+
+def _number(group: ParamGroup, start: int) -> None:
+    """Name unnamed parameters by their position, which splitting the group would change."""
+    params = group["params"]
+    if not isinstance(params, set):  # torch explains what is wrong with a set
+        group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
+        if not any(isinstance(param, tuple) for param in params):
+            group.setdefault("param_names", [str(start + i) for i in range(len(params))])

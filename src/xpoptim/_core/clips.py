@@ -1,0 +1,47 @@
+"""Norms that several gradients share, and how their factors reach a step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xpoptim._ir.formula import Formula
+from xpoptim._util.lists import pick
+from xpoptim._util.typing import Array
+
+
+class Clip(NamedTuple):
+    """A norm that some parameters' gradients share.
+
+    Attributes:
+        apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
+            gradients, a factor for them if it may leave that to the rules, and their norm.
+        last: Whether no other clip follows for any of them.
+        formulas: The positions of the formulas that only these parameters have. A factor goes into
+            those, which saves a pass over the gradients.
+    """
+
+    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any, Any]]
+    positions: Sequence[int]
+    last: bool
+    formulas: Sequence[int] = ()
+
+    def run(
+        self,
+        names: Sequence[str],
+        grads: Sequence[Any],
+        step: Array,
+        formulas: list[Formula],
+        loss_scale: Array,
+    ) -> tuple[Sequence[Any], Any]:
+        """Return all the gradients, and the norm. Either its own or `formulas` are now scaled."""
+        own_names, own_grads = names, list(grads)
+        if len(self.positions) < len(grads):
+            own_names, own_grads = pick(names, self.positions), pick(grads, self.positions)
+        clipped, factor, norm = self.apply(own_names, own_grads, step, self.last, loss_scale)
+        if factor is not None:
+            for choice in self.formulas:
+                formulas[choice] = formulas[choice].scaled(factor)
+            return grads, norm
+        grads = list(grads)
+        for position, grad in zip(self.positions, clipped, strict=True):
+            grads[position] = grad
+        return grads, norm

@@ -1,0 +1,61 @@
+"""What it takes to put every optimizer behind a framework's own interface.
+
+A `Binding` steps a model's parameters, and a `Group` holds the hyperparameters of some of them.
+The adapters are written on these names alone, and `docs/writing-a-host.md` builds one more.
+"""
+
+from xpoptim._core.rule import is_made_of_rules
+from xpoptim._core.stepper import LossScale, PartOfModelError
+from xpoptim._state.layout import LARGEST as MAX_COUNT
+from xpoptim._state.layout import STAMP as SHARED_COUNT
+from xpoptim._state.layout import Record, as_count, pack, unpack
+from xpoptim._state.model import Model
+from xpoptim._state.storage import NATIVE, Compensate, Storage
+from xpoptim._state.tree import flatten
+from xpoptim._targets.job import Mode
+from xpoptim.host import arrays
+from xpoptim.host._binding import Binding
+from xpoptim.host._group import Group
+from xpoptim.host._member import Member
+from xpoptim.host._nests import (
+    check_patterns,
+    from_json,
+    needs_whole_model,
+    rename_state,
+    to_json,
+    walk,
+)
+from xpoptim.host._settings import Setting, map_scalars
+
+__all__ = [
+    "MAX_COUNT",
+    "NATIVE",
+    "SHARED_COUNT",
+    "Binding",
+    "Compensate",
+    "Group",
+    "LossScale",
+    "Member",
+    "Mode",
+    "Model",
+    "PartOfModelError",
+    "Record",
+    "Setting",
+    "Storage",
+    "arrays",
+    "as_count",
+    "check_patterns",
+    "flatten",
+    "from_json",
+    "is_made_of_rules",
+    "map_scalars",
+    "needs_whole_model",
+    "pack",
+    "rename_state",
+    "to_json",
+    "unpack",
+    "walk",
+]
+
+for _public in (Binding, Group, LossScale, Member, Record, Setting, Storage):
+    _public.__module__ = __name__  # pickles then name no private path

@@ -1,0 +1,344 @@
+"""An optimizer bound to a model: the object through which every host steps."""
+
+import glob
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter, is_
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpoptim._backends import backend_of
+from xpoptim._compose.clipping import Clipped
+from xpoptim._compose.groups import Groups
+from xpoptim._compose.wrapper import Wrapper
+from xpoptim._core.complex import stepper_for
+from xpoptim._core.evaluation import evaluated
+from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.rule import is_made_of_rules, is_per_array
+from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
+from xpoptim._core.whole import WholeStepper
+from xpoptim._state.layout import unpack
+from xpoptim._state.storage import USUAL, Storage
+from xpoptim._targets.job import Mode
+from xpoptim._util.lists import pick
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array, State
+from xpoptim.host import _explain, arrays
+from xpoptim.host._group import Group
+from xpoptim.host._member import Member
+from xpoptim.host._settings import multiply
+
+Write: TypeAlias = Callable[[int, Array], object] | None
+
+_LIVE, _PLAIN = attrgetter("_live"), attrgetter("opt")
+
+
+class Binding:
+    """Steps a model with any optimizer. The host owns the parameters and the state.
+
+    Parameters and gradients are lists in the order of `names`. A gradient of None skips its
+    parameter, which may then be None too.
+
+    Args:
+        opt: The optimizer, in a `Group` if its hyperparameters will change.
+        params: The arrays by name, or in a list to go by position. They are not kept.
+        groups: For each parameter, the group that gives it its rule, or None to freeze it. Of
+            `opt`, only what spans the model then counts, which is the norm of `Clipped`.
+        factors: For each parameter, what to multiply some scalars by, as in `{"lr": 0.1}`.
+        storage: How new state is stored.
+        mode: "inplace" overwrites what it can and donates the rest, "pure" returns new
+            parameters, and "delta" returns what to add to them.
+        aliases: The names by which `Groups` chooses, if those are not all different.
+        cpu_counts: Keep the counts in NumPy arrays, wherever the parameters are.
+        is_part: The host steps the rest of the model apart from these parameters. A rule that
+            ties all together then raises `PartOfModelError`.
+
+    Attributes:
+        is_whole: Whether the optimizer has a step of its own, and so a state of any layout.
+        training: Between `eval` and `train`, the weights that were taken out, by position.
+
+    >>> import numpy as np, xpoptim as xo
+    >>> group, w = Group(xo.SGD(0.5)), np.ones(1)
+    >>> binding = Binding(group, {"w": w})
+    >>> state = binding.init([w])
+    >>> group.update(lr=0.25)
+    >>> binding.step([w], [np.ones(1)], state)[0]
+    [array([0.75])]
+    """
+
+    def __init__(
+        self,
+        opt: Optimizer | Group,
+        params: Mapping[str, Array] | Arrays,
+        *,
+        groups: Sequence[Group | None] | None = None,
+        factors: Sequence[Mapping[str, float]] | None = None,
+        storage: Storage = USUAL,
+        mode: Mode = "inplace",
+        aliases: Sequence[str] | None = None,
+        cpu_counts: bool = False,
+        is_part: bool = False,
+    ) -> None:
+        if isinstance(params, Mapping):
+            self.names, values = tuple(params), list(params.values())
+        else:
+            self.names, values = tuple(map(str, range(len(params)))), list(params)
+        self.storage, self.mode = storage, mode
+        self.training: dict[int, Array] | None = None
+        self._aliases, self._factors = aliases or self.names, factors
+        group = opt if isinstance(opt, Group) else Group(opt)
+        self.is_whole = not is_per_array(group._live)
+        self._stepper: Stepper
+        if self.is_whole:
+            self._stepper = WholeStepper(self.names, storage, not isinstance(params, Mapping))
+        else:
+            self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
+            self._stepper.is_part = is_part
+        self._lacks_slots = False
+        self._structures: list[Hashable] | None = None
+        self.assign(group, groups)
+
+    # Who gets which rule
+
+    def assign(self, opt: Group, groups: Sequence[Group | None] | None = None) -> None:
+        """Step with these from now on."""
+        for label, each in (("groups", groups), ("factors", self._factors)):
+            if each is not None and len(each) != len(self.names):
+                raise ValueError(
+                    f"{label} has {len(each)} entries for {len(self.names)} parameters"
+                )
+        distinct = [opt, *filter(None, dict.fromkeys(groups or ()))]
+        if self.is_whole and (len(distinct) > 2 or None in (groups or ())):
+            raise ValueError("an optimizer of the whole model takes only one parameter group")
+        if self.is_whole and any(x != self._factors[0] for x in self._factors or ()):  # type: ignore[index]
+            name = type(opt.opt).__name__
+            raise ValueError(f"{name} cannot exclude some parameters from its rate or its decay")
+        self._group, self._groups, self._distinct = opt, groups, distinct
+        self._assigned: list[Optimizer | None] = [None]  # what the stepper has of each group
+
+    def refresh(self, params: Arrays) -> bool:
+        """Catch up with the groups, as `step` does. Return whether they may need other slots."""
+        if not self.is_whole and all(map(is_, map(_LIVE, self._distinct), self._assigned)):
+            return False
+        if self.is_whole:
+            opt = self._distinct[-1].opt
+            self._stepper.assign(multiply(opt, self._factors[0]) if self._factors else opt, params)
+        else:
+            is_simple = self._groups is None and self._factors is None
+            rules = None if is_simple else self._rules(params, _LIVE)
+            self._stepper.assign(self._group._live, params, rules)
+        self._assigned = list(map(_LIVE, self._distinct))
+        before, self._structures = self._structures, [group.structure for group in self._distinct]
+        is_other = before not in (None, self._structures)
+        self._lacks_slots |= is_other
+        return is_other
+
+    def _rules(self, params: Arrays, opt_of: Callable[[Group], Any]) -> list[Any]:
+        """Return each parameter's rule, from the optimizer that `opt_of` takes from its group."""
+        present = [i for i, param in enumerate(params) if param is not None]
+        shares: dict[Group | None, list[int]] = {}
+        for i in present:
+            shares.setdefault(self._group if self._groups is None else self._groups[i], []).append(
+                i
+            )
+        rules: list[Any] = [None] * len(params)
+        for group, share in shares.items():
+            if group is None:
+                continue
+            opt = opt_of(group)
+            asked = share if _has_one_rule(opt) else present  # a mask is for the whole model
+            chosen = opt._assign(pick(self._aliases, asked), pick(params, asked))
+            by_position = dict(zip(asked, chosen, strict=True))
+            for i in share:
+                rules[i] = by_position[i]
+        return rules if self._factors is None else list(map(_multiplied, rules, self._factors))
+
+    def members(self, params: Arrays) -> list[Member]:
+        """Return each parameter with its rule as it is now. It must be made of rules."""
+        return list(map(Member, self.names, params, self._rules(params, _PLAIN)))
+
+    def to_optimizer(self, params: Arrays) -> Optimizer:
+        """Return an optimizer that needs no groups or factors to give each parameter its rule."""
+        source: Any = self._group.opt
+        rules = self._rules(params, _PLAIN)
+        if source._assign(self.names, params) == rules:
+            return self._group.opt
+        inner = source.inner if isinstance(source, Clipped) else source
+        if any(isinstance(member, Clipped) for member in inner._walk()):
+            raise ValueError(
+                "cannot adopt clipping within Groups or a wrapper once the groups have been "
+                "changed, or some parameters excluded from the decay"
+            )
+        opt = rules[0]
+        if opt is None or any(rule != opt for rule in rules):
+            # With no default, a name that changes on the way raises, and gets no wrong rule.
+            opt = Groups(dict(zip(map(glob.escape, self.names), rules, strict=True)))
+        whole: Optimizer = source._with({"inner": opt}) if isinstance(source, Clipped) else opt
+        return whole
+
+    # State
+
+    def init(self, params: Arrays, start: State | None = None) -> State:
+        """Return a new state, or a copy of `start`, from any backend, that goes on from there."""
+        self.refresh(params)
+        stepper = self._stepper
+        if start is None:
+            return stepper.export(stepper.init(params))
+        state = self.copy(params, start)
+        for name, residual in state.get("residuals", {}).items():
+            if not self.storage.compensate and bool((residual != 0).any()):
+                raise ValueError(
+                    f"the state carries rounding error for {parameter(name)}, which this "
+                    "optimizer cannot add back. To go on without it, delete state['residuals']."
+                )
+        return state if self.is_whole else stepper.export(stepper.init(params, state, recycle=True))
+
+    def complete(self, params: Arrays, state: State | None) -> State:
+        """Return `state` with its very arrays, and whatever it lacks for these parameters."""
+        self.refresh(params)
+        return self.export(self._stepper.init(params, state))
+
+    def copy(self, params: Arrays, state: State) -> State:
+        """Return a copy of these parameters' share of `state`, beside them and stored as it is."""
+        self.refresh(params)
+        return self.export(self._stepper.load(state, params))
+
+    def load(self, params: Arrays, state: State) -> State:
+        """Return a copy of a state for just these parameters, stored as `storage` says."""
+        self.refresh(params)
+        return self.export(self._stepper.load(state, params, convert=True))
+
+    # Stepping
+
+    def step(self, params: Arrays, grads: Arrays, state: State) -> tuple[Arrays, State]:
+        """Take one step and return `(params, state)`, or raise and change nothing."""
+        if not len(params) == len(grads) == len(self.names):
+            found = f"{len(params)} parameters and {len(grads)} gradients"
+            raise ValueError(f"expected {len(self.names)} of each, found {found}")
+        if self.training is not None:
+            raise RuntimeError("cannot step with the weights to evaluate: call train() first")
+        self.refresh(params)
+        if self._lacks_slots and not self.is_whole:
+            state = self.complete(params, state)
+        stepped = self._stepper.step_state(params, grads, state, self.mode)
+        self._lacks_slots = False  # only now does the host have the completed state
+        return stepped
+
+    @property
+    def grad_norm(self) -> Any:
+        """Under `Clipped`, the gradients' norm before the last step clipped them, or None."""
+        return self._stepper.grad_norm
+
+    # Stepping with the state as a flat list, which a small model's step has no time to take apart
+
+    def borrow(self, state: State) -> list[Array]:
+        """Return the very arrays of `state`, and take on their layout."""
+        return self._stepper.borrow(state)
+
+    @property
+    def keys(self) -> list[StateKey]:
+        """Where each of those arrays is in the state, as in `("slots", "fc.bias", "exp_avg")`."""
+        return self._stepper.keys
+
+    def export(self, held: Arrays) -> State:
+        """Return the state that holds these very arrays."""
+        return self._stepper.export(held)
+
+    def step_flat(
+        self,
+        params: Arrays,
+        grads: Arrays,
+        held: Arrays,
+        then: Then = None,
+        scaler: LossScale | None = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Do as `step` does with what `borrow` returned. It is for the host to call `refresh`.
+
+        Args:
+            then: Gets the results first, so that the host's own writes are part of the step: no
+                signal handler sees the one without the other.
+            scaler: What a loss scaler has found. It needs a GPU kernel and counts on the device.
+        """
+        if scaler is None:
+            return self._stepper.step(params, grads, held, self.mode, then)
+        assert isinstance(self._stepper, RuleStepper)
+        return self._stepper.step(params, grads, held, self.mode, then, scaler)
+
+    # The weights to evaluate
+
+    def eval_params(self, params: Arrays, state: State) -> list[Array]:
+        """Return the weights to evaluate and ship: the parameter itself, where it has no others."""
+        self.refresh(params)
+        if isinstance(self._stepper, WholeStepper):
+            return self._stepper.eval_params(params, state)
+        records, step = unpack(state)[1], state["step"]
+        step = np.array(step) if backend_of(step) is None else step
+        weights = list(params)
+        for i, (name, param, rule) in enumerate(self.members(params)):
+            if rule is not None and rule._has_eval_weights() and name in records:
+                weights[i] = evaluated(rule, name, param, records[name], step)
+        return weights
+
+    def eval(self, params: Arrays, state: State, write: Write = None) -> None:
+        """Put the weights to evaluate in place of the parameters, unless they are there already.
+
+        Args:
+            write: Takes a parameter's position and its new value. By default, that overwrites it.
+        """
+        if self.training is not None:
+            return
+        write = write or partial(_overwrite, params)
+        weights = self.eval_params(params, state)
+        self.training = {}
+        try:
+            for i, param in enumerate(params):
+                new, weights[i] = weights[i], None  # so the copies take the room of the weights
+                if new is not param:
+                    self.training[i] = arrays.copy(param)
+                    write(i, new)
+        except BaseException:
+            self.train(params, state, write)
+            raise
+
+    def train(self, params: Arrays, state: State, write: Write = None) -> None:
+        """Undo `eval`, bit for bit. At any other time this does nothing."""
+        write = write or partial(_overwrite, params)
+        for i, weights in (self.training or {}).items():
+            write(i, weights)
+        self.training = None
+
+    # Explaining
+
+    def explain(
+        self, params: Arrays, grads: Arrays | None = None, state: State | None = None
+    ) -> str:
+        """Return the text of `xo.explain`. No step is taken."""
+        opt = self._distinct[-1].opt if self.is_whole else self._group.opt
+        if not is_made_of_rules(opt):
+            return f"{type(opt).__name__} takes the whole model through a step of its own"
+        return _explain.table(self._routes(params, grads, state))
+
+    def _routes(
+        self, params: Arrays, grads: Arrays | None = None, state: State | None = None
+    ) -> _explain.Routes:
+        stepper = stepper_for(self.names, params, self.storage, self._aliases)
+        rules = self._rules(params, _PLAIN)
+        stepper.assign(self._group.opt, params, rules)
+        held = stepper.init(params) if state is None else stepper.borrow(state)
+        taken = stepper.routes(params, params if grads is None else grads, held, self.mode)
+        return {name: (rule, taken.get(name)) for name, rule in zip(self.names, rules, strict=True)}
+
+
+def _has_one_rule(opt: Optimizer) -> bool:
+    return opt._is_rule or (isinstance(opt, Wrapper) and _has_one_rule(opt.inner))
+
+
+def _multiplied(rule: Any, factors: Mapping[str, float]) -> Any:
+    if rule is None or all(factor == 1 for factor in factors.values()):
+        return rule
+    return rule._made.get(tuple(factors.items()), lambda: multiply(rule, factors))
+
+
+def _overwrite(params: Arrays, position: int, value: Array) -> None:
+    arrays.write(params[position], value)

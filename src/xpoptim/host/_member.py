@@ -1,0 +1,101 @@
+"""One parameter with its rule, for a host that keeps a state for each parameter apart."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xpoptim._backends import require_array, spec_of
+from xpoptim._core.complex import as_pairs, viewed
+from xpoptim._core.rule import slots_of
+from xpoptim._ir.formula import trace_formula
+from xpoptim._state.layout import Record
+from xpoptim._state.records import complete_record, recode_slots, slot_of
+from xpoptim._state.schema import Schema, fit
+from xpoptim._state.storage import Storage
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array, Spec
+
+
+class Member(NamedTuple):
+    """A parameter's name, its array, and its rule, which is None if it is frozen.
+
+    A complex parameter has real slots, with one more axis of length 2.
+    """
+
+    name: str
+    param: Array
+    rule: Any
+
+    def _schema(self) -> Schema:
+        return slots_of(self.rule, self.name, self.param)
+
+    def slots(self, record: Record | None = None) -> dict[str, Spec]:
+        """Return the dtype and shape of each slot, if possible without allocating it.
+
+        Args:
+            record: List the arrays that stand for them in this, which may be stored in 8 bits.
+        """
+        return self._schema().as_in(() if record is None else record.slots).slots
+
+    def complete(self, storage: Storage, record: Record | None = None) -> Record:
+        """Return the record that the rule needs: what `record` has of that, and the rest new."""
+        rule, param = viewed(self.rule, self.name, self.param)
+        return complete_record(rule._template.at(0), self.name, param, storage, record)
+
+    def check(
+        self, record: Record, may_keep: Callable[[str], bool] | None = None, is_used: bool = True
+    ) -> None:
+        """Raise unless `complete` can go on from `record`. It may lack a term that was off.
+
+        Args:
+            may_keep: Given if the record comes from elsewhere: whether it may have a slot of this
+                name, which the rule has not.
+            is_used: Whether some optimizer has stepped it. If not, other slots are a wrapper's.
+        """
+        wanted = self._schema()
+        has_others = not record.slots.keys() <= wanted.as_in(record.slots).slots.keys()
+        may_be_foreign = may_keep is not None and is_used and has_others
+
+        def may_lack(slot: str) -> bool:
+            return not may_be_foreign and (not record.updates or self._is_optional(slot))
+
+        def may_stay(slot: str) -> bool:
+            return may_keep is None or may_keep(slot_of(slot))
+
+        fit(wanted, self.name, record, may_lack=may_lack, may_keep=may_stay)
+
+    def _is_optional(self, slot: str) -> bool:
+        """Tell whether `slot` belongs to a term, such as momentum, that can be off."""
+        fields = (pair for rule in self.rule._walk() for pair in rule._fields.items())
+        for term in {key for key, field in fields if field.optional}:
+            try:
+                if slot not in self._replace(rule=self.rule.replace(**{term: None})).slots():
+                    return True
+            except (TypeError, ValueError):  # the rule cannot do without this term
+                continue
+        return False
+
+    def has_started(self, record: Record) -> bool:
+        """Tell whether `record` has any of the rule's slots, however it is stored."""
+        return not self.slots().keys().isdisjoint(map(slot_of, record.slots))
+
+    def convert(
+        self, record: Record, storage: Storage, place: Callable[[Array, str], Array]
+    ) -> Record:
+        """Return the rule's part of a saved record, stored as `storage` says but with all digits.
+
+        Args:
+            place: Returns a copy of an array beside the parameter, in the dtype that is named.
+        """
+        like, residual = as_pairs(self.param), record.residual
+        slots = recode_slots(self._schema(), like, record.slots, storage.loaded_dtype, place)
+        if residual is not None:
+            residual = storage.residual(like, place(residual, spec_of(residual)[0]))
+        return Record(record.updates, slots, residual)
+
+    def why_untraceable(self) -> str | None:
+        """Say why no kernel or graph can take the rule for such a parameter, if none can."""
+        rule, param = viewed(self.rule, self.name, self.param)
+        wanted, backend = self._schema(), require_array(param, parameter(self.name))
+        specs = (wanted.param, wanted.param, *wanted.slots.values())
+        graph = trace_formula(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
+        return graph if isinstance(graph, str) else None

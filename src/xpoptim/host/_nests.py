@@ -1,0 +1,69 @@
+"""Questions about a whole optimizer, with all those inside it."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from xpoptim._checkpoint.values import Recipe, decode, encode
+from xpoptim._compose.groups import Groups
+from xpoptim._core.optimizer import Optimizer, require_optimizer
+from xpoptim._core.rule import is_made_of_rules, is_per_array
+from xpoptim._state.layout import pack, unpack
+from xpoptim._util.messages import some
+from xpoptim._util.typing import State
+
+
+def walk(opt: Optimizer) -> Iterator[Optimizer]:
+    """Yield `opt` and every optimizer inside it, but for those that a function will choose."""
+    return require_optimizer(opt)._walk()
+
+
+def needs_whole_model(opt: Optimizer) -> bool:
+    """Tell whether `opt` has a step of its own, as `LBFGS` has, and so a state of any layout."""
+    return not is_per_array(require_optimizer(opt))
+
+
+def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:
+    """Warn of a pattern that matches no name. A host may have only a part of the model so far."""
+    for groups in (member for member in walk(opt) if isinstance(member, Groups) and names):
+        for problem in groups._unmatched(names):
+            cure = (
+                hint or f"The names are {some(names)}. If that is meant, set require_match=False."
+            )
+            warnings.warn(f"{problem} {cure}", stacklevel=4)
+            return
+
+
+def rename_state(opt: Optimizer, state: State, names: Mapping[str, str]) -> State:
+    """Return the share of a state that belongs to some parameters, under their new names."""
+    if is_made_of_rules(opt):
+        step, records = unpack(state, wait=True)
+        return pack(step, {new: records[old] for old, new in names.items() if old in records})
+
+    def rename(node: Any) -> Any:  # any dict whose keys are all names is taken to be by parameter
+        if not isinstance(node, dict):
+            return node
+        if node.keys() <= names.keys():
+            return {names[key]: child for key, child in node.items()}
+        return {key: rename(child) for key, child in node.items()}
+
+    return dict(rename(state))
+
+
+def to_json(opt: Optimizer, name_code: Callable[[Any], str | None] = lambda code: None) -> Any:
+    """Return `opt` as JSON data, in which whatever is not built in has only a name.
+
+    Args:
+        name_code: May give such an object another name than its own, to know it again by.
+    """
+    return encode(opt, lambda x: repr(float(x)), name_code)
+
+
+def from_json(data: Any, find_code: Callable[[str], Any]) -> Optimizer:
+    """Invert `to_json`. `find_code` returns the object for a name, or raises."""
+
+    def build(recipe: Recipe) -> Any:
+        kind = recipe.built_in()
+        return find_code(recipe.name) if kind is None else kind(**recipe.fields)
+
+    return require_optimizer(decode(data, float, build))
