@@ -74,7 +74,7 @@ class Driver:
     """The functions of `cuda.bindings.driver` that the launcher calls.
 
     Attributes:
-        texts: The source of each CUBIN, which the host cannot run.
+        texts: The source of each CUBIN or PTX, which the host cannot run.
         events: The numbers of "launches", and of "reads" by the host.
         graph: While it is a list, work is captured in it and not done.
     """
@@ -84,13 +84,16 @@ class Driver:
 
     def __init__(self):
         self.texts, self.events, self.graph = {}, Counter(), None
-        self.architecture, self.current = 80, []
+        self.architecture, self.current, self.version = 80, [], 13000
 
     def is_capturing(self, *_):
         return self.graph is not None
 
     def cuInit(self, flags):
         return (OK,)
+
+    def cuDriverGetVersion(self):
+        return OK, self.version
 
     def cuDeviceGet(self, gpu):
         return OK, gpu

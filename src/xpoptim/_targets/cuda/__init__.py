@@ -1,6 +1,7 @@
 """torch and CuPy on an NVIDIA GPU: generated CUDA C++, with many tensors in each launch."""
 
 import importlib
+import warnings
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from xpoptim._targets.kernel import Kernel, in_memory_order
 from xpoptim._util.typing import Array
 
 __all__ = ["Batch", "probe"]
+
+_BINDINGS = "cuda-bindings>=12.9,<14"  # as in the extra for torch
 
 
 def route(leaf: Leaf, job: Job) -> Route | Refusal:
@@ -45,10 +48,16 @@ def missing(backend: Backend, like: Array) -> str | None:
 
 @cache
 def _missing_on(gpu: int) -> str | None:
+    """The cache makes the warning come once, however many optimizers and tensors ask."""
+    reason: str | None
     try:
-        reason: str | None = importlib.import_module(f"{__name__}.driver").too_old_or_new(gpu)
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"the CUDA kernel needs cuda-bindings, NVRTC and a driver ({error})"
+        reason = importlib.import_module(f"{__name__}.driver").too_old_or_new(gpu)
+    except ImportError as error:
+        reason = f'the CUDA kernel needs cuda-bindings ({error}). Run: pip install "{_BINDINGS}"'
+    except (OSError, RuntimeError) as error:
+        reason = f"the CUDA kernel cannot reach NVIDIA's driver ({error})"
+    if reason:
+        warnings.warn(f"xpoptim takes a slower path: {reason}", RuntimeWarning, stacklevel=2)
     return reason
 
 

@@ -8,6 +8,7 @@ from cuda.bindings import driver, nvrtc
 
 # Without contraction the rounding is that of the other paths. Memory bounds these kernels.
 _OPTIONS = ("--fmad=false", "--std=c++17")
+_OLDEST = 70  # the first architecture that has `__grid_constant__`
 
 
 def _ok(status: Any, *results: Any) -> Any:
@@ -16,17 +17,31 @@ def _ok(status: Any, *results: Any) -> Any:
     return results[0] if results else None
 
 
+def _nearest(architecture: int) -> int | None:
+    """Return the newest architecture that NVRTC knows, and whose code this one can run."""
+    known = _ok(*nvrtc.nvrtcGetSupportedArchs())
+    return max((x for x in known if _OLDEST <= x <= architecture), default=None)
+
+
 def compiled(text: str, architecture: int) -> bytes:
-    """Return a CUBIN. A driver refuses the PTX of an NVRTC that is newer than itself."""
-    options = [x.encode() for x in (*_OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+    """Return a CUBIN or, for a GPU that is newer than NVRTC, PTX for the driver to finish.
+
+    PTX would not do for all: a driver refuses that of an NVRTC which is newer than itself.
+    """
+    nearest = _nearest(architecture)
+    if nearest == architecture:
+        target, size_of, read = f"sm_{nearest}", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+    else:
+        target, size_of, read = f"compute_{nearest}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+    options = [x.encode() for x in (*_OPTIONS, f"--gpu-architecture={target}")]
     program = _ok(*nvrtc.nvrtcCreateProgram(text.encode(), b"xpoptim.cu", 0, [], []))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
             log = bytes(_ok(*nvrtc.nvrtcGetProgramLogSize(program)))
             _ok(*nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(log.decode(errors="replace").strip("\0\n"))
-        binary = bytes(_ok(*nvrtc.nvrtcGetCUBINSize(program)))
-        _ok(*nvrtc.nvrtcGetCUBIN(program, binary))
+        binary = bytes(_ok(*size_of(program)))
+        _ok(*read(program, binary))
         return binary
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -44,9 +59,24 @@ def _opened(gpu: int) -> tuple[Any, int]:
 
 
 def too_old_or_new(gpu: int) -> str | None:
+    """Say why a GPU is too old for the kernel, or NVRTC is absent or too new for it, if so."""
     architecture = _opened(gpu)[1]
-    if architecture < 70 or architecture not in _ok(*nvrtc.nvrtcGetSupportedArchs()):
-        return f"there is no kernel for this GPU: the installed NVRTC cannot make sm_{architecture}"
+    if architecture < _OLDEST:
+        return f"the CUDA kernel needs sm_{_OLDEST} or later, and this GPU is sm_{architecture}"
+    try:
+        nearest = _nearest(architecture)
+    except (OSError, RuntimeError):  # the bindings look for the library on their first call
+        # A driver cannot load the code of a later major release, and CUDA 13 starts at sm_75.
+        major = _ok(*driver.cuDriverGetVersion()) // 1000
+        package = "nvidia-cuda-nvrtc-cu12"
+        if major >= 13 and architecture >= 75:
+            package = '"nvidia-cuda-nvrtc==13.*"'
+        return f"the CUDA kernel needs NVRTC, which was not found. Run: pip install {package}"
+    if nearest is None:
+        return (
+            f"the installed NVRTC is too new for sm_{architecture}. Use torch or CuPy for CUDA 12, "
+            "and run: pip uninstall nvidia-cuda-nvrtc && pip install nvidia-cuda-nvrtc-cu12"
+        )
     return None
 
 
