@@ -88,6 +88,7 @@ class Counters:
 
     def prepare(self, job: Job) -> Commit:
         """Set `job.counts`, and return the function that updates `job.counters`."""
+        job.counts_on_cpu = self._readable  # a recalled selection has skipped validation
         if self._addressable:
             return self._prepare_in_memory(job)
         old, backend = job.counters, self._backends[1]

@@ -55,7 +55,8 @@ def torch_on_gpu(gpu, monkeypatch):
 
     gpu.on_host = []
     monkeypatch.setattr(TORCH, "numpy_view", numpy_view)
-    monkeypatch.setattr(TORCH, "targets", lambda arrays: ("rows", "cuda", "foreach"))
+    targets = ("rows", "branches", "cuda", "foreach", "staged")
+    monkeypatch.setattr(TORCH, "targets", lambda arrays: targets)
     monkeypatch.setattr(TORCH, "gpu", lambda x: 0)
     monkeypatch.setattr(TORCH, "stream", lambda number: gpu.stream)
     monkeypatch.setattr(TORCH, "is_capturing", gpu.is_capturing)

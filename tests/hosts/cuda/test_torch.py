@@ -1,7 +1,6 @@
 """torch's tensors on the kernel: CUDA graphs, loss scaling and the fallback. No GPU takes part."""
 
 import copy
-import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -102,6 +101,84 @@ def test_a_replay_starts_afresh_once_the_state_is_zeroed_in_place(gpu):
         x.zero_()
     replay()
     assert (w.tolist(), float(optimizer.state[w]["step"])) == (pytest.approx([-0.5] * 3), 1)
+
+
+def matrices():
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.randn(shape, generator=generator) for shape in [(6, 4)] * 3 + [(4, 9)]]
+    for param in params:
+        param.grad = torch.zeros_like(param)
+    return params
+
+
+class Warming(xo.Rule):
+    """Its count scales an operand between two products, where no kernel reads it."""
+
+    def update(self, xp, param, grad, t):
+        return -0.01 * ((grad @ grad.mT) / t) @ grad, {}
+
+
+@pytest.mark.parametrize(
+    "opt", [xo.Muon(0.1), xo.Muon(0.1, debias=True), xo.NorMuon(0.1), Warming()], ids=repr
+)
+def test_library_calls_are_replayed_between_kernels_with_each_parameter_s_count(
+    opt, gpu, monkeypatch
+):
+    def begun(capturable):
+        params = matrices()
+        optimizer = optim.wrap(opt, [{"params": params, "capturable": capturable}])
+        set_gradients(params, 0)
+        optimizer.step()
+        optimizer.state[params[1]]["step"].fill_(7)
+        optimizer.step()
+        return params, optimizer
+
+    ours, optimizer = begun(capturable=True)
+    gpu.events.clear()
+    with capture(gpu) as replay:
+        optimizer.step()
+    assert gpu.events["launches"]
+    monkeypatch.setenv("XPOPTIM_FUSE", "0")
+    theirs, eager = begun(capturable=False)
+    for step in range(3):
+        set_gradients(ours, step)
+        set_gradients(theirs, step)
+        replay()
+        eager.step()
+    moves = ([x - y for x, y in zip(run, matrices(), strict=True)] for run in (ours, theirs))
+    torch.testing.assert_close(*moves, rtol=1e-4, atol=1e-5)
+    assert [float(optimizer.state[x]["step"]) for x in ours] == [5, 11, 5, 5]
+
+
+def test_capturable_muon_keeps_its_kernels_and_stacks(gpu):
+    def work(capturable):
+        optimizer = optim.Muon([{"params": matrices(), "capturable": capturable}])
+        optimizer.step()
+        gpu.events.clear()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        return gpu.events["launches"], sum(x.name == "aten::baddbmm" for x in profile.events())
+
+    # Two shapes, five iterations, and two products that are added to something in each.
+    assert work(capturable=True) == work(capturable=False)
+    assert work(capturable=True)[1] == 2 * 5 * 2
+
+
+def test_muon_skips_an_overflow_without_waiting(gpu):
+    ours, theirs, scaler = matrices(), matrices(), torch.amp.GradScaler("cpu")
+    optimizer = optim.wrap(xo.Muon(0.1), [{"params": ours, "capturable": True}])
+    plain = optim.wrap(xo.Muon(0.1), theirs)
+    for step in range(4):
+        set_gradients(ours, step, scaler.scale(torch.tensor(np.inf if step == 2 else 1.0)))
+        gpu.events.clear()
+        with Unread(gpu) if step else torch.no_grad():
+            scaler.step(optimizer)
+        assert gpu.events["launches"]
+        scaler.update()
+        if step != 2:
+            set_gradients(theirs, step)
+            plain.step()
+    torch.testing.assert_close(ours, theirs)
 
 
 def on_device(state):
@@ -205,13 +282,9 @@ def test_a_grad_scaler_waits_for_nothing(name, options, how, overflows, gpu):
 
 
 @pytest.mark.filterwarnings("ignore:.*slower path")
-@pytest.mark.parametrize(
-    "why", ["cannot make sm_60", "needs cuda-bindings", "disagrees", "strided"]
-)
+@pytest.mark.parametrize("why", ["this GPU is sm_60", "disagrees", "strided"])
 def test_the_fallback_is_foreach_and_says_why(why, gpu, monkeypatch):
     gpu.architecture = 60 if "sm_60" in why else 80
-    if "bindings" in why:
-        monkeypatch.setitem(sys.modules, "xpoptim._targets.cuda.driver", None)
     if why == "disagrees":
         plant(monkeypatch, *PLANTED["one too many"])
     opt, w = xo.SGD(0.5), torch.ones(6)[:: 2 if why == "strided" else 1]

@@ -36,7 +36,9 @@ _NO_KERNEL = Refusal("it needs a kernel, and there is none", is_routine=True)
 
 
 def route(leaf: Leaf, job: Job) -> Route | Refusal:
-    refused = refusal(leaf, job)
+    # The CUDA kernel reads counts that are on the device, as they are for a CUDA graph.
+    may_be_cuda = "cuda" in leaf.backend.targets(leaf.take(job))
+    refused = refusal(leaf, job, reads_counts=may_be_cuda)
     if refused and not refused.is_routine:
         return refused
     # Only a kernel can work on bits. Here it gets row-major copies, whatever the layout.
@@ -44,6 +46,8 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     if refused and not (graph.has_integers and graph.is_plain):
         return refused
     _, make = planned(leaf, job, job.arrays[leaf.index], "axes")
+    if make is None and not job.counts_on_cpu:
+        return refusals.graph_refusal(leaf, job) or _NO_KERNEL
     if graph.has_integers and (make is None or refusals.block_refusal(leaf, job)):
         return refusals.block_refusal(leaf, job) or _NO_KERNEL
     if graph.is_plain and not graph.has_integers and make is not None:
@@ -53,8 +57,9 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     return Route(Staged, "staged", how, (jobs.kernel_of(leaf, job), shapes))
 
 
-def refusal(leaf: Leaf, job: Job) -> Refusal | None:
-    on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and job.counts_on_cpu
+def refusal(leaf: Leaf, job: Job, reads_counts: bool = False) -> Refusal | None:
+    has_counts = reads_counts or job.counts_on_cpu
+    on_device = "cpu" not in leaf.backend.targets(leaf.take(job)) and has_counts
     if refused := refusals.graph_refusal(leaf, job, on_device):
         return refused
     is_simple = leaf.traced.is_plain and not refusals.broadcast_refusal(leaf, job)
@@ -118,18 +123,31 @@ class Staged(Runner):
         return count
 
     def prepare(self, job: Job) -> Commit:
-        cohorts, commits = defaultdict(list), []
-        for leaf in self._leaves:
-            cohorts[int(job.counts[leaf.count])].append(leaf)
-        for t, cohort in cohorts.items():
+        commits = []
+        for cohort in self._cohorts(job):
             for start in range(0, len(cohort), self._height):
                 with computing(cohort[start], job) as xp:
-                    commits.append(self._stack(xp, cohort[start : start + self._height], job, t))
+                    commits.append(self._stack(xp, cohort[start : start + self._height], job))
         return jobs.in_turn(commits)
 
-    def _stack(self, xp: EagerNamespace, leaves: Sequence[Leaf], job: Job, t: int) -> Commit:
+    def _cohorts(self, job: Job) -> list[Sequence[Leaf]]:
+        """Group the leaves that may share a stack, for which the library has only one count."""
+        if not job.counts_on_cpu:  # where nobody can tell which are equal without waiting
+            return [[x] for x in self._leaves] if self._library.needs_count else [self._leaves]
+        by_count = defaultdict(list)
+        for leaf in self._leaves:
+            by_count[int(job.counts[leaf.count])].append(leaf)
+        return list(by_count.values())
+
+    def _stack(self, xp: EagerNamespace, leaves: Sequence[Leaf], job: Job) -> Commit:
         backend, parts, count = self._backend, self._cut, len(leaves)
         scalars = job.formula(leaves[0]).scalars
+        t: Any  # the counts as a kernel takes them
+        if job.counts_on_cpu:
+            t = updates = int(job.counts[leaves[0].count])
+        else:
+            t = (job.counts, np.array([leaf.count for leaf in leaves]))
+            updates = job.counts[leaves[0].count] if self._library.needs_count else 0
         positions = list(zip(*(leaf.arrays for leaf in leaves), strict=True))
         old = [[job.arrays[position] for position in column] for column in positions]
         dense = {
@@ -142,7 +160,7 @@ class Staged(Runner):
         for index in (index for index in parts.given if index not in given):
             column = old[parts.graph.nodes[index].value]
             given[index] = column[0][None] if count == 1 else backend.xp.stack(column)
-        results = self._middle(xp, given, scalars, t, count, kernel)
+        results = self._middle(xp, given, scalars, updates, count, kernel)
         new = {
             a: old[a] if job.inplace else list(map(backend.empty_like, old[a]))
             for a, _ in parts.graph.outputs
@@ -191,7 +209,7 @@ class Staged(Runner):
         params: _Column,
         dense: dict[int, _Column],
         scalars: Sequence[Any],
-        t: int,
+        t: Any,
         piece: Piece,
         stacks: dict[int, Array],
     ) -> dict[int, Array]:
@@ -213,7 +231,7 @@ class Staged(Runner):
         xp: EagerNamespace,
         given: dict[int, Array],
         scalars: Sequence[Any],
-        t: int,
+        t: Any,
         count: int,
         kernel: Callable[[Piece, dict[int, Array]], dict[int, Array]],
     ) -> dict[int, Array]:
@@ -234,7 +252,7 @@ class Staged(Runner):
         sources: list[_Column],
         targets: list[_Column],
         scalars: Sequence[Any],
-        t: int,
+        t: Any,
     ) -> Commit:
         """Run the passes of a kernel that only read, and return the function that writes."""
         arrays = [x for column in (*sources, *targets) for x in column]

@@ -19,7 +19,12 @@ from xpoptim._util.typing import Array, Shape
 
 
 class Library:
-    """Computes the middle of a cut, for parameters of `shape`."""
+    """Computes the middle of a cut, for parameters of `shape`.
+
+    Attributes:
+        scalars: The nodes that it reads which need no array.
+        needs_count: Whether one of those depends on the count of updates.
+    """
 
     def __init__(self, cut: Cut, shape: Shape) -> None:
         self._cut, self._shape, self._nodes = cut, shape, cut.graph.nodes
@@ -27,6 +32,8 @@ class Library:
         self._uses = Counter(arg for step in cut.middle for arg in self._reads(step))
         self._uses.update(cut.results)
         self.scalars = [index for index in self._uses if self._is_scalar[index]]
+        ancestors = cut.graph.needed_for(self.scalars, lambda _: False)
+        self.needs_count = cut.graph.inputs["t"] in ancestors
 
     def _reads(self, step: int | Piece) -> Sequence[int]:
         """List the values that a step reads. A kernel takes the leaves' own arrays as they are."""
