@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow gpu record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow gpu gpu-kit gpu-rehearsal record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -56,10 +56,15 @@ bench-quality: .venv-trainers/ready  ## what 8-bit state and stochastic rounding
 bench-tensorflow: .venv-libraries/ready  ## apply_gradients in tf.function against Keras
 	.venv-libraries/bin/python -m benchmarks.in_tensorflow
 
-gpu:  ## conformance and the benchmark on a CUDA GPU, with the libraries that $(PYTHON) has
-	rm -rf build/gpu && mkdir -p build/gpu
-	cp -r src/xpoptim build/gpu && cp -r adapters conformance build/gpu/xpoptim
-	PYTHONPATH=build/gpu:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
+gpu-kit:  ## build/gpu.pyz, one file that checks and times xpoptim on an offline GPU machine
+	$(PYTHON) tools/gpu_kit.py build/gpu.pyz
+
+gpu: gpu-kit  ## run it here, with the libraries that $(PYTHON) has; ARGS="--only kernel" goes to it
+	$(PYTHON) build/gpu.pyz --out out/gpu $(ARGS)
+
+gpu-rehearsal: .venv/ready  ## run it on the CPU, in an environment that has no xpoptim
+	$(BIN)/python tools/gpu_kit.py build/gpu.pyz
+	$(BIN)/python tools/rehearse_gpu_kit.py build/gpu.pyz
 
 record:  ## record conformance/recordings again from the real frameworks
 	$(PYTHON) conformance/recorders $(ARGS)

@@ -40,9 +40,10 @@ def trained(model, loss, batches, held_out, lr, dtype, make):
         weights = {name: x.float() for name, x in stored.items()}
         return loss(lambda *args, **named: functional_call(model, weights, args, named), batch)
 
-    optimizer, steps = make(stored.values(), lr=lr, weight_decay=0.01), len(batches)
+    optimizer, steps = make(stored.items(), lr=lr, weight_decay=0.01), len(batches)
     for step, batch in enumerate(batches):
-        optimizer.param_groups[0]["lr"] = lr * min(10 * (step + 1), (steps - step) / 0.9) / steps
+        for group in optimizer.param_groups:
+            group["lr"] = lr * min(10 * (step + 1), (steps - step) / 0.9) / steps
         optimizer.zero_grad()
         measured(batch).backward()
         optimizer.step()
@@ -50,10 +51,11 @@ def trained(model, loss, batches, held_out, lr, dtype, make):
         return statistics.mean(float(measured(batch)) for batch in held_out)
 
 
-def from_scratch(dtype, make, seed, steps=1500):
+def from_scratch(dtype, make, seed, steps=1500, device="cpu"):
     torch.manual_seed(seed)
     model, (text, held_out) = Transformer(), load_text()
     batches = text[torch.randint(len(text), (steps, BATCH))]
+    model, batches, held_out = (x.to(device) for x in (model, batches, held_out))
     return trained(model, lambda f, x: f(x), batches, [held_out], 3e-3, dtype, make)
 
 

@@ -12,7 +12,6 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from matplotlib.figure import Figure
 from torch import nn
 from torch.nn import functional
 
@@ -159,6 +158,8 @@ def report(runs, factors):
 
 
 def plot(runs, path):
+    from matplotlib.figure import Figure  # the model is also trained where there is no matplotlib
+
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     colours = ("#555555", "#ee7733", "#0077bb", "#009988", "#ee3377")

@@ -66,5 +66,5 @@ _stream = SimpleNamespace(ptr=GPU.stream, is_capturing=GPU.is_capturing)
 _cuda = SimpleNamespace(
     Device=Device, get_current_stream=lambda gpu: _stream, runtime=SimpleNamespace(is_hip=False)
 )
-cupy = _module("cupy", np, ndarray=ndarray, cuda=_cuda)
+cupy = _module("cupy", np, ndarray=ndarray, cuda=_cuda, asnumpy=np.array)
 compat = _module("array_api_compat.cupy", array_api_compat.numpy)

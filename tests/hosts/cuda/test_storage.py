@@ -8,17 +8,18 @@ from test_runner import plant
 from test_torch import capture
 
 import xpoptim as xo
-from benchmarks import gpu_storage
+from benchmarks.gpu import storage
 from benchmarks.workloads import MODES
 from xpoptim._targets.cuda import emit
 from xpoptim.adapters import torch as optim
+from xpoptim.conformance._backends import load
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("gpu")]
 
 
-@pytest.mark.parametrize("opt", gpu_storage.RULES[1:], ids=repr)
+@pytest.mark.parametrize("opt", storage.RULES[1:], ids=repr)
 def test_sums_axes_and_library_calls_match_the_cpu_kernel(opt):
-    gpu_storage.check(cupy.zeros(1), [opt], ["int8, stochastic"])
+    storage.check(load("cupy"), opt, ["int8, stochastic"])
 
 
 @pytest.mark.parametrize(
@@ -26,10 +27,12 @@ def test_sums_axes_and_library_calls_match_the_cpu_kernel(opt):
 )
 def test_adamw_is_bit_equal_to_the_cpu_kernel(dtype, options, monkeypatch):
     shapes = [(2 * emit.CHUNK + 7,), (4099, 1), (70, 67), (3, 41, 7, 5), (0,), (5,), ()]
-    monkeypatch.setattr(gpu_storage, "SHAPES", {str(shape): shape for shape in shapes})
-    found, paths = gpu_storage.trained(xo.AdamW(0.01), cupy.array, dtype, options)
+    monkeypatch.setattr(storage, "SHAPES", {str(shape): shape for shape in shapes})
+    found, paths = storage.trained(xo.AdamW(0.01), load("cupy"), dtype, options)
     assert paths.count("one CUDA kernel") == len(shapes)
-    np.testing.assert_equal(found, gpu_storage.trained(xo.AdamW(0.01), np.array, dtype, options)[0])
+    np.testing.assert_equal(
+        found, storage.trained(xo.AdamW(0.01), load("numpy"), dtype, options)[0]
+    )
 
 
 def test_the_probe_finds_a_wrong_scale(monkeypatch):
