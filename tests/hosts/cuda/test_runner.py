@@ -302,3 +302,8 @@ def test_rules_that_take_several_kernels(opt, path, inplace):
     start, grads = shaped([(4, 4), (3, 3)], steps=5)
     start, *grads = (x | {"twin": x["(4, 4)"].T.copy()} for x in (start, *grads))
     check(opt, inplace=inplace, data=(start, grads), path=path)
+
+
+def test_a_float32_scalar_is_written_to_the_float64_array_that_hands_it_on():
+    opt = xo.Muon(0.01, ns_norm="schatten")  # whose first kernel leaves a norm for the library
+    check(opt, "float32", data=shaped([(4, 4), (3, 5)], steps=3), path="between kernels")

@@ -169,8 +169,9 @@ def _prepare(graph: Graph, work: Pass) -> list[str]:
         dtype = "bool" if node.dtype == "bool" else "float64"
         lines += [_let(dtype, f"u{index}", _uniform(index, node)), f"row[{index}] = u{index};"]
     for column in work.outputs:
-        if not (node := graph.nodes[index := graph.outputs[column][1]]).axes:
-            target = f"static_cast<{_TYPES[node.dtype]}*>(tensor.targets[{column}])"
+        position, index = graph.outputs[column]
+        if not (array := graph.nodes[graph.arrays[position]]).axes:
+            target = f"static_cast<{_TYPES[array.dtype]}*>(tensor.targets[{column}])"
             lines.append(f"*{target} = u{index};")
     return lines
 
