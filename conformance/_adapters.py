@@ -144,13 +144,14 @@ class Host(NamedTuple):
     start: Callable[[Any, Optimizer, _Arrays], _Step]
     library: str = "numpy"
     needs: str | None = None
+    paths: tuple[str, ...] = ("eager",)
 
     def applies(self, cell: Cell) -> bool:
         library = self.library
         if self.name == "keras" and _keras_backend() in ("jax", "tensorflow", "torch"):
             library = str(_keras_backend())
         here = cell.library.name.partition(":")[0]
-        return (here, cell.path, cell.dtype) == (library, "eager", "float32")
+        return (here, cell.dtype) == (library, "float32") and cell.path in self.paths
 
     def check(self, trial: Trial) -> Finding:
         """Behind each framework's interface, the steps equal those of the core."""
@@ -207,7 +208,7 @@ HOSTS = (
     Host("mindspore", _mindspore),
     Host("mxnet", _mxnet),
     Host("tvm", _tvm),
-    Host("torch", _torch, "torch"),
+    Host("torch", _torch, "torch", paths=("eager", "fused")),
     Host("optax", _optax, "jax", needs="optax"),
     Host("keras", _keras, needs="keras"),
 )

@@ -20,7 +20,7 @@ from xpoptim.conformance._subjects import built_in
 MOST_USED = ("AdamW", "SGD", "Adam", "Muon", "Clipped", "Adafactor", "Lion", "RMSprop", "LAMB")
 
 _COMPILED = ("--path", "fused", "jit")
-_ADAPTER = ("--path", "eager", "--check", "adapters:torch")  # the only path that check has
+_ADAPTER = ("--check", "adapters:torch")
 
 
 def _conforms(

@@ -78,6 +78,7 @@ ROWS = [
     (training.rows, "AdamW bfloat16 8-bit"),
     *((graphs.rows, row.name) for row in graphs.rows(SETTING)[:4]),
     (conformance.rows, "AdamW on cupy, narrow storage"),
+    (conformance.rows, "AdamW on torch's adapter"),
 ]
 
 
