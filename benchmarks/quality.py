@@ -40,7 +40,7 @@ def trained(model, loss, batches, held_out, lr, dtype, make):
         weights = {name: x.float() for name, x in stored.items()}
         return loss(lambda *args, **named: functional_call(model, weights, args, named), batch)
 
-    optimizer, steps = make(stored.items(), lr=lr, weight_decay=0.01), len(batches)
+    optimizer, steps = make(stored.values(), lr=lr, weight_decay=0.01), len(batches)
     for step, batch in enumerate(batches):
         for group in optimizer.param_groups:
             group["lr"] = lr * min(10 * (step + 1), (steps - step) / 0.9) / steps

@@ -8,7 +8,8 @@ from torch import Tensor
 from benchmarks.gpu.rows import Figures, Setting, SkippedError, require
 
 # Several blocks of threads, a ragged end, two tensors to stack, and one smaller than a block.
-_SHAPES = [(301, 233), (96, 64), (96, 64), (5, 3)]
+# In a far smaller one, Muon's rounding would not average out.
+_SHAPES = [(301, 233), (96, 64), (96, 64), (23, 11)]
 
 FLOAT32 = 1e-4
 """Of the displacement. Weights near 1 are rounded by 6e-8, and move by 0.01 or more."""

@@ -13,25 +13,28 @@ from benchmarks.gpu import checks
 from benchmarks.gpu.rows import Figures, Row, Setting, require
 from benchmarks.quality import from_scratch
 from benchmarks.workloads import MODES
+from examples.char_transformer import Transformer
 from xpoptim.adapters import torch as optim
 
-_TOLERANCE = 0.02  # seeds end 1% apart, and a GPU does not add gradients in a fixed order
+_TOLERANCE = 0.01  # on a CPU, narrow storage ends within 0.2%
 _LEARNT = math.log(128) - 1  # a guess among the 128 characters costs log 128
 
-_Named = Iterable[tuple[str, torch.Tensor]]
+_Params = Iterable[torch.Tensor]
 _Make = Callable[..., list[torch.optim.Optimizer]]
 
 
-def _adamw(library: ModuleType, named: _Named, **options: Any) -> list[torch.optim.Optimizer]:
-    return [library.AdamW(named, **options)]
+def _adamw(library: ModuleType, params: _Params, **options: Any) -> list[torch.optim.Optimizer]:
+    return [library.AdamW(params, **options)]
 
 
-def _muon(library: ModuleType, named: _Named, **options: Any) -> list[torch.optim.Optimizer]:
+def _muon(library: ModuleType, params: _Params, **options: Any) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden matrices, and AdamW the rest."""
     checks.require_muon()
-    hidden = {name: x for name, x in named if name.startswith("blocks") and x.ndim == 2}
-    others = [(name, x) for name, x in named if name not in hidden]
-    muon = library.Muon(hidden.items(), adjust_lr_fn="match_rms_adamw", **options)
+    hidden, others = [], []
+    for (name, _), param in zip(Transformer().named_parameters(), params, strict=True):
+        is_hidden = name.startswith("blocks") and param.ndim == 2
+        (hidden if is_hidden else others).append(param)
+    muon = library.Muon(hidden, adjust_lr_fn="match_rms_adamw", **options)
     return [muon, library.AdamW(others, **options)]
 
 
@@ -65,8 +68,8 @@ def _train(make: _Make, dtype: str, setting: Setting) -> tuple[float, list[torch
     """Return the held-out loss, and the optimizers that reached it."""
     made: list[torch.optim.Optimizer] = []
 
-    def together(named: _Named, **options: Any) -> _Together:
-        made.extend(make(named, **options))
+    def together(params: _Params, **options: Any) -> _Together:
+        made.extend(make(params, **options))
         return _Together(made)
 
     steps = 20 if setting.is_small else 400
