@@ -10,7 +10,7 @@ if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.stderr.write("gpu.pyz needs Python 3.11 or newer, found " + sys.version + "\n")
         sys.exit(2)
-    # The recordings are read as files, and unpacked modules are compiled once for all the workers.
+    # It is unpacked since the recordings are read as files.
     with tempfile.TemporaryDirectory() as folder:
         with zipfile.ZipFile(__spec__.loader.archive) as archive:
             archive.extractall(folder)

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import signal
+import tempfile
 import time
 from collections.abc import Sequence
 from importlib import metadata, util
@@ -98,7 +99,10 @@ def main(argv: Sequence[str] | None = None, began: float | None = None) -> int:
         parser.error(f"--out must be a folder that can be written: {error}")
 
     on_gpu = arguments.device == "cuda"
-    setting = Setting(arguments.device, on_gpu, is_small=not on_gpu, layers=arguments.layers)
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    setting = Setting(
+        arguments.device, on_gpu, is_small=not on_gpu, layers=arguments.layers, scratch=scratch.name
+    )
     stages = [stage for stage in STAGES if stage.name in (arguments.only or _NAMES)]
     deadline, is_interrupted = began + arguments.seconds - _RESERVE, False
     journal.add(Result(report.VERSIONS, platform.platform(), "passed", figures=_versions()))
@@ -111,6 +115,8 @@ def main(argv: Sequence[str] | None = None, began: float | None = None) -> int:
             Supervisor(stage, setting, journal, seconds).run(arguments.jobs)
     except KeyboardInterrupt:
         is_interrupted = True
+    finally:
+        scratch.cleanup()
 
     status, verdict = report.verdict(journal.results)
     if is_interrupted:

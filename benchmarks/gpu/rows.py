@@ -18,12 +18,14 @@ class Setting(NamedTuple):
         on_gpu: Whether the CUDA kernel is expected, and `torch.cuda` may be called.
         is_small: Whether models and runs are cut down, as they are for a rehearsal.
         layers: Those of the largest model.
+        scratch: A folder that the workers of one run share.
     """
 
     device: str
     on_gpu: bool
     is_small: bool
     layers: int
+    scratch: str | None = None
 
 
 class Row(NamedTuple):

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import warnings
+from importlib import util
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -63,12 +64,20 @@ def _prepare(stage: Stage, setting: Setting, log: Path) -> None:
     # Line by line, since this process ends by being killed.
     sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8")
     faulthandler.enable()
+    _share_bytecode(setting)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
     os.environ.setdefault("TEARDOWN_CUPTI", "0")  # its teardown races with the next profile's start
     if not setting.on_gpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if stage.is_parallel or setting.is_small:  # where threads would only wait for each other
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def _share_bytecode(setting: Setting) -> None:
+    """Where torch has no bytecode, as in many images, each worker would spend seconds making it."""
+    torch = util.find_spec("torch")
+    if torch and torch.cached and not Path(torch.cached).exists():
+        sys.pycache_prefix, sys.dont_write_bytecode = setting.scratch, False
 
 
 def attempt(row: Row, stage: str, setting: Setting) -> Outcome:

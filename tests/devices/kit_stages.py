@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import warnings
+from pathlib import Path
 
 from benchmarks.gpu.rows import Row, SkippedError, require
 
@@ -41,6 +42,16 @@ def _crashes(setting):
 def _hangs(setting):
     yield {}
     time.sleep(3600)
+
+
+def _imports(setting):
+    import torch
+
+    yield {"file": torch.__spec__.cached, "is written": Path(torch.__spec__.cached).exists()}
+
+
+def importing(setting):
+    return [Row("torch", _imports)]
 
 
 def faulty(setting):

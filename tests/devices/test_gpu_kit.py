@@ -103,6 +103,16 @@ def test_parallel_workers_take_each_row_once_and_a_second_run_is_added(run):
         assert (status, sorted(x["row"] for x in records)) == (0, sorted("012345" * runs))
 
 
+def test_workers_share_the_bytecode_of_a_torch_that_has_none(run, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    (record,) = run("importing")[1]
+    bytecode = record["figures"]
+    assert bytecode["is written"]
+    assert not Path(bytecode["file"]).exists()  # the run leaves nothing behind
+
+
 @pytest.mark.parametrize(
     ("results", "status", "word"),
     [
