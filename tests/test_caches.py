@@ -18,6 +18,7 @@ LIMITED = {
     "adapters._shared.tf_optimizer:__dict__": "one attribute",
     "adapters._shared.tf_optimizer:_scalars": "one for each way in which a graph calls the step",
     "adapters._shared.tf_store:_by_id": "dropped with its variable",
+    "adapters._shared.trainers:_callback_class": "one for each trainer",
     "adapters._shared.variables:_private": "one for each framework",
     "adapters.keras._named:_own_arguments": "one for each of Keras's classes",
     "adapters.mxnet:_updates": "one count for each weight",

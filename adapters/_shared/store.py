@@ -159,7 +159,9 @@ class Store:
             yield
         finally:
             self.is_evaluating = was_evaluating
-            binding.train(params, state, write)
+            params = [entry.access.read(named[entry.key]) for entry in entries]
+            if (restarted := binding.train(params, state, write)) is not state:
+                self._replace(restarted)
 
     # The state under the names of a tree of variables
 

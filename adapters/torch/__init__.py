@@ -29,6 +29,7 @@ from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.torch import _adopt
 from xpoptim.adapters.torch._as_class import as_class, make_class
 from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
+from xpoptim.adapters.torch._entries import RULES
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._whole import WholeModel
@@ -120,8 +121,8 @@ _IN_TORCHS_STYLE = {
     "Lion": "betas weight_decay",
     "FTRL": "lr_power initial_accumulator_value l1 l2 l2_shrinkage beta weight_decay",
 }
-for _name in sorted({*xo.__all__} - {*__all__, "Rule", "Descent"}):
-    if isinstance(_kind := getattr(xo, _name), type) and issubclass(_kind, xo.Rule):
+for _kind in RULES:
+    if (_name := _kind.__name__) not in __all__:
         _keys = _IN_TORCHS_STYLE.get(_name, "").split()
         globals()[_name] = make_class(_kind(), ["lr", *_keys], NATIVE if _keys else Storage())
         __all__ += [_name]
@@ -129,7 +130,7 @@ for _name in sorted({*xo.__all__} - {*__all__, "Rule", "Descent"}):
 
 def wrap(
     opt: xo.Optimizer,
-    params: ParamsT | Mapping[str, Tensor],
+    params: ParamsT | Mapping[str, Tensor] | torch.nn.Module,
     *,
     state: State | None = None,
     state_dtype: Any = None,
@@ -143,7 +144,7 @@ def wrap(
 
     Args:
         opt: Any optimizer: a rule, a dialect's, your own.
-        params: `model.parameters()`, `model.named_parameters()`, a dict by name, or groups.
+        params: A model, its `parameters()` or `named_parameters()`, a dict by name, or groups.
         state: A state of `opt` to go on from, of any backend. It is copied.
         state_dtype: As in `Optimizer.init`.
         compensate: As in `Optimizer.init`.
@@ -153,8 +154,7 @@ def wrap(
     {'lr': 0.0003, 'weight_decay': 0.001, 'betas': (0.9, 0.99)}
     """
     kind = WholeModel if needs_whole_model(opt) else Wrapped
-    listed = params.items() if isinstance(params, Mapping) else params
-    optimizer = kind(opt, listed, Storage(state_dtype, compensate), {})
+    optimizer = kind(opt, params, Storage(state_dtype, compensate), {})
     if state is not None:
         optimizer.resume(state)
     return optimizer

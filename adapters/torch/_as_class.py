@@ -28,9 +28,9 @@ class _Made(type):
 
 def _reduce(cls: _Made) -> Any:
     is_named = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
-    if is_named or "_source" not in vars(cls):
+    if is_named or "_given" not in vars(cls):
         return cls.__qualname__
-    return as_class, (vars(cls)["_source"],)
+    return as_class, (vars(cls)["_given"],)
 
 
 copyreg.pickle(_Made, _reduce)
@@ -71,7 +71,7 @@ def make_class(opt: xo.Optimizer, positional: list[str], usual: Storage) -> type
     if isinstance(opt, xo.Rule):
         vars(__init__)["__signature__"] = _signature(inspect.signature(__init__), opt, positional)
     doc = f"`xo.{opt!r}` as a torch optimizer, with `beta1` and `beta2` also as `betas`."
-    names = {"__init__": __init__, "__module__": _HOME, "__doc__": doc, "_source": opt}
+    names = {"__init__": __init__, "__module__": _HOME, "__doc__": doc, "_given": opt}
     base = WholeModel if needs_whole_model(opt) else Wrapped
     return _Made(type(opt).__name__, (base,), names)
 
@@ -87,7 +87,7 @@ def _construct(
     if changes.get("lr") is None:
         changes.pop("lr", None)
     flags = {key: changes.pop(key) for key in _FLAGS if key in changes}
-    group = Group(self._source, convert=as_setting)
+    group = Group(self._given, convert=as_setting)
     group.update(**changes)
     base: Any = WholeModel if isinstance(self, WholeModel) else Wrapped
     base.__init__(self, group.opt, params, storage, flags)

@@ -1,6 +1,7 @@
 """What torch expects of any optimizer: hooks, closures, `state_dict` and pickling."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast, overload
 
@@ -13,6 +14,7 @@ from xpoptim._compat.torch import is_watched
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import State
+from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entries
 from xpoptim.host import Binding, arrays
@@ -40,15 +42,34 @@ def _observable(step: _Method) -> _Method:
     return cast(_Method, either)
 
 
+def on_itself(method: _Method) -> _Method:
+    """Have a method that sets attributes run on the optimizer, and not on a trainer's wrapper."""
+
+    @wraps(method)
+    def forwarded(self: "Base", *args: Any, **kwargs: Any) -> Any:
+        return method(self._itself(), *args, **kwargs)
+
+    return cast(_Method, forwarded)
+
+
 class Base(torch.optim.Optimizer):
     """What torch's hosts expect of `step`, `state_dict` and pickling."""
 
     _pickled: tuple[str, ...] = ()  # torch pickles no attribute but its own three
 
-    _evaluating = False
+    # Lightning and Fabric wrap an optimizer in a subclass of its class, which forwards only what it
+    # lacks. So what differs between instances has no default here, and is set on `_itself()`.
+    _evaluating: bool
+    _swap: Binding | None  # the one that has put in the weights to evaluate
 
     def __init__(self, params: ParamsT, defaults: ParamGroup) -> None:
-        self._past_torchs().__init__(params, defaults)
+        self._itself, self._evaluating, self._swap = weakref.ref(self), False, None
+        self._past_torchs().__init__(params, _with_tuples(defaults))
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        if isinstance(param_group, dict):
+            param_group.update(_with_tuples(param_group))
+        super().add_param_group(param_group)
 
     def _past_torchs(self) -> Any:
         """Return `super()`, past a class such as torch's Adam, which is there for `isinstance`."""
@@ -65,6 +86,7 @@ class Base(torch.optim.Optimizer):
     def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Tensor]]:
         raise NotImplementedError
 
+    @on_itself
     def eval(self) -> None:
         """Put the weights to evaluate and ship into the parameters, until `train` is called.
 
@@ -78,21 +100,26 @@ class Base(torch.optim.Optimizer):
                 binding.eval(params, self._core_state(binding))
         for i, weights in (binding.training or {}).items():
             self.state[params[i]][_TRAINING] = weights
-        self._evaluating = True
+        # The state alone holds the weights, so that whoever moves it moves them too.
+        self._evaluating, self._swap, binding.training = True, binding, None
 
+    @on_itself
     def train(self) -> None:
-        """Undo `eval`, exactly. At any other time this does nothing."""
+        """Undo `eval`, exactly, but keep any weights that have been loaded or edited since."""
         if not self._evaluating:
             return
         binding, params = self.__xpoptim_bind__(None)
+        if self._swap is not None and self._swap.names == binding.names:
+            binding = self._swap
         swapped = {i: self.state[x] for i, x in enumerate(params) if _is_swapped(self.state.get(x))}
-        binding.training = {i: entry[_TRAINING] for i, entry in swapped.items()}
-        binding.train(params, self._core_state(binding))
+        binding.training = {i: x[_TRAINING].to(params[i]) for i, x in swapped.items()}
+        with torch.no_grad():
+            binding.train(params, self._core_state(binding) if swapped else {})
         for i, entry in swapped.items():
             del entry[_TRAINING]
             if not entry:
                 del self.state[params[i]]
-        self._evaluating = False
+        self._evaluating, self._swap = False, None
 
     def _require_training(self, action: str) -> None:
         if self._evaluating:
@@ -120,7 +147,10 @@ class Base(torch.optim.Optimizer):
         Args:
             closure: Called first, with gradients enabled. What it returns is returned.
         """
-        self._require_training("step")
+        if self._evaluating:
+            if not self.state:  # so nothing was swapped, as in a trainer's sanity check
+                self.train()
+            self._require_training("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -140,6 +170,7 @@ class Base(torch.optim.Optimizer):
                 packed[_SWAPPED] = sum(_is_swapped(self.state.get(x)) for x in group["params"])
         return saved
 
+    @on_itself
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a copy of what this optimizer or torch's own saved, or raise and change nothing."""
         entries: Entries = {}
@@ -165,6 +196,8 @@ class Base(torch.optim.Optimizer):
         def install(_: torch.optim.Optimizer) -> None:
             self.state.update(entries)
             self._evaluating = any(map(_is_swapped, entries.values()))
+            if self._evaluating:
+                join_trainer()
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
@@ -191,6 +224,7 @@ class Base(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._past_torchs().__setstate__(state)
+        self._itself, self._swap = weakref.ref(self), None
         self._evaluating = any(map(_is_swapped, self.state.values()))
 
 
@@ -233,6 +267,13 @@ def _places(saved: list[ParamGroup], groups: list[ParamGroup]) -> list[int]:
     return [moves.get(i, i) for i in range(len(then))]
 
 
+def _with_tuples(entries: ParamGroup) -> ParamGroup:
+    """Turn a config library's lists into tuples, as torch does: `torch.load` would refuse them."""
+    kept = (list, tuple, str)
+    is_foreign = {k for k, x in entries.items() if isinstance(x, Sequence) and type(x) not in kept}
+    return entries | {key: tuple(entries[key]) for key in is_foreign - {"params"}}
+
+
 def _plain(value: Any) -> Any:
     if type(value) in (tuple, list) and any(map(_is_foreign_number, value)):
         return type(value)(map(_plain, value))
@@ -243,6 +284,19 @@ def _is_foreign_number(value: Any) -> bool:
     if isinstance(value, np.generic):
         return True
     return getattr(value, "ndim", None) == 0 and arrays.library(value) not in (None, "torch")
+
+
+def untie(params: Any) -> tuple[Any, dict[Tensor, list[str]]]:
+    """Return what torch takes for a model or a dict, and the names of each weight with several."""
+    if isinstance(params, torch.nn.Module):
+        params = dict(params.named_parameters(remove_duplicate=False))
+    if not isinstance(params, Mapping):
+        return params, {}
+    names: dict[Tensor, list[str]] = {}
+    for name, param in params.items():
+        names.setdefault(param, []).append(name)
+    ties = {param: own for param, own in names.items() if len(own) > 1}
+    return [(own[0], param) for param, own in names.items()], ties
 
 
 def params_in(groups: Sequence[ParamGroup]) -> list[Tensor]:
@@ -262,7 +316,7 @@ def as_setting(name: str, value: Any) -> Any:
     """Return a group's value as a rule takes it. torch allows a tensor of one element."""
     if isinstance(value, Tensor) and value.ndim and value.numel() == 1:
         return value.squeeze()
-    if type(value) in (tuple, list):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return tuple([as_setting(name, item) for item in value])
     return value
 

@@ -1,6 +1,7 @@
 """The entries of `optimizer.state`, one dict per parameter: making, checking and copying them."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ RESIDUAL = "rounding_residual"
 _OWN_KEYS = ("step", RESIDUAL)
 _SLOTS = {f"{key}_slot": key for key in _OWN_KEYS}  # the keys of slots that have those names
 EXACT_IN_FLOAT32 = 2**24
+
+_PUBLIC = [getattr(xo, name) for name in sorted({*xo.__all__} - {"Rule", "Descent"})]
+RULES = [kind for kind in _PUBLIC if isinstance(kind, type) and issubclass(kind, xo.Rule)]
 
 
 def as_real(x: Any) -> Any:
@@ -75,6 +79,27 @@ def read_record(
     is_used = started or "step" in entry or any(x.startswith("momentum_buffer") for x in held)
     member.check(record := record._replace(updates=count), may_keep, is_used)
     return record
+
+
+def without_stale_codes(member: Member, entry: Entry) -> Entry | None:
+    """If a slot in 8 bits has been assigned as a plain tensor, return the entry with that alone."""
+    packed = [key for key, x in entry.items() if getattr(x, "dtype", None) is torch.int8]
+    slots = member.slots() if packed else {}
+    stale = [key for key in packed if (slot := key.rpartition("-")[0]) in slots and slot in entry]
+    return {key: x for key, x in entry.items() if key not in stale} if stale else None
+
+
+def is_telltale(key: str) -> bool:
+    """Tell whether a key that a rule does not keep must come from another rule."""
+    return key in _built_in_slots()
+
+
+@cache
+def _built_in_slots() -> set[str]:
+    matrix = np.ones((2, 2), "float32")
+    slots = {slot for kind in RULES for slot in Member("", matrix, kind()).slots()}
+    # A term that has been switched off leaves these behind, and a user's own key may be a letter.
+    return {x for x in slots if len(x) > 1} - {"momentum_buffer", "exp_avg"}
 
 
 def count_dtype(largest: int) -> type[np.floating[Any]]:

@@ -26,7 +26,7 @@ class Named(FromDialect, ByGroup):
         **kwargs: Any,
     ) -> None:
         defaults = self._given_arguments(args, kwargs)
-        self._dialect.function(**{key: as_setting(key, x) for key, x in defaults.items()})
+        self._call_dialect({key: as_setting(key, x) for key, x in defaults.items()})
         storage = Storage(state_dtype, compensate, narrow=True)
         super().__init__(params, defaults | dict.fromkeys(self._implied, True), storage)
 
@@ -46,6 +46,16 @@ class Named(FromDialect, ByGroup):
 
     @classmethod
     def _make_rule(cls, **arguments: Any) -> xo.Optimizer:
+        return cls._call_dialect(arguments)
+
+    @classmethod
+    def _call_dialect(cls, arguments: ParamGroup) -> xo.Optimizer:
+        """As torch does, take any value for a flag, and False for 0."""
+        for key, known in cls._dialect.signature.parameters.items():
+            if isinstance(known.default, bool):
+                arguments[key] = bool(arguments[key])
+            elif isinstance(arguments[key], bool) and known.default is not None:
+                arguments[key] = int(arguments[key])
         rule: xo.Optimizer = cls._dialect.function(**arguments)
         return rule
 

@@ -1,6 +1,6 @@
 """The `torch.optim.Optimizer` behind both the named classes and `wrap`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, compress
 from operator import attrgetter, or_
 from typing import Any
@@ -14,14 +14,22 @@ from xpoptim._compat.torch import ScalerAware, is_fake
 from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import same
 from xpoptim._util.typing import State
+from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._base import Base, ParamGroup, as_number, names_in, params_in
-from xpoptim.adapters.torch._entries import Entries, admit_entry, as_real, read_record
+from xpoptim.adapters.torch._entries import (
+    Entries,
+    Entry,
+    admit_entry,
+    as_real,
+    is_telltale,
+    read_record,
+    without_stale_codes,
+)
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Mode, Model, Storage, arrays, pack
 
 _GRAD = attrgetter("grad")
-# No switch turns these off, so one that a rule does not keep comes from another rule.
-_TELLTALES = {"exp_avg_sq", "exp_inf", "mu_product", "square_avg", "acc_delta", "row_var"}
+_UNCLIPPED = xo.Rule()
 
 
 class ByGroup(Base, ScalerAware):
@@ -33,13 +41,16 @@ class ByGroup(Base, ScalerAware):
 
     _pickled: tuple[str, ...] = ("_storage",)
     _needs_no_count = False
-    _source: xo.Optimizer = xo.Rule()  # what may clip the gradients of all groups together
-    _lineup: Sequence[Any] = ()  # each group and its parameters, as `_binding` was made for them
-    _binding: Binding | None = None
-    _view: StateView | None = None
-    _scheduled = False  # whether the groups show the values of schedules
+    _source: xo.Optimizer  # what may clip the gradients of all groups together
+    _scheduled: bool  # whether the groups show the values of schedules
+    _lineup: Sequence[Any]  # each group and its parameters, as `_binding` was made for them
+    _binding: Binding | None
+    _view: StateView | None
+    _storages: list[Any]  # what each group said of storage at the last step
+    _tied: dict[Tensor, str]  # the name by which patterns know a weight that has several
 
     def __init__(self, params: ParamsT, defaults: ParamGroup, storage: Storage) -> None:
+        self._reset()
         self._storage = storage.resolve(torch.empty(0, dtype=torch.float32))
         if defaults.get("differentiable") and self._storage.is_random:
             raise ValueError("8-bit state and random rounding cannot be differentiated")
@@ -49,8 +60,14 @@ class ByGroup(Base, ScalerAware):
             self._bind(self.param_groups).refresh(params_in(self.param_groups))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset()
         super().__setstate__(state)
         self._register()
+
+    def _reset(self) -> None:
+        self._binding, self._view, self._lineup = None, None, ()
+        for key, usual in (("_source", _UNCLIPPED), ("_scheduled", False), ("_tied", {})):
+            vars(self).setdefault(key, usual)
 
     @property
     def _counted(self) -> bool:
@@ -60,6 +77,12 @@ class ByGroup(Base, ScalerAware):
     def _register(self) -> None:
         from xpoptim.adapters.torch import _compiled  # torch has loaded its compiler by now
 
+        # A compiled step passes these on. The rest are the user's own, or follow a schedule.
+        groups = filter(None, map(self._new_group, self.param_groups))
+        settings = [x for group in groups for x in group.settings.values()]
+        scheduled = {x.name for x in settings if x.is_schedule}
+        scheduled |= {"step", "betas"} if scheduled & {"beta1", "beta2"} else {"step"}
+        self._settable_keys = sorted({*self.defaults, *(x.name for x in settings)} - scheduled)
         self._handle = id(self)
         _compiled.OPTIMIZERS[self._handle] = self
 
@@ -116,10 +139,10 @@ class ByGroup(Base, ScalerAware):
         """Bind the parameters of `groups`, or those that are `named`, to the host's groups."""
         pairs = zip(own, groups, strict=True)
         group_of = {id(x): group for group, entries in pairs for x in entries["params"]}
-        aliases = list(named or names_in(groups))
+        aliases = list(named or self._aliases(groups))
         if not named:
             named = {}
-            for name, param in zip(aliases, params_in(groups), strict=True):
+            for name, param in zip(names_in(groups), params_in(groups), strict=True):
                 # Two models in one optimizer may both have a "weight".
                 named[f"{name} (number {len(named)})" if name in named else name] = param
         each = [group_of.get(id(param)) for param in named.values()]
@@ -127,6 +150,9 @@ class ByGroup(Base, ScalerAware):
         return Binding(
             self._source, named, groups=each, storage=self._storage, mode=mode, aliases=aliases
         )
+
+    def _aliases(self, groups: list[ParamGroup]) -> list[str]:
+        return list(map(self._tied.get, params_in(groups), names_in(groups)))
 
     def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Tensor]]:
         named = {} if params is None else Model.of(params).by_name()
@@ -167,14 +193,29 @@ class ByGroup(Base, ScalerAware):
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
         is_subclass = not type(self).__module__.startswith("xpoptim.")  # with slots of its own
         return self._copy_entries(
-            groups, saved, lambda x: is_subclass or x not in _TELLTALES, lazily
+            groups, saved, lambda x: is_subclass or not is_telltale(x), lazily
         )
 
     def _copy_entries(self, groups: list[ParamGroup], saved: Entries, *how: Any) -> Entries:
-        options: Any = (self._storage, self._counted, *how)
-        members = [member for member in self._members(groups) if member.param in saved]
-        entries = {m.param: admit_entry(m, saved[m.param], *options) for m in members}
+        binding = self._bind(groups)
+        entries = {
+            x.param: admit_entry(x, saved[x.param], binding.storage_of(i), self._counted, *how)
+            for i, x in enumerate(binding.members(params_in(groups)))
+            if x.param in saved
+        }
         return {param: entry for param, entry in entries.items() if entry}
+
+    def _recode(self, binding: Binding, source: Callable[[Member, Entry], Entry | None]) -> None:
+        """Store anew, as their groups say, the entries for which `source` returns what to store."""
+        self._view = None
+        for i, member in enumerate(binding.members(self._params)):
+            entry = self.state.get(member.param)
+            if entry and member.rule is not None and (kept := source(member, entry)):
+                new = admit_entry(
+                    member, kept, binding.storage_of(i), self._counted, lambda _: True
+                )
+                entry.clear()
+                entry.update(new)
 
     def _make_state(self, groups: list[ParamGroup], needed: Iterable[bool]) -> None:
         """Give entries to the parameters that are `needed`, and take no step."""
@@ -221,6 +262,10 @@ class ByGroup(Base, ScalerAware):
             self._groups = list(map(self._new_group, groups))
             self._params = params_in(groups)
             self._binding = self._view = None
+            self._ships_others = self._has_eval_weights()
+        if self._ships_others:
+            join_trainer()
+        is_known = self._binding is not None
         if any(list(map(self._follow, self._groups, groups))) or self._binding is None:
             self._binding = self._binding or self._bind_to(self._groups, groups)
             if self._binding.refresh(self._params):
@@ -228,6 +273,10 @@ class ByGroup(Base, ScalerAware):
             capturable = params_in([group for group in groups if group.get("capturable")])
             first = next(chain(capturable, filter(is_fake, self._params[:1])), None)
             self._device = None if first is None else first.device
+            storages = [group and group.storage for group in self._groups]
+            if is_known and storages != self._storages:
+                self._recode(self._binding, lambda member, entry: entry)
+            self._storages = storages
         self._lineup = lineup
         return self._binding
 
@@ -253,7 +302,7 @@ class ByGroup(Base, ScalerAware):
             )
         # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
         needed = present if view is None else map(or_, present, view.covered)
-        self._view = None  # the binding is about to take on another layout
+        self._recode(binding, without_stale_codes)
         self._view = StateView(binding, self._params, self.state, needed, self._counted, device)
         return self._view
 

@@ -46,16 +46,19 @@ class StateView:
         # For each name, the parameter and what its entry lacks. None once that is published.
         self._additions: dict[str, tuple[Tensor, Entry]] | None = {}
         records: dict[str, Record] = {}
-        for member, is_needed in zip(binding.members(params), needed, strict=True):
+        for i, (member, is_needed) in enumerate(zip(binding.members(params), needed, strict=True)):
             name, param, rule = member
             entry = entries.get(param, {})
             self.covered.append(rule is None or is_needed or bool(entry))
             if rule is not None and self.covered[-1]:
                 old = _entries.read_record(member, entry, counted)
-                records[name] = member.complete(binding.storage, old)
+                records[name] = member.complete(binding.storage_of(i), old)
                 whole = _entries.make_entry(records[name], param).items()
                 self._additions[name] = param, {k: x for k, x in whole if entry.get(k) is None}
         self.covers_all = all(self.covered)
+        self._is_packed = any(
+            x.dtype is torch.int8 for r in records.values() for x in r.slots.values()
+        )
 
         largest = max((record.updates for record in records.values()), default=0)
         state = pack(largest, records)
@@ -76,6 +79,10 @@ class StateView:
             return False
         rows, values = list(entries.values()), self._counts.counters.copy()
         try:
+            if (
+                self._is_packed and sum(map(len, rows)) != self._size
+            ):  # a new key may stand for a slot in 8 bits
+                return False
             for read_key, pick_rows in self._columns:
                 values += map(read_key, pick_rows(rows))
         except (KeyError, TypeError):  # a slot is gone, or an entry is no longer a dict
@@ -114,6 +121,7 @@ class StateView:
     def _plan_reads(self, params: dict[str, Tensor], entries: Mapping[Tensor, Entry]) -> None:
         """Let `reopen` read by columns: one key at a time, from all the entries that have it."""
         self._owners = list(entries)
+        self._size = sum(len(entry) for entry in entries.values() if isinstance(entry, dict))
         rows = {id(owner): row for row, owner in enumerate(self._owners)}
         cells = list(map(_cell_of, self._keys))
         columns = {"step": list(params) if self._counted else []}

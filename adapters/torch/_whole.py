@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import State
-from xpoptim.adapters.torch._base import ParamGroup, names_in
+from xpoptim.adapters.torch._base import ParamGroup, names_in, untie
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entries
 from xpoptim.adapters.torch._optimizer import ByGroup
@@ -20,13 +19,16 @@ class WholeModel(ByGroup):
     """As with `torch.optim.LBFGS`, there is one group, and the first parameter has the state."""
 
     _pickled = ("_source", "_storage")
-    _scheduled = True  # so that the group counts the steps
 
-    def __init__(
-        self, opt: xo.Optimizer, params: ParamsT, storage: Storage, flags: ParamGroup
-    ) -> None:
-        self._source = opt
-        super().__init__(params, Group(opt).scalars(0) | flags | {"step": 0}, storage)
+    def __init__(self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup) -> None:
+        self._source, self._scheduled = opt, True  # so the group counts the steps
+        super().__init__(untie(params)[0], Group(opt).scalars(0) | flags | {"step": 0}, storage)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_scheduled": True})
+
+    def _recode(self, binding: Binding, source: Any) -> None:
+        raise ValueError(f"{type(self._source).__name__} cannot change how its state is stored")
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         name = type(self._source).__name__

@@ -3,15 +3,22 @@
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
 from xpoptim import host
+from xpoptim._compat.trainers import LIGHTNING, TRANSFORMERS, running_trainer
 from xpoptim._util.messages import parameter, suggest
 from xpoptim._util.pairs import PAIRS, halves
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import State
-from xpoptim.adapters.torch._base import ParamGroup, as_number, names_in, params_in
+from xpoptim.adapters.torch._base import (
+    ParamGroup,
+    as_number,
+    names_in,
+    on_itself,
+    params_in,
+    untie,
+)
 from xpoptim.adapters.torch._entries import Entries, Entry, as_real, has_no_values, make_entry
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.host import Group, Storage, arrays
@@ -39,20 +46,19 @@ class Wrapped(ByGroup):
     With a schedule, each group also has the count of steps, "step".
     """
 
-    _pickled = ("_storage", "_source", "_bases", "_scheduled")
+    _pickled = ("_storage", "_source", "_bases", "_scheduled", "_tied")
     _bases: dict[Tensor, xo.Optimizer | None]  # each parameter's rule, as it was given
 
-    def __init__(
-        self, opt: xo.Optimizer, params: ParamsT, storage: Storage, flags: ParamGroup
-    ) -> None:
+    def __init__(self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup) -> None:
         self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
         defaults = dict(flags)
         for rule in host.walk(opt):
             defaults = (Group(rule).scalars(0) if isinstance(rule, xo.Rule) else {}) | defaults
+        params, ties = untie(params)
+        self._tied = {param: host.choose_name(opt, names) for param, names in ties.items()}
         super().__init__(params, defaults, storage)
-        names = names_in(self.param_groups)
-        hint = "Parameters are named by position unless you pass model.named_parameters()."
-        host.check_patterns(opt, names, hint * all(map(str.isdigit, names)))
+        names = names_in(self.param_groups) + [name for names in ties.values() for name in names]
+        host.check_patterns(opt, names, "Pass the model or its named_parameters() to wrap.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).setdefault("_bases", {})  # LAMB and the like were once pickled without
@@ -68,6 +74,7 @@ class Wrapped(ByGroup):
             if group and group.accepts("momentum") and not group.accepts("beta1"):
                 self.param_groups[i] = _MomentumGroup(entries)
 
+    @on_itself
     def add_param_group(self, param_group: ParamGroup) -> None:
         groups, calls = self.param_groups, self._calls() or 0
         if not isinstance(self._source, xo.Rule) and isinstance(param_group, dict):
@@ -96,7 +103,9 @@ class Wrapped(ByGroup):
         if isinstance(self._source, xo.Rule):
             return [entries]
         params = entries["params"]
-        members = host.Binding(self._source, params, aliases=names_in([entries])).members(params)
+        members = host.Binding(self._source, params, aliases=self._aliases([entries])).members(
+            params
+        )
         self._bases.update({x.param: x.rule for x in members})
         shares: dict[Any, list[int]] = {}
         for position, (_, _, rule) in enumerate(members):  # equal rules may differ in this field
@@ -142,6 +151,8 @@ class Wrapped(ByGroup):
         if (calls := self._calls()) is not None:
             self._show(groups, calls)
         self._make_state(groups, [x.grad is not None for x in params_in(groups)])
+        if running_trainer(TRANSFORMERS, *LIGHTNING):  # whose checkpoints have eval mode's keys
+            self.eval()
 
     def _is_priming(self) -> bool:
         """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""

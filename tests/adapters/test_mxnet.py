@@ -147,7 +147,7 @@ def test_wrap_tracks_torch_and_resumes_from_a_pickled_state(backend):
 
 
 def test_wrap_shows_names_to_groups_and_multiplies_an_inner_rate():
-    opt = xo.Groups({"*_bias": None, "7": xo.SGD(0.25)}, default=xo.SGD(0.5))
+    opt = xo.Groups({"*_bias": None, "7": xo.SGD(0.25)}, default=xo.SGD(0.5), require_match=False)
     optimizer = mx.wrap(opt, param_idx2name={0: "fc_bias", 1: "fc_weight"})
     assert [one_update(optimizer, index)[0] for index in (0, 1, 7)] == [1, 0.5, 0.75]
     optimizer = mx.wrap(xo.LARS(trust_coefficient=0.5, inner=xo.SGD(0.25)))

@@ -179,7 +179,7 @@ def test_torchs_own_run_goes_on_in_8_bits_and_back(dtype):
     native.step()
     narrow, wide, back = (
         optim.AdamW([w], state_dtype="int8"),
-        optim.AdamW([w]),
+        optim.AdamW([w], state_dtype="float32"),
         torch.optim.AdamW([w]),
     )
     for source, target in ((native, narrow), (narrow, wide), (wide, back)):

@@ -392,7 +392,7 @@ def test_variables_with_one_name_have_their_own_state():
         ),
         (lambda: tl.Nadam(weight_decay=0.5), [], ["beta", "bias"]),
         (
-            lambda: tl.wrap(xo.Groups({"a*": None, "absent": None}, default=xo.AdamW())),
+            lambda: tl.wrap(xo.Groups({"a*": None}, default=xo.AdamW())),
             ["a1"],
             ["b", ""],
         ),

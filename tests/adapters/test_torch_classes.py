@@ -160,6 +160,7 @@ def test_a_distributed_checkpoint_from_eval_mode_cannot_lose_the_training_weight
     with pytest.raises(ValueError, match="lost the training weights"):
         load()
     fresh.eval()
+    other.load_state_dict(model.state_dict())
     load()
     fresh.train()
     assert_same(list(other.parameters()), training)

@@ -194,7 +194,7 @@ def test_clipping_spans_all_groups():
 
 def test_frozen_parameters_rest_and_a_pattern_may_match_nothing():
     model = network()
-    opt = xo.Groups({"0.*": None, "absent": xo.SGD()}, default=xo.Adam())
+    opt = xo.Groups({"0.*": None, "absent": xo.SGD()}, default=xo.Adam(), require_match=False)
     optimizer = optim.wrap(opt, model.named_parameters())
     drive(optimizer, model.parameters(), 2, one_cycle(optimizer))
     moved = [
@@ -206,8 +206,8 @@ def test_frozen_parameters_rest_and_a_pattern_may_match_nothing():
     assert all(param.grad is None for param in model.parameters())
 
 
-def test_patterns_without_names_warn():
-    with pytest.warns(UserWarning, match="named_parameters"):
+def test_patterns_without_names_are_refused():
+    with pytest.raises(ValueError, match="named_parameters"):
         optim.wrap(xo.Groups({"*.bias": None}, default=xo.SGD()), weights())
 
 

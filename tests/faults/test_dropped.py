@@ -104,7 +104,7 @@ def _keras(opt):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda opt: optim.wrap(opt, {"_orig_mod.embed": torch.ones(2)}),
+        lambda opt: optim.wrap(opt, {"w": torch.ones(2)}),
         lambda opt: optax.wrap(opt).init({"w": jnp.ones(2)}),
         lambda opt: tensorlayer.wrap(opt).apply_gradients([(np.ones(2), np.ones(2))]),
         lambda opt: mindspore.wrap(opt, [np.ones(2)])([np.ones(2)]),
@@ -115,7 +115,7 @@ def _keras(opt):
 )
 def test_every_wrap_names_a_pattern_that_matches_nothing(use):
     opt = xo.Groups(default=xo.Groups({"embed*": xo.Adam()}, default=xo.SGD()))
-    with pytest.warns(UserWarning, match=r"'embed\*' matches no parameter"):
+    with pytest.raises(ValueError, match=r"'embed\*' matches no parameter"):
         use(opt)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -5,6 +5,8 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from xpoptim._compat.module_names import unwrap_names
+
 _WILD = re.compile(r"[*?]|\[!?+.[^]]*\]", re.DOTALL)
 _ESCAPED = re.compile(r"\[([*?[])\]")
 
@@ -12,6 +14,8 @@ _ESCAPED = re.compile(r"\[([*?[])\]")
 @lru_cache(maxsize=64)
 def matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> list[list[int]]:
     """Return, for each name, the positions of the patterns that match it, in order.
+
+    A name also matches as it was before a wrapper of the model added to it.
 
     >>> matches(("*.bias", "fc.*", "fc.[[]0]"), ("fc.bias", "fc.[0]", "embed"))
     [[0, 1], [1, 2], []]
@@ -25,14 +29,14 @@ def matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> list[list[int]
             start, *_, end = _WILD.split(pattern)
             (starts[start] if len(start) >= len(end) else ends[end]).append(position)
     start_sizes, end_sizes = set(map(len, starts)), set(map(len, ends))
-    found = []
-    for name in names:
+
+    def find(name: str) -> set[int]:
         tried = {i for size in start_sizes for i in starts.get(name[:size], ())}
         tried.update(i for size in end_sizes for i in ends.get(name[-size:], ()))
-        found.append(
-            sorted([*exact.get(name, ()), *(i for i in tried if fnmatchcase(name, patterns[i]))])
-        )
-    return found
+        return {*exact.get(name, ()), *(i for i in tried if fnmatchcase(name, patterns[i]))}
+
+    pairs = zip(names, unwrap_names(names), strict=True)
+    return [sorted(find(name) if bare == name else find(name) | find(bare)) for name, bare in pairs]
 
 
 @lru_cache(maxsize=64)

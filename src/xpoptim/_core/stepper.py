@@ -63,6 +63,7 @@ class Stepper:
 
     def __init__(self, names: Sequence[str], storage: Storage) -> None:
         self.names, self.storage = tuple(names), storage
+        self.storages: dict[str, Storage] = {}  # by name, where that is not `storage`
 
     @property
     def keys(self) -> list[StateKey]:
@@ -220,11 +221,11 @@ class RuleStepper(Stepper):
         step, old = (0, {}) if state is None else unpack(state)
         records = {}
         for name, param, formula in self._with_formulas(step, params):
-            record = old.get(name)
+            record, storage = old.get(name), self.storages.get(name, self.storage)
             if record is not None and recycle:
-                record = _records.recycle_record(formula, name, param, record, self.storage)
+                record = _records.recycle_record(formula, name, param, record, storage)
             if formula is not None and param is not None:
-                record = _records.complete_record(formula, name, param, self.storage, record)
+                record = _records.complete_record(formula, name, param, storage, record)
             if record is not None:  # one that is frozen for now may thaw and go on
                 records[name] = record
         return self._borrow_records(step, records, params)
@@ -251,13 +252,12 @@ class RuleStepper(Stepper):
 
         wanted, advice = schema(formula, name, param), "Is this the state of another rule?"
         record = fit(wanted, name, saved, may_keep=lambda slot: False, advice=advice)
-        choose_dtype = self.storage.loaded_dtype if convert else _dtype_as_saved
+        storage = self.storages.get(name, self.storage)
+        choose_dtype = storage.loaded_dtype if convert else _dtype_as_saved
         slots = _records.recode_slots(wanted, param, record.slots, choose_dtype, place)
         residual = None if record.residual is None else place(record.residual)
         copy = Record(record.updates, slots, residual)
-        return (
-            _records.complete_record(formula, name, param, self.storage, copy) if convert else copy
-        )
+        return _records.complete_record(formula, name, param, storage, copy) if convert else copy
 
     def borrow(self, state: State) -> list[Array]:
         self._layout, arrays = StateLayout.of(state)

@@ -94,6 +94,7 @@ class Prodigy(InnerDecay):
         exp_avg: Array = None,
     ) -> Update:
         grad = squarable(xp, grad)
+        p0 = xp.where(t == 1, param, p0)  # weights may be loaded after `init`
         beta3 = xp.sqrt(self.beta2) if self.beta3 is None else self.beta3
         rate = d * self.lr * self._correction(xp, k + 1)
         awake = xp.where(self.lr > 0, 1.0, 0.0) if self.rest_at_zero_lr else 1.0

@@ -18,7 +18,8 @@ class ScheduleFree(InnerDecay):
         x ← (1 − c)x + cz, where c = a_t / (a₁ + ⋯ + a_t) and a_t = tʳ (the largest η so far)ᵖ
         y = (1 − β)z + βx
 
-    The parameter is y. Evaluate and ship x, which `eval_params` works out from y and z.
+    The parameter is y. Evaluate and ship x, which `eval_params` works out from y and z. Where
+    pruning or a constraint has set y to 0, so are x and z.
 
     Args:
         warmup_steps: η rises linearly to `lr` over this many updates.
@@ -51,8 +52,8 @@ class ScheduleFree(InnerDecay):
     def update(
         self, xp: Namespace, param: Array, grad: Array, t: Array, z: Array, **slots: Any
     ) -> Update:
-        # The first update moves y to z, which would undo weights that were loaded after `init`.
-        return super().update(xp, param, grad, t, z=xp.where(t == 1, param, z), **slots)
+        z = xp.where((t == 1) | _is_pinned(param), param, z)  # weights may be loaded after `init`
+        return super().update(xp, param, grad, t, z=z, **slots)
 
     def descend(
         self,
@@ -79,7 +80,13 @@ class ScheduleFree(InnerDecay):
         return change, slots | {"z": z - lr * u, "lr_max": lr_max, "weight_sum": weight_sum}
 
     def eval_param(self, xp: Namespace, param: Array, t: Array, z: Array, **slots: Any) -> Array:
-        return xp.where(t == 0, param, param + (1 / self._beta - 1) * (param - z))
+        x = param + (1 / self._beta - 1) * (param - z)
+        return xp.where((t == 0) | _is_pinned(param), param, x)
+
+
+def _is_pinned(y: Array) -> Array:
+    """A weight of exactly 0 has been put there. Its z would run away while y is held."""
+    return y == 0
 
 
 class ScheduleFreeSGD(ScheduleFree):

@@ -98,7 +98,10 @@ class Storage(NamedTuple):
         """Name the dtype for a saved slot. It loses digits only if it is rounded at random."""
         saved, shape = slot
         usual = working(require_array(param, "a parameter").dtype_name(param))
+        stays_packed = saved == "int8" and self.state_dtype is None
         if_new = self.dtype(param, (usual, shape), wide)
+        if stays_packed:
+            return self._replace(narrow=False).dtype(param, slot, wide)
         loses_digits = has_16_bits(if_new) and saved not in (if_new, "int8")
         if loses_digits and not self._dithers:
             return usual

@@ -19,6 +19,7 @@ from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._nests import (
     check_patterns,
+    choose_name,
     from_json,
     needs_whole_model,
     rename_state,
@@ -45,6 +46,7 @@ __all__ = [
     "arrays",
     "as_count",
     "check_patterns",
+    "choose_name",
     "flatten",
     "from_json",
     "is_made_of_rules",

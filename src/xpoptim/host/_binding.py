@@ -1,7 +1,7 @@
 """An optimizer bound to a model: the object through which every host steps."""
 
 import glob
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, is_
 from typing import Any, TypeAlias
@@ -18,19 +18,20 @@ from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
-from xpoptim._state.layout import unpack
+from xpoptim._state.layout import pack, unpack
 from xpoptim._state.storage import USUAL, Storage
 from xpoptim._targets.job import Mode
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, State
-from xpoptim.host import _explain, arrays
+from xpoptim.host import _edits, _explain, arrays
 from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._settings import multiply
 
 Write: TypeAlias = Callable[[int, Array], object] | None
 
+_COUNTERS = ("step", "counts")
 _LIVE, _PLAIN = attrgetter("_live"), attrgetter("opt")
 
 
@@ -95,6 +96,7 @@ class Binding:
         else:
             self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
             self._stepper.is_part = is_part
+        self._evaluated_by: list[Any] = []
         self._lacks_slots = False
         self._structures: list[Hashable] | None = None
         self.assign(group, groups)
@@ -158,6 +160,17 @@ class Binding:
         """Return each parameter with its rule as it is now. It must be made of rules."""
         return list(map(Member, self.names, params, self._rules(params, _PLAIN)))
 
+    def storage_of(self, position: int) -> Storage:
+        """Return how a parameter's new state is stored, which its group may have a say in."""
+        group = self._group if self._groups is None else self._groups[position]
+        return self.storage._replace(**group.storage) if group and group.storage else self.storage
+
+    def _ready_to_store(self, params: Arrays) -> None:
+        self.refresh(params)
+        self._stepper.storage = self.storage_of(0) if self.names else self.storage
+        if any(group.storage for group in self._distinct):
+            self._stepper.storages = {x: self.storage_of(i) for i, x in enumerate(self.names)}
+
     def to_optimizer(self, params: Arrays) -> Optimizer:
         """Return an optimizer that needs no groups or factors to give each parameter its rule."""
         source: Any = self._group.opt
@@ -181,7 +194,7 @@ class Binding:
 
     def init(self, params: Arrays, start: State | None = None) -> State:
         """Return a new state, or a copy of `start`, from any backend, that goes on from there."""
-        self.refresh(params)
+        self._ready_to_store(params)
         stepper = self._stepper
         if start is None:
             return stepper.export(stepper.init(params))
@@ -196,7 +209,7 @@ class Binding:
 
     def complete(self, params: Arrays, state: State | None) -> State:
         """Return `state` with its very arrays, and whatever it lacks for these parameters."""
-        self.refresh(params)
+        self._ready_to_store(params)
         return self.export(self._stepper.init(params, state))
 
     def copy(self, params: Arrays, state: State) -> State:
@@ -206,7 +219,7 @@ class Binding:
 
     def load(self, params: Arrays, state: State) -> State:
         """Return a copy of a state for just these parameters, stored as `storage` says."""
-        self.refresh(params)
+        self._ready_to_store(params)
         return self.export(self._stepper.load(state, params, convert=True))
 
     # Stepping
@@ -269,16 +282,24 @@ class Binding:
 
     def eval_params(self, params: Arrays, state: State) -> list[Array]:
         """Return the weights to evaluate and ship: the parameter itself, where it has no others."""
+        return list(self._each_evaluated(self._present_members(params), params, state))
+
+    def _present_members(self, params: Arrays) -> list[Member]:
         self.refresh(params)
+        return [] if self.is_whole else self.members(params)
+
+    def _each_evaluated(
+        self, members: list[Member], params: Arrays, state: State
+    ) -> Iterator[Array]:
+        """Yield them one by one, so that a swap needs room for only one more."""
         if isinstance(self._stepper, WholeStepper):
-            return self._stepper.eval_params(params, state)
+            yield from self._stepper.eval_params(params, state)
+            return
         records, step = unpack(state)[1], state["step"]
         step = np.array(step) if backend_of(step) is None else step
-        weights = list(params)
-        for i, (name, param, rule) in enumerate(self.members(params)):
-            if rule is not None and rule._has_eval_weights() and name in records:
-                weights[i] = evaluated(rule, name, param, records[name], step)
-        return weights
+        for (name, _, rule), param in zip(members, params, strict=True):
+            has_others = rule is not None and rule._has_eval_weights() and name in records
+            yield evaluated(rule, name, param, records[name], step) if has_others else param
 
     def eval(self, params: Arrays, state: State, write: Write = None) -> None:
         """Put the weights to evaluate in place of the parameters, unless they are there already.
@@ -289,24 +310,47 @@ class Binding:
         if self.training is not None:
             return
         write = write or partial(_overwrite, params)
-        weights = self.eval_params(params, state)
-        self.training = {}
+        members, training = self._present_members(params), {}
         try:
-            for i, param in enumerate(params):
-                new, weights[i] = weights[i], None  # so the copies take the room of the weights
-                if new is not param:
-                    self.training[i] = arrays.copy(param)
-                    write(i, new)
+            for i, weights in enumerate(self._each_evaluated(members, params, state)):
+                if weights is not params[i]:
+                    training[i] = arrays.copy(params[i])
+                    write(i, weights)
         except BaseException:
-            self.train(params, state, write)
+            for i, weights in training.items():
+                write(i, weights)
             raise
+        # A scheduler may change a rule before `train` works out again what was written here.
+        self.training, self._evaluated_by = training, [member.rule for member in members]
 
-    def train(self, params: Arrays, state: State, write: Write = None) -> None:
-        """Undo `eval`, bit for bit. At any other time this does nothing."""
+    def train(self, params: Arrays, state: State, write: Write = None) -> State:
+        """Undo `eval`, bit for bit, and return the state. At any other time this does nothing.
+
+        Weights that have been loaded or edited since stay, and the state's copies of them start
+        again from there. Those copies are overwritten if they can be, and else replaced.
+        """
+        training, self.training = self.training, None
+        rules, self._evaluated_by = self._evaluated_by, []
+        if not training:
+            return state
         write = write or partial(_overwrite, params)
-        for i, weights in (self.training or {}).items():
-            write(i, weights)
-        self.training = None
+        members = list(map(Member, self.names, params, rules)) or self._present_members(params)
+        before = [training.get(i, param) for i, param in enumerate(params)]
+        edits = {}
+        for i, written in enumerate(self._each_evaluated(members, before, state)):
+            if i not in training:
+                continue
+            if (is_edited := _edits.find_edits(params[i], written, before[i])) is not None:
+                before[i], edits[i] = _edits.merge(is_edited, params[i], before[i]), is_edited
+        if edits and not self.is_whole:
+            step, records = unpack(state)
+            for i, is_edited in edits.items():
+                name = self.names[i]
+                records[name] = _edits.restart_copies(members[i], records[name], is_edited)
+            state = state | {k: x for k, x in pack(step, records).items() if k not in _COUNTERS}
+        for i in training:
+            write(i, before[i])
+        return state
 
     # Explaining
 
@@ -325,6 +369,7 @@ class Binding:
         stepper = stepper_for(self.names, params, self.storage, self._aliases)
         rules = self._rules(params, _PLAIN)
         stepper.assign(self._group.opt, params, rules)
+        stepper.storages = {name: self.storage_of(i) for i, name in enumerate(self.names)}
         held = stepper.init(params) if state is None else stepper.borrow(state)
         taken = stepper.routes(params, params if grads is None else grads, held, self.mode)
         return {name: (rule, taken.get(name)) for name, rule in zip(self.names, rules, strict=True)}

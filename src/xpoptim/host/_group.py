@@ -21,6 +21,7 @@ from xpoptim.host._settings import Setting, settings_of
 
 _ABSENT = object()
 _BETAS = PAIRS["betas"]
+_STORAGE = ("state_dtype", "compensate")
 _PROBE = 0.390625  # in the range of almost every scalar, and nobody's default
 
 
@@ -49,6 +50,10 @@ class Group:
         signed: Let `lr` go below zero, as the schedulers of some frameworks drive it.
         convert: Takes a name and a value of the framework's own, and returns what a rule takes.
 
+    Attributes:
+        storage: The `state_dtype` and `compensate` that `follow` has found. For this group's
+            parameters, they overrule the binding's.
+
     >>> import xpoptim as xo
     >>> group = Group(xo.Adam(0.1))
     >>> group.update(lr=0.05, betas=(0.8, 0.9))
@@ -70,6 +75,7 @@ class Group:
         self._knobs: dict[str, _Knob] = {}
         self._undialable: set[str] = set()
         self._seen: dict[str, Any] = {}  # the entries as `follow` last took them
+        self.storage: dict[str, Any] = {}
         self._plain: Optimizer | None = self._make({})
         self._live = self._plain
         if arguments is not None:
@@ -182,6 +188,7 @@ class Group:
         if self._arguments is None:
             changes = {k: x for k, x in changes.items() if self._differs(k, x, step)}
         self._set(changes, moves=bool(seen))
+        self.storage = {key: entries[key] for key in _STORAGE if key in entries}
         # A list of betas can change without being replaced, so it never counts as seen.
         seen.update({key: x for key, x in changed.items() if key not in own or type(x) is not list})
         return True

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpoptim._backends import require_array, spec_of
 from xpoptim._core.complex import as_pairs, viewed
 from xpoptim._core.rule import slots_of
 from xpoptim._ir.formula import trace_formula
 from xpoptim._state.layout import Record
 from xpoptim._state.records import complete_record, recode_slots, slot_of
-from xpoptim._state.schema import Schema, fit
+from xpoptim._state.schema import Schema, fit, new_slots
 from xpoptim._state.storage import Storage
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Spec
@@ -73,6 +75,12 @@ class Member(NamedTuple):
             except (TypeError, ValueError):  # the rule cannot do without this term
                 continue
         return False
+
+    def copies(self) -> list[str]:
+        """Name the slots that start as the weights themselves, as the average of `EMA` does."""
+        probe = np.full((2,) * len(self.param.shape), 0.390625)
+        slots = new_slots(self.rule._template.at(0), probe)
+        return [name for name, x in slots.items() if np.array_equal(x, probe)]
 
     def has_started(self, record: Record) -> bool:
         """Tell whether `record` has any of the rule's slots, however it is stored."""

@@ -1,11 +1,12 @@
 """Questions about a whole optimizer, with all those inside it."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from xpoptim._checkpoint.values import Recipe, decode, encode
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.patterns import first_matches
 from xpoptim._core.optimizer import Optimizer, require_optimizer
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._state.layout import pack, unpack
@@ -24,14 +25,20 @@ def needs_whole_model(opt: Optimizer) -> bool:
 
 
 def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:
-    """Warn of a pattern that matches no name. A host may have only a part of the model so far."""
+    """Raise for a pattern that matches no name: what it was to freeze would train."""
     for groups in (member for member in walk(opt) if isinstance(member, Groups) and names):
         for problem in groups._unmatched(names):
-            cure = (
-                hint or f"The names are {some(names)}. If that is meant, set require_match=False."
+            cure = "If its parameters come later, give Groups require_match=False."
+            raise ValueError(
+                f"{problem} The names are {some(names)}. {hint} {cure}".replace("  ", " ")
             )
-            warnings.warn(f"{problem} {cure}", stacklevel=4)
-            return
+
+
+def choose_name(opt: Optimizer, names: Sequence[str]) -> str:
+    """Of the names of one tied weight, return the one that the earliest pattern matches."""
+    tables = (x.members for x in walk(opt) if isinstance(x, Groups))
+    patterns = tuple(pattern for table in tables if isinstance(table, Mapping) for pattern in table)
+    return min(zip(first_matches(patterns, tuple(names)), names, strict=True), key=itemgetter(0))[1]
 
 
 def rename_state(opt: Optimizer, state: State, names: Mapping[str, str]) -> State:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from test_huggingface import error, tiny_model
-from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import xpoptim as xo
 import xpoptim.adapters.torch as optim
@@ -68,7 +68,7 @@ def loss_of(model):
 
 @pytest.fixture(scope="module", params=OPTIONS)
 def run(request, tmp_path_factory):
-    """Checkpoint 3 is taken in train mode. Checkpoints 6 and 8 follow an evaluation."""
+    """Checkpoints 6 and 8 follow an evaluation, and checkpoint 3 does not."""
     folder = tmp_path_factory.mktemp(request.param)
     options = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
     return request.param, folder, options, *trained(request.param, folder, **options)
@@ -86,27 +86,19 @@ def test_trains_with_decay_groups_and_evaluates_the_right_weights(run):
     assert losses[8] < losses[2]
 
 
-@pytest.mark.parametrize("step", [3, 6], ids=["train mode", "eval mode"])
+@pytest.mark.parametrize("step", [3, 6])
 def test_resumes_exactly(run, step, tmp_path):
     name, folder, options, trainer, _ = run
     resumed = trained(name, tmp_path, str(folder / f"checkpoint-{step}"), **options)[0]
     assert error(resumed.model, trainer.model) == 0
 
 
-def test_a_checkpoint_after_an_evaluation_holds_the_weights_to_ship(run):
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_checkpoint_holds_the_weights_to_ship(run, step):
     name, folder, _, _, grads = run
     model = tiny_model()
-    model.load_state_dict(load_file(folder / "checkpoint-6/model.safetensors"), strict=False)
-    assert error(model, replayed(name, grads[:6])[1]) < 1e-9
-
-
-def test_without_an_evaluation_eval_readies_the_model_for_saving(tmp_path):
-    trainer, grads = trained("ScheduleFreeAdamW", tmp_path)
-    training, evaluation = replayed("ScheduleFreeAdamW", grads)
-    assert error(trainer.model, training) < 1e-9
-    trainer.optimizer.eval()
-    trainer.save_model(tmp_path / "final")
-    assert error(GPT2LMHeadModel.from_pretrained(tmp_path / "final"), evaluation) < 1e-9
+    model.load_state_dict(load_file(folder / f"checkpoint-{step}/model.safetensors"), strict=False)
+    assert error(model, replayed(name, grads[:step])[1]) < 1e-9
 
 
 def test_the_best_model_is_not_overwritten_by_a_later_evaluation(tmp_path):
