@@ -21,6 +21,7 @@ from typing import Any
 import xpoptim as xo
 from xpoptim._compat.tracers import untraced
 from xpoptim._util.messages import refuse, type_name
+from xpoptim._util.stored import pickle_as
 from xpoptim._util.typing import DType
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.keeper import Keeper
@@ -62,6 +63,9 @@ class _Made(Keeper):
         if not sys.modules.get("mindspore"):
             return super().__new__(cls)
         return import_module("xpoptim.adapters._shared.ms_cell").blank(cls)
+
+
+pickle_as(_Made.__new__, __name__, "Optimizer.__new__")  # the pickle of a cell names it
 
 
 class Optimizer(_Made):
