@@ -19,6 +19,11 @@ RULES = [
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
+def visible_steps(rule):
+    """Return the fields without which a rule's first steps are lost in a test's tolerance."""
+    return {xo.Prodigy: {"d0": 0.1}, xo.LARS: {"trust_coefficient": 0.1}}.get(rule, {})
+
+
 class SignMomentum(xo.Rule):
     """A rule as a user would write it."""
 

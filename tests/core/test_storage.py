@@ -171,7 +171,7 @@ def test_no_step_is_too_long_beside_a_much_larger_gradient(opt):
     sizes, state = 10.0 ** rng.uniform(-12, 0, 4096), opt.init(w, **INT8)
     for _ in range(200):
         step, state = opt.step(w, (sizes * rng.normal(size=4096)).astype("float32"), state)
-        assert abs(step).max() < 3
+        assert 0.1 < abs(step).max() < 3
 
 
 @pytest.mark.usefixtures("path")

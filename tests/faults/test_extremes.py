@@ -67,6 +67,7 @@ def test_a_global_norm_that_the_host_cannot_read_or_a_kernel_cannot_take(scale):
 def test_a_rule_that_normalises_takes_the_same_step_for_a_huge_gradient(backend, opt):
     w, grad = np.array([[4.0, 3.0], [1.0, -2.0]]), np.array([[3.0, 1.0], [0.5, -4.0]])
     usual, huge = (stepped(opt, backend, w, g, g) - w for g in (grad, grad * 1e21))
+    assert usual.all()
     np.testing.assert_allclose(huge, usual, rtol=1e-4)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
-from support import RULES, on
+from support import RULES, on, visible_steps
 
 import xpoptim as xo
 from xpoptim import schedules
@@ -102,7 +102,9 @@ def _with_switches(rule):
     optional = {key: value for key, value in SWITCHES.items() if key in rule._fields}
     if rule is xo.ScheduleFreeSGD:  # it divides by its momentum, and so refuses 0
         optional["momentum"] = st.just(0.5)
-    return st.fixed_dictionaries({"lr": SCHEDULES}, optional=optional).map(lambda f: rule(**f))
+    return st.fixed_dictionaries({"lr": SCHEDULES}, optional=optional).map(
+        lambda f: rule(**f, **visible_steps(rule))
+    )
 
 
 _ANY_SHAPE = [rule for rule in RULES if rule not in (xo.Muon, xo.NorMuon)]

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import strategies as draws
-from support import RULES, host, on, train
+from support import RULES, host, on, problem, train, visible_steps
 
 import xpoptim as xo
 
 SUBJECTS = [
-    *(rule(0.01) for rule in RULES),
+    *(rule(0.01, **visible_steps(rule)) for rule in RULES),
     xo.RMSprop(0.01, centered=True, momentum=0.9),
     xo.like.optax.adafactor(0.01, min_dim_size_to_factor=2),
     xo.like.keras.Adafactor(0.01),
@@ -22,6 +22,7 @@ SUBJECTS = [
     xo.Clipped(xo.Adam(0.01), 1.0),
 ]
 SHAPE = (5, 4)
+ROUNDING = 2e-7  # of float32 weights below 0.3, over four steps
 
 
 @st.composite
@@ -63,8 +64,13 @@ def test_float32_follows_float64_wherever_it_can_hold_a_square(opt, grads, backe
     if opt == xo.Adafactor(0.01):  # by default, its ε is the dtype's
         opt = opt.replace(eps1=1e-7)
     found, expected = moves(opt, backend, grads)
-    rounding = 2e-7  # of weights below 0.3, over four steps
-    assert np.linalg.norm(found - expected) <= 1e-4 * np.linalg.norm(expected) + rounding
+    assert np.linalg.norm(found - expected) <= 1e-4 * np.linalg.norm(expected) + ROUNDING
+
+
+@pytest.mark.parametrize("opt", SUBJECTS, ids=repr)
+def test_each_subject_moves_far_beyond_that_rounding(opt):
+    found = moves(opt, "numpy", problem({"w": SHAPE}, steps=4)[1])[0]
+    assert np.linalg.norm(found) > 1000 * ROUNDING
 
 
 @dataclasses.dataclass

@@ -132,11 +132,11 @@ def torch_state_dict(make, dtype="float32", shapes=SHAPES, edit=no_edit):
     yield torch_weights(*drive_torch(params, optimizer, AFTER, edit))
 
 
-def torch_class(kind):
+def torch_class(kind, **options):
     """The class itself is stored, as by a host that makes the optimizer."""
     kind = yield kind
     params = values(-1, "torch")
-    optimizer = kind(list(params.items()), lr=0.05, betas=(0.8, 0.9))
+    optimizer = kind(list(params.items()), lr=0.05, betas=(0.8, 0.9), **options)
     yield torch_weights(*drive_torch(params, optimizer, AFTER))
 
 

@@ -356,7 +356,7 @@ TORCH = {
     "torch-class.pickle": lambda: loops.torch_class(in_torch.as_class(around_groups())),
     # Stable-Baselines3 saves its optimizer's class this way.
     "torch-class.cloudpickle": lambda: loops.torch_class(in_torch.as_class(xo.AdamW())),
-    "torch-prodigy-class.pickle": lambda: loops.torch_class(in_torch.Prodigy),
+    "torch-prodigy-class.pickle": lambda: loops.torch_class(in_torch.Prodigy, d0=0.1),
 }
 
 
