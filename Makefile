@@ -24,14 +24,18 @@ test: .venv/ready  ## the test suite
 test-long: .venv/ready  ## every rule on every backend, with XLA as users have it; distributed runs
 	$(BIN)/python -m pytest -q -m long
 
-# The two slowest come first, so that parallel jobs end together.
-test-hosts: test-host-libraries test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
+# The slowest come first, so that parallel jobs end together.
+test-hosts: test-host-libraries test-host-cuda test-host-oldest $(HOSTS:%=test-host-%)  ## other frameworks and versions, each on its own
 
 environments: .venv-oldest/ready $(HOSTS:%=.venv-%/ready)
 
+# The backends that are left out have the same versions there as in .venv.
 test-host-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters
+	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters \
+		--without-backends numpy strict dask
 
+# Jobs share the cores, so a framework's idle threads must not spin.
+test-host-%: export OMP_WAIT_POLICY = passive
 test-host-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= tests/hosts/$*
 

@@ -11,6 +11,21 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
+def pytest_addoption(parser):
+    meaning = "leave out the cases whose `backend` is one of these"
+    parser.addoption("--without-backends", nargs="+", default=[], metavar="NAME", help=meaning)
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend_of(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return str(parameters.get("backend")).partition(":")[0]
+
+    unwanted = config.getoption("--without-backends")
+    config.hook.pytest_deselected(items=[item for item in items if backend_of(item) in unwanted])
+    items[:] = [item for item in items if backend_of(item) not in unwanted]
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks the millions of objects that the frameworks import
     gc.set_threshold(20_000)
