@@ -1,7 +1,6 @@
-"""The recordings replay on NumPy, torch and JAX, and the runner notices when one does not."""
+"""The recordings are whole and true to their recorders, and a replay notices a difference."""
 
 import ast
-import contextlib
 import dataclasses
 import importlib
 import itertools
@@ -15,10 +14,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import RULES, on
+from support import RULES
 
 import xpoptim as xo
-from xpoptim._compat.jax import enable_x64
 from xpoptim.conformance import recorders
 from xpoptim.conformance._cases import RECORDINGS, load_cases
 from xpoptim.conformance._replay import replay
@@ -32,27 +30,14 @@ def on_numpy(case, **options):
     return replay(case, np.asarray, np.asarray, **options)
 
 
-def compiled_for_jax(case):
-    """Of the cases in training, JAX gets those of the framework that runs on it."""
-    return not case.in_training or case.dialect == "optax"
-
-
 @pytest.mark.parametrize(
-    ("backend", "name"),
-    [
-        pytest.param(backend, name, marks=() if backend == "numpy" else pytest.mark.long)
-        for backend in ("numpy", "torch", "jax")
-        for name, case in CASES.items()
-        if backend != "jax" or compiled_for_jax(case)
-    ],
+    "name", [name for name, case in CASES.items() if case.tolerances.keys() != {case.dtype}]
 )
-def test_recording_replays(backend, name):
+def test_a_recording_replays_in_another_dtype(name):
+    """The conformance suite replays each in the dtype that it was recorded in."""
     case = CASES[name]
-    # Each dtype costs JAX a compilation, so it gets float64 only where float32 will not do.
-    for dtype in [min(case.tolerances)] if backend == "jax" else case.tolerances:
-        wide = backend == "jax" and dtype == "float64"
-        with enable_x64(True) if wide else contextlib.nullcontext():
-            result = replay(case, lambda x: on(backend, x), np.asarray, dtype, inplace=True)
+    for dtype in case.tolerances.keys() - {case.dtype}:
+        result = on_numpy(case, dtype=dtype, inplace=True)
         assert result.passed, str(result)
 
 

@@ -96,8 +96,9 @@ def expected(case, scale):
     return framework(name, options, *problem(scale=scale))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch", "jax", "strict"])
-@pytest.mark.parametrize("scale", [1.0, 1e-6], ids=["unit", "tiny"])
+@pytest.mark.parametrize(
+    ("scale", "backend"), [(1.0, "numpy"), (1e-6, "numpy"), (1e-6, "torch"), (1e-6, "jax")]
+)
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[f"{n}{list(o)}" for _, n, o in CASES])
 def test_matches_its_framework(case, scale, backend):
     _, name, options = CASES[case]

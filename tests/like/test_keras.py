@@ -28,7 +28,7 @@ def test_matches_keras_on_every_backend(name, options):
     arguments = keras_options(name) if options else {}
     expected = run_keras(getattr(keras.optimizers, name)(**arguments), variables_of(START), GRADS)
     opt = getattr(like, name)(**arguments | ({"learning_rate": falling} if options else {}))
-    for backend in ["numpy", "torch", "jax"] + ["strict"] * options:
+    for backend in ["numpy", "torch", "jax", "strict"] if options else ["numpy"]:
         found = train(opt, backend, START, GRADS)[0]
         assert displacement_error(START, found, expected) < 1e-9, backend
 

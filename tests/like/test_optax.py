@@ -26,7 +26,7 @@ def test_matches_optax_on_every_backend(name, options, x64):
     arguments = optax_options(name) if options else {"learning_rate": 0.01}
     expected = run_optax(native_optax(name)(**arguments), START, GRADS)[0]
     opt = getattr(like, name)(**arguments)
-    for backend in ["numpy", "torch", "jax"] + ["strict"] * options:
+    for backend in ["numpy", "torch", "jax", "strict"] if options else ["numpy"]:
         found = train(opt, backend, START, GRADS)[0]
         assert displacement_error(START, found, expected) < tolerance(name), backend
 

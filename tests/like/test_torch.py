@@ -108,19 +108,20 @@ def compare(name, case, scale, changing, backend):
             assert np.linalg.norm(host(state["slots"][key][slot]) - x) <= 1e-9 * np.linalg.norm(x)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
 @pytest.mark.parametrize(("name", "case"), CASES)
 @pytest.mark.long
-def test_follows_torch_for_100_steps(name, case, backend, x64):
+def test_follows_torch_for_100_steps(name, case):
     for scale, changing in SETTINGS:
         # A step of 1e-12 on a weight of 1 is lost in float64 rounding, in torch too.
         if scale > 1e-9 or name not in ("SGD", "RAdam", "Adadelta", "ASGD"):
-            compare(name, case, scale, changing, backend)
+            compare(name, case, scale, changing, "numpy")
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_follows_torch_on_the_strict_reference_library(name):
-    compare(name, 1, 1e-4, True, "strict")
+@pytest.mark.parametrize("backend", ["torch", "jax", "strict"])
+@pytest.mark.parametrize(("name", "case"), [(name, case) for name, case in CASES if case])
+@pytest.mark.long
+def test_its_options_follow_torch_on_other_backends(name, case, backend, x64):
+    compare(name, case, 1e-4, True, backend)
 
 
 @pytest.mark.parametrize("case", [0, 1])

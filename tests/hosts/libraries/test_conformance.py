@@ -1,4 +1,4 @@
-"""The whole suite on each library, and what it lists as out of the library's reach."""
+"""The conformance suite on each library, and what it lists as out of the library's reach."""
 
 import json
 import subprocess
@@ -8,17 +8,44 @@ import pytest
 
 DECOMPOSE = {"SOAP", "Shampoo"}
 LACKING = {"tensorflow": DECOMPOSE, "mlx": set(), "paddle": set(), "ndonnx": DECOMPOSE}
+# Sums along axes, a sum over the model, matrix products, groups and a global norm.
+ONE_OF_EACH_KIND = ["CAME", "Prodigy", "NorMuon", "Groups", "Clipped"]
+
+
+def passing_run(folder, *options):
+    command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json", *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((folder / "report.json").read_text())["results"]
+
+
+@pytest.fixture(scope="module")
+def of_every_rule(tmp_path_factory):
+    """To a library, rules differ only in the operations that they call."""
+    options = ["--check", "agreement", "host-read", "--dtype", "float64", "float32"]
+    return passing_run(tmp_path_factory.mktemp("rules"), "--backend", *LACKING, *options)
+
+
+@pytest.fixture(scope="module")
+def of_every_check(tmp_path_factory):
+    options = "--optimizer", *ONE_OF_EACH_KIND
+    return passing_run(tmp_path_factory.mktemp("checks"), "--backend", *LACKING, *options)
 
 
 @pytest.mark.parametrize("backend", LACKING)
-def test_the_suite_passes(backend, tmp_path):
-    command = ["-m", "xpoptim", "conformance", "--backend", backend, "--json", "report.json"]
-    done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads((tmp_path / "report.json").read_text())["results"]
+def test_every_rule_agrees_with_numpy(backend, of_every_rule):
+    results = [r for r in of_every_rule if r["backend"] == backend]
     lacking = {r["optimizer"] for r in results if " has no " in (r["message"] or "")}
     assert lacking == LACKING[backend]
     if backend == "tensorflow":  # only under XLA in float64
         lacking = set()
     agreeing = (r for r in results if (r["check"], r["status"]) == ("agreement", "passed"))
-    assert {r["optimizer"] for r in agreeing} >= {r["optimizer"] for r in results} - lacking
+    assert {r["optimizer"] for r in agreeing} >= {r["optimizer"] for r in of_every_rule} - lacking
+
+
+@pytest.mark.parametrize("backend", LACKING)
+def test_each_kind_of_optimizer_passes_every_check(backend, of_every_check):
+    passed = [r for r in of_every_check if (r["backend"], r["status"]) == (backend, "passed")]
+    assert {r["optimizer"] for r in passed} == set(ONE_OF_EACH_KIND)
+    assert {r["check"] for r in passed} >= {"recordings", "purity", "resume", "none", "shapes"}
+    assert "float16" in {r["dtype"] for r in passed}
