@@ -1,6 +1,5 @@
 """From a torch optimizer in mid-run to an optimizer, parameters and state of the core."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -79,10 +78,9 @@ def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
             raise ValueError(f"step must be a count, found {step!r}")
         return step
     if any("initial_lr" in group for group in optimizer.param_groups):
-        advice = "Pass step=scheduler.last_epoch, and go on with opt.replace(lr=schedule)"
-        if not optimizer._counted:
-            name = type(optimizer).__name__
-            raise ValueError(f"a scheduler drives this {name}, which counts no steps. {advice}")
-        warnings.warn(f"a scheduler cannot be adopted: lr stays as it is. {advice}", stacklevel=4)
+        raise ValueError(
+            "a scheduler drives this optimizer, and its rate would stay as it is now. Pass "
+            "step=scheduler.last_epoch, and go on with opt.replace(lr=schedule)"
+        )
     calls = optimizer._calls()
     return updates if calls is None else calls

@@ -138,12 +138,8 @@ def test_a_schedule_goes_on_from_the_schedulers_position(name):
         return model, optimizer, scheduler
 
     model, optimizer, scheduler = run(4)
-    with (
-        pytest.warns(UserWarning, match="scheduler")
-        if name == "Adam"
-        else pytest.raises(ValueError, match="counts no steps")
-    ):
-        assert optim.adopt(model, optimizer)[2]["step"] == 4
+    with pytest.raises(ValueError, match=r"step=scheduler\.last_epoch"):
+        optim.adopt(model, optimizer)
     opt, params, state = optim.adopt(model, optimizer, step=scheduler.last_epoch)
     there_and_back(model, opt.replace(lr=xo.schedules.linear(0.05, 0.0, steps=12)), params, state)
     assert error(model.parameters(), run(12)[0].parameters(), network().parameters()) < 1e-9

@@ -50,6 +50,14 @@ def test_moments_assigned_over_8_bit_ones_are_taken():
     assert set(optimizer.state[w]) == keys
 
 
+def test_the_core_refuses_a_slot_that_is_there_twice():
+    w = np.ones(LARGE, "float32")
+    state = xo.Adam().init(w, state_dtype="int8")
+    state["slots"][""]["exp_avg"] = 0 * w
+    with pytest.raises(ValueError, match=r"'exp_avg' of the parameter twice"):
+        xo.Adam().step(w, w, state)
+
+
 def by_wrap(state, **options):
     w = torch.nn.Parameter(torch.ones(LARGE))
     return optim.wrap(xo.Adam(), {"w": w}, state=state, **options).state[w]

@@ -79,6 +79,12 @@ def fit(
     what = parameter(name)
     if record is None:
         raise ValueError(f"the state has no slots for {what}. {advice}")
+    for slot in wanted.slots:
+        if slot in record.slots and slot + CODES in record.slots:
+            raise ValueError(
+                f"the state has slot {slot!r} of {what} twice, in 8 bits and as floats. To go on "
+                f"with the floats, delete {slot + CODES!r} and {slot + SCALES!r}"
+            )
     wanted = wanted.as_in(record.slots)
 
     expected = []  # a label, an array, and the spec that it should have
