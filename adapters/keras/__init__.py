@@ -15,7 +15,16 @@ from xpoptim._util.messages import refuse, type_name
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.keras._base import Stepped, decay_factors, names_of
-from xpoptim.adapters.keras._named import LOOP_OPTIONS, Named, describe, kind_of, links, state_of
+from xpoptim.adapters.keras._evaluation import Swapping
+from xpoptim.adapters.keras._named import (
+    LOOP_OPTIONS,
+    Link,
+    Named,
+    describe,
+    kind_of,
+    links,
+    state_of,
+)
 from xpoptim.adapters.keras._wrap import Wrapped
 from xpoptim.host import Compensate, arrays
 from xpoptim.like import keras as _dialect
@@ -52,8 +61,8 @@ def wrap(
 def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     """Return a copy of a compiled model's run as `(opt, params, state)`, to step or to save.
 
-    `params` holds the trainable variables, by their paths with dots for slashes. `opt` expects
-    gradients without loss scaling.
+    `params` holds the training weights, by their variables' paths with dots for slashes. `opt`
+    expects gradients without loss scaling.
 
     Raises:
         ValueError: If the core cannot go on with the run exactly.
@@ -101,7 +110,10 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     tree = host.flatten(state)
     if kind is not Wrapped:  # Keras's own float16 slots would underflow from here on too
         state = tree.rebuild(list(map(arrays.widen_float16, tree.leaves)))
-    return opt, params, host.Binding(opt, params).copy(list(params.values()), state)
+    state, names = host.Binding(opt, params).copy(list(params.values()), state), list(params)
+    if isinstance(optimizer, Swapping):  # the run goes on from its training weights
+        state = optimizer._undo_swap(state, lambda i, x: params.update({names[i]: arrays.copy(x)}))
+    return opt, params, state
 
 
 def _clipped(opt: xo.Optimizer, optimizer: Any) -> xo.Optimizer:
@@ -157,7 +169,20 @@ if versions.release(keras.__version__) >= (3, 16):
 
     class Muon(Named, keras.optimizers.Muon): ...  # type: ignore[misc]
 
-    class ScheduleFreeAdamW(Named, keras.optimizers.ScheduleFreeAdamW): ...  # type: ignore[misc]
+    class ScheduleFreeAdamW(Named, Swapping, keras.optimizers.ScheduleFreeAdamW):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self._start_swapping()
+
+        def _links(self) -> dict[str, dict[str, Link]]:
+            return links(self, dict(zip(self._stepped(), self._memo.stepped, strict=True)))
+
+        def _state(self) -> State:
+            return state_of(self, self._links())
+
+        def _put_state(self, state: State) -> None:
+            for name, held in self._links().items():
+                held["z"].write(state["slots"][name]["z"])
 
 else:
     __all__ = [name for name in __all__ if name in globals()]

@@ -52,8 +52,6 @@ class _Memo:
         self.start: State | None = None  # to go on from, until there are variables for it
         self.storage = Storage(None, False, narrow=True)
         self.group: Group | None = None
-        self.swap: Binding | None = None  # has what `eval` took out of the variables
-        self.swapped_at = -1  # the step at which it did so
 
 
 class Stepped(private.Hooked):

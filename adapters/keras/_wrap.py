@@ -19,6 +19,7 @@ from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters.keras._base import Source, Stepped, names_of, store
+from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.host import Binding, Compensate, Group, Storage
 
 
@@ -94,7 +95,7 @@ class _Variables:
 
 @stored("KerasWrapped")
 @keras.saving.register_keras_serializable("xpoptim")
-class Wrapped(Stepped):
+class Wrapped(Swapping):
     """What `wrap` returns.
 
     Attributes:
@@ -115,6 +116,8 @@ class Wrapped(Stepped):
         self._reference = reference
         dtype = None if state_dtype is None else keras.backend.standardize_dtype(state_dtype)
         self._memo.start, self._memo.storage = state, Storage(dtype, compensate)
+        if Group(opt).has_eval_weights:
+            self._start_swapping()
 
     def build(self, variables: Sequence[Variable]) -> None:
         if not self.built:
@@ -135,6 +138,8 @@ class Wrapped(Stepped):
         self._held = _Variables(self, binding, state, owners)
         if memo.start is not None and "step" in state:
             private.calls(self).assign(int(state["step"]) * (self.gradient_accumulation_steps or 1))
+            if self._swaps:  # a state does not say which of its weights the variables hold
+                self._mode.given_at = self._calls()
         memo.start = None
 
     def current(self) -> tuple[xo.Optimizer, State]:
@@ -155,36 +160,10 @@ class Wrapped(Stepped):
             state["step"] = keras.ops.cast(self.iterations, "int32") + 0
         return state
 
-    def eval(self) -> None:
-        """Put the weights to evaluate and ship into the variables, as `fit` does at its end.
-
-        Steps that follow go on from those, unless `train` is called first.
-        """
-        memo = self._memo
-        if (
-            self.built
-            and Group(self.opt).has_eval_weights
-            and memo.swapped_at != int(self.iterations)
-        ):
-            memo.swap, params = self._bind(self._stepped(), self.learning_rate)
-            params = list(map(keras.ops.stop_gradient, params))
-            memo.swap.eval(params, self._state(), self._put_weights)
-            memo.swapped_at = int(self.iterations)
-
-    def train(self) -> None:
-        """Undo `eval` exactly, unless there has been a step since."""
-        memo = self._memo
-        if memo.swap is not None and memo.swapped_at == int(self.iterations):
-            params = [keras.ops.stop_gradient(x.value) for x in self._stepped().values()]
-            memo.swap.train(params, self._state(), self._put_weights)
-        memo.swap, memo.swapped_at = None, -1
-
-    def _put_weights(self, position: int, weights: Array) -> None:
-        private.trainables(self)[self._memo.stepped[position]].assign(weights)
-
-    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        self.eval()
-        super().finalize_variable_values(var_list)
+    def _put_state(self, state: State) -> None:
+        binding, params = self._bind(self._stepped(), self.learning_rate)
+        binding.refresh(params)
+        self._held.write(binding.borrow(state))
 
     @property
     def weight_decay(self) -> None:

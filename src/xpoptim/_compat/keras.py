@@ -1,6 +1,9 @@
 """All that is used of Keras's private names, and of those that differ between its releases."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -15,6 +18,8 @@ __all__ = ["in_stateless_scope"]
 versions.require("keras")
 
 Variable = Any
+Around = Callable[[Any, dict[str, Any]], AbstractContextManager[None]]
+"""Takes a model, and a call's arguments by name, which it may change."""
 
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
 SLOTS = {
@@ -82,6 +87,33 @@ def beside(owner: Variable) -> dict[str, Any]:
     """Return the options of `add_variable` for one that is distributed as `owner` is."""
     layout = getattr(owner, "_layout", None)
     return {} if layout is None else {"layout": layout}
+
+
+def sync(model: Any) -> None:
+    """Bring the variables up to date: on JAX, a running loop keeps their values elsewhere."""
+    if keras.config.backend() == "jax":
+        model.jax_state_sync()
+
+
+def surround_model_methods(contexts: Mapping[str, Around]) -> None:
+    """Run each of these methods of every model in its context, from now on and only once."""
+    for name, around in contexts.items():
+        method = getattr(keras.Model, name)
+        if getattr(method, "xpoptim_context", None) is not around:
+            setattr(keras.Model, name, _surround(method, around))
+
+
+def _surround(method: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def surrounded(model: Any, /, *args: Any, **keywords: Any) -> Any:
+        call = signature.bind(model, *args, **keywords)
+        with around(model, call.arguments):
+            return method(*call.args, **call.kwargs)
+
+    vars(surrounded)["xpoptim_context"] = around
+    return surrounded
 
 
 class Hooked(keras.optimizers.Optimizer):  # type: ignore[misc]

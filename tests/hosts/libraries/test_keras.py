@@ -42,7 +42,6 @@ def test_each_class_tracks_kerass_own(name):
     made = [getattr(module, name)(**options) for module in (ours, keras.optimizers)]
     if name == "ScheduleFreeAdamW":  # Keras's own is right only on JAX, where it was recorded
         made[1] = ours.wrap(xo.like.keras.ScheduleFreeAdamW(**options))
-        made[1].finalize_variable_values = lambda variables: None
     assert error(*(fitted(network(optimizer)) for optimizer in made)) < 1e-4
 
 
