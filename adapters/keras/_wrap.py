@@ -21,6 +21,7 @@ from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters.keras._base import Source, Stepped, names_of, store
 from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.host import Binding, Compensate, Group, Storage
+from xpoptim.like import keras as dialect
 
 
 def _reference_rate(opt: xo.Optimizer) -> float | None:
@@ -110,6 +111,11 @@ class Wrapped(Swapping):
         compensate: Compensate = True,
         **options: Any,
     ) -> None:
+        opt, factor = dialect._split_loss_scale(opt)  # Keras scales the loss, and undoes that
+        if factor is not None:
+            if options.get("loss_scale_factor") not in (None, factor):
+                raise ValueError(f"loss_scale_factor is {factor} in opt: give it only once")
+            options["loss_scale_factor"] = factor
         reference = _reference_rate(opt)
         super().__init__(**{"learning_rate": reference or 0.0} | options)
         self.opt = opt

@@ -168,6 +168,18 @@ class constant(_Schedule):
         return _number(xp, self.value)
 
 
+class inverse_loss_scale(_Schedule):
+    """Always 1/`factor`, as a dialect's `grad_scale` that undoes a factor on the loss.
+
+    Unlike a plain number, it tells a host that computes the loss itself to apply that factor.
+    """
+
+    factor: float
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        return _number(xp, 1 / self.factor)
+
+
 class linear(_Schedule):
     """A straight line from `start` to `end` over `steps` steps."""
 

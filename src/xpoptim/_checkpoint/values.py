@@ -27,7 +27,8 @@ def _built_in() -> dict[tuple[str, str], type]:
     """Return the classes that a file may name, by kind and name."""
     package = sys.modules["xpoptim"]
     exported = {name: getattr(package, name) for name in package.__all__}
-    curves = [Signed, *(getattr(schedules, name) for name in schedules.__all__)]
+    curves = [Signed, schedules.inverse_loss_scale]
+    curves += [getattr(schedules, name) for name in schedules.__all__]
     return {("schedule", kind.__name__): kind for kind in curves} | {
         ("optimizer", name): kind
         for name, kind in exported.items()

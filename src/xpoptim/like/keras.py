@@ -18,7 +18,7 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim._core.fields import Scalar
-from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.optimizer import Optimizer, map_rules
 from xpoptim._util.messages import refuse, refuse_unknown
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
@@ -317,7 +317,7 @@ def _rule(rule: xo.Rule, given: dict[str, Any]) -> xo.Rule:
         lr=_rate(given["learning_rate"]),
         weight_decay=given["weight_decay"],
         decay_mode="shrink" if reads_weight else "decoupled",
-        grad_scale=None if scale is None else 1 / scale,
+        grad_scale=None if scale is None else xo.schedules.inverse_loss_scale(scale),
         clip_norm=_limit(given["clipnorm"]),
         clip_value=_limit(given["clipvalue"]),
     )
@@ -333,6 +333,46 @@ def _whole(name: str, opt: Optimizer, given: dict[str, Any]) -> Optimizer:
     limit = _limit(given["global_clipnorm"])
     # `Clipped` sees the gradients before the rule divides them by the loss scale.
     return opt if limit is None else xo.Clipped(opt, limit * (given["loss_scale_factor"] or 1))
+
+
+def _split_loss_scale(opt: Optimizer) -> tuple[Optimizer, float | None]:
+    """Return `opt` for gradients that are not scaled, and the `loss_scale_factor` that it had."""
+    factors: set[float | None] = set()
+
+    def each(member: Optimizer, change: Callable[[Optimizer], dict[str, Any]]) -> Optimizer:
+        def changes(inner: Optimizer) -> dict[str, Any]:
+            if not isinstance(search := vars(inner).get("members"), _Search):
+                return change(inner)
+            found, otherwise = each(search.found, change), each(search.otherwise, change)
+            return {"members": _Search(search.expressions, found, otherwise)}
+
+        return map_rules(member, changes)
+
+    def drop_factor(member: Optimizer) -> dict[str, Any]:
+        scale = vars(member).get("grad_scale")
+        if isinstance(scale, xo.schedules.inverse_loss_scale):
+            factors.add(scale.factor)
+            return {"grad_scale": None}
+        if isinstance(member, xo.Descent):
+            factors.add(None)
+        return {}
+
+    def lower_limit(member: Any) -> dict[str, Any]:
+        if not isinstance(member, xo.Clipped):
+            return {}
+        limit: Any = member.max_norm
+        is_schedule = callable(limit)
+        return {
+            "max_norm": xo.schedules.product([limit, 1 / factor]) if is_schedule else limit / factor
+        }
+
+    plain = each(opt, drop_factor)
+    if factors <= {None}:
+        return opt, None
+    if len(factors) > 1:
+        raise ValueError("the optimizers differ in loss_scale_factor: give it to wrap alone")
+    factor: Any = factors.pop()
+    return each(plain, lower_limit), factor
 
 
 def _limit(value: float | None) -> float | None:
