@@ -1,6 +1,5 @@
 """What the TensorLayer adapter's optimizers do once TensorFlow has been imported."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from xpoptim._util.typing import Array
 from xpoptim.adapters._shared import tf_function, tf_scalars
 from xpoptim.adapters._shared.settings import rate_of
 from xpoptim.adapters._shared.store import Rules, Store
+from xpoptim.adapters._shared.tf_checkpoint import POSITION, PythonState, Settings
 from xpoptim.adapters._shared.tf_scalars import GraphScalars, Parts
 from xpoptim.adapters._shared.tf_store import GraphStore, store_for
 from xpoptim.adapters._shared.variables import Variable, refuse_traces
@@ -41,6 +41,7 @@ class InTensorFlow(Tracked):
         grads: Sequence[Any],
     ) -> None:
         """Take a step with the optimizer that `configured` returns for the `options` of a call."""
+        self._self_saves_settings = True
         is_ours = tf_function.are_variables(variables)
         if not (is_ours and tf.inside_function()):
             refuse_traces()
@@ -77,6 +78,7 @@ class InTensorFlow(Tracked):
         return self._scalars[key].traced()
 
     def _settings_changed(self) -> None:
+        self._self_saves_settings = True
         tf_scalars.refresh()
 
     def _steps(self) -> Array:
@@ -97,24 +99,49 @@ class InTensorFlow(Tracked):
 
     # `tf.train.Checkpoint` finds each variable's state as its "slot variables".
 
+    def _part(self, name: str) -> Any:
+        """Return a child that holds Python's values. A checkpoint knows it by its identity."""
+        parts = self.__dict__.setdefault("_self_parts", {})
+        if name not in parts:
+            parts[name] = {"settings": Settings, "state": PythonState}[name](self)
+        return parts[name]
+
     def _children(self, is_export: bool) -> dict[str, Any]:
-        if (store := self._graph_store()) is None:
-            message = "this optimizer's state is not in TensorFlow's variables: use state_dict"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return {}
         # A loaded SavedModel has no optimizer to hold slot variables, so they become children.
-        self._self_exports = is_export
-        others = [*(x.variable for x in self._scalars.values()), *store.all()] if is_export else []
-        return {"iterations": store.step} | {f"held{i}": x for i, x in enumerate(others)}
+        self._self_exports, children = is_export, {}
+        if (store := self._graph_store()) is not None:
+            others = [*(x.variable for x in self._scalars.values()), *store.all()]
+            children["iterations"] = store.step
+            children |= {f"held{i}": x for i, x in enumerate(others) if is_export}
+        elif self._store.variables and not is_export:
+            children["state"] = self._part("state")
+            children["state"].number_variables()
+        if vars(self).get("_self_saves_settings") and not is_export:
+            children["settings"] = self._part("settings")
+        return children
+
+    def _child_to_restore(self, name: str) -> Any:
+        # Checkpoints of earlier releases have no settings, and `assert_consumed` must not miss
+        # them. In any other, they come after the count.
+        if name in ("iterations", "settings"):
+            self._self_saves_settings = name == "settings"
+        return (
+            self._part(name) if name in ("settings", "state") else self._children(False).get(name)
+        )
 
     def get_slot_names(self) -> list[str]:
-        is_wanted = not vars(self).get("_self_exports")
-        return self._store.names() if is_wanted and isinstance(self._store, GraphStore) else []
+        if vars(self).get("_self_exports"):
+            return []
+        return self._store.names() if isinstance(self._store, GraphStore) else [POSITION]
 
     def get_slot(self, variable: Variable, name: str) -> Any:
-        return self._store.own(variable).get(name) if isinstance(self._store, GraphStore) else None
+        if isinstance(self._store, GraphStore):
+            return self._store.own(variable).get(name)
+        return self._part("state").slot(variable)
 
     def _restore_slot(self, variable: Variable, name: str, value: Array) -> Any:
         with tf.init_scope():
+            if name == POSITION:
+                return self._part("state").restore_slot(variable, value)
             store = self._graph_store([variable])
             return None if store is None else store.restore(variable, name, value)

@@ -258,11 +258,61 @@ def test_a_rule_that_needs_numpy_still_runs_in_a_graph():
     optimizer, w = tl.wrap(ReadsValues()), tf.Variable([1.0, 1.0])
     tf.function(lambda: optimizer.apply_gradients([(tf.constant([2.0, 4.0]), w)]))()
     assert w.numpy().tolist() == [0.5, 0]
-    with pytest.warns(RuntimeWarning, match="use state_dict"):
-        optimizer._trackable_children()
 
 
-@pytest.mark.parametrize("opt", OPTIMIZERS.values(), ids=OPTIMIZERS)
+class SumsInNumPy(xo.Rule):
+    def slots(self, xp, param):
+        return {"total": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, t, total):
+        total = total + grad / float(np.abs(grad).max())
+        return -0.1 * total / t, {"total": total}
+
+
+class WholeSum(xo.Optimizer):
+    def init(self, params, *, state=None, state_dtype=None, compensate=True):
+        zeros = {name: np.zeros_like(x) for name, x in params.items()}
+        return state or {"step": np.array(0), "sum": zeros}
+
+    def step(self, params, grads, state, *, inplace=False):
+        sizes = {name: np.mean(getattr(g, "values", g)) for name, g in grads.items()}
+        total = {name: x + sizes[name] for name, x in state["sum"].items()}
+        new = {name: x - 0.1 * total[name] for name, x in params.items()}
+        return new, {"step": np.array(state["step"] + 1), "sum": total}
+
+
+RESUMED = OPTIMIZERS | {"untraceable": SumsInNumPy(), "whole": WholeSum()}
+
+
+@pytest.mark.parametrize("compiled", ["eager", "graph"])
+def test_a_checkpoint_holds_the_settings_as_they_are_when_it_is_written(compiled, tmp_path):
+    w, optimizer = tf.Variable(0.0), tl.Momentum(0.5, 0.5)
+    checkpoint, path = tf.train.Checkpoint(w=w, optimizer=optimizer), str(tmp_path / "run")
+    write = MODES[compiled](lambda: checkpoint.write(path))
+    optimizer.apply_gradients([(tf.constant(1.0), w)])
+    write()
+    optimizer.learning_rate, optimizer.momentum = 0.25, 0.75
+    write()
+
+    w, optimizer = tf.Variable(0.0), tl.Momentum(0.5, 0.5)
+    step = tf.function(lambda: optimizer.apply_gradients([(tf.constant(1.0), w)]))
+    step()
+    tf.train.Checkpoint(w=w, optimizer=optimizer).read(path).assert_consumed()
+    step()
+    assert w.numpy() == -0.5 - 0.25 * 1.75
+
+
+def test_state_in_python_waits_for_variables_that_are_made_later(tmp_path):
+    net, other, late = Net(tl.wrap(SumsInNumPy())), Net(tl.wrap(SumsInNumPy())), tf.Module()
+    net.step()
+    late.optimizer = other.optimizer
+    tf.train.Checkpoint(net=late).restore(tf.train.Checkpoint(net=net).save(tmp_path / "run"))
+    late.weights = dict(other.weights)
+    net.step(), other.step()
+    np.testing.assert_equal(other.values(), net.values())
+
+
+@pytest.mark.parametrize("opt", RESUMED.values(), ids=RESUMED)
 @pytest.mark.parametrize("way", ["checkpoint", "late checkpoint", "pickle", "copy"])
 def test_a_run_resumes_exactly(opt, way, tmp_path):
     net, other = Net(tl.wrap(opt)), Net(tl.wrap(opt))
