@@ -60,7 +60,7 @@ class _Anywhere(Keeper):
         variables: Sequence[Variable],
         grads: Sequence[Any],
     ) -> None:
-        refuse_traces()
+        refuse_traces(*variables, *grads)
         self._store.apply(Rules(configured()), variables, grads)
 
     def _settings_changed(self) -> None:

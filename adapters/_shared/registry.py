@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from xpoptim.adapters._shared.variables import Access, Variable
 from xpoptim.host import arrays
 
 SAME_OBJECT = (
-    "State follows the variable object: pass the same one every time. Indexing, .data, detach() "
+    "While a variable's object lives, pass the same one every time. Indexing, .data, detach() "
     "and a torch module's state_dict() make new ones; dict(model.named_parameters()) does not."
 )
 
@@ -52,6 +53,26 @@ class Entry:
     reference: Callable[[], Variable] = lambda: None
     base: Callable[[], Any] = lambda: None  # the array of which it is a view
     structure: Hashable = None  # that of the group whose slots it is known to have
+    rate_factor: float = 1.0
+    # What it is known by, should it come back as another object:
+    memory: Hashable = None
+    checksum: int | None = None  # of memory that is borrowed from an owner out of sight
+    is_value: bool = False  # an MLX array, which has no memory to go by
+    place: Hashable = None  # where such an array stood in its last step
+
+    def last_value(self) -> Variable:
+        """Return an MLX array, also once no one else holds it."""
+        assert isinstance(self.reference, _Pin)
+        return self.reference._target
+
+
+def memory_of(variable: Variable) -> Hashable:
+    memory = arrays.memory(variable)
+    return memory and (memory, arrays.spec(variable))
+
+
+def checksum(variable: Variable) -> int:
+    return zlib.crc32(arrays.to_numpy(variable).tobytes())
 
 
 class Registry(dict[int, Entry]):
@@ -96,24 +117,32 @@ class Registry(dict[int, Entry]):
         if self._keeps_alive:
             entry.reference = lambda: variable
             return
+        entry.is_value = _variables.is_value(variable)
         try:
-            entry.reference = weakref.ref(variable, self._deaths.append)
+            reference = None if entry.is_value else weakref.ref(variable, self._deaths.append)
         except TypeError:
-            entry.reference = _Pin.of(variable)
+            reference = None
+        entry.reference = reference or _Pin.of(variable)
+        if reference is None:
             self._pinned.append(entry)
         if (base := _variables.base_of(variable)) is not None:
             entry.base = weakref.ref(base)
+        if base is not None or _variables.is_borrowed(variable):
+            entry.memory = memory_of(variable)
 
     def bury(self) -> list[Entry]:
         """Drop the entries whose variables are gone, and return them."""
         if not self._deaths and all(entry.reference() is not None for entry in self._pinned):
             return []
         self._deaths.clear()
-        dead = [self.pop(i) for i, entry in list(self.items()) if entry.reference() is None]
+        return self.drop([i for i, entry in self.items() if entry.reference() is None])
+
+    def drop(self, ids: Sequence[int]) -> list[Entry]:
+        dropped = list(map(self.pop, ids))
         self._pinned = [entry for entry in self.values() if isinstance(entry.reference, _Pin)]
         for position, entry in enumerate(self.values()):
             entry.position = position
-        return dead
+        return dropped
 
 
 def _new_entry(variable: Variable, label: str, taken: set[str], numbers: Iterator[int]) -> Entry:

@@ -1,6 +1,6 @@
 """State that follows each variable by its identity, for optimizers that keep their own."""
 
-import warnings
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from xpoptim._util.messages import parameter
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, State, Tree
 from xpoptim.adapters._shared import variables as _variables
-from xpoptim.adapters._shared.registry import SAME_OBJECT, Entry, Registry
+from xpoptim.adapters._shared.parked import Parked, signature
+from xpoptim.adapters._shared.registry import Entry, Registry, checksum
 from xpoptim.adapters._shared.variables import ARRAY, Variable
 from xpoptim.host import Binding, Group, Storage, arrays
 
@@ -38,7 +39,7 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy or pickle of a model together with its optimizer keeps the two connected.
-        self._forget_the_dead()
+        self._gather()
         held = [(e.key, e.name, e.reference()) for e in self._entries.values()]
         fixed = {"precision": self._storage, "whole": self._whole}
         return fixed | {"state": self._state, "variables": held}
@@ -50,7 +51,7 @@ class Store:
         self._held: Any = saved["state"]  # the binding's list of arrays, while there is a binding
         self._entries = Registry(keeps_alive=self._whole)
         self.is_evaluating = False
-        self._unused: set[str] = set()  # keys whose state was loaded, and has had no step since
+        self._parked = Parked()
         for position, (key, name, variable) in enumerate(saved["variables"]):
             entry = Entry(key, name, _variables.access_to(variable, key), position)
             self._entries.record(entry, variable)
@@ -87,6 +88,8 @@ class Store:
         """
         self._refuse_while_evaluating()
         entries, added = self._look_up(variables, grads)
+        if "paddle" in sys.modules and _read_factors(rules, entries, variables):
+            self._replace(self._state)  # a binding's factors are fixed
         everyone = self._entries | added if added else self._entries
         groups = rules.of(list(map(id, variables))) or [rules.group] * len(entries)
         # A variable that is not in this call has None for both its value and its gradient.
@@ -118,8 +121,6 @@ class Store:
             is_new, self.binding, self._held = binding is not self.binding, binding, held
             if is_new:
                 self._record_step(entries, variables, groups)
-            if self._unused:
-                self._unused.difference_update(entry.key for entry in entries)
             for entry, variable in zip(entries, variables, strict=True) if values is None else ():
                 entry.access.write(variable, new[entry.position])
 
@@ -132,8 +133,8 @@ class Store:
     ) -> None:
         with_slots = () if self._whole else self._state["slots"]
         may_thaw = {group: group.has_selector and not self._whole for group in set(groups)}
-        for entry, variable, group in zip(entries, variables, groups, strict=True):
-            self._entries.record(entry, variable)
+        self._record_all(entries, variables)
+        for entry, group in zip(entries, groups, strict=True):
             is_settled = entry.key in with_slots or not may_thaw[group]
             entry.structure = group.structure if is_settled else None
 
@@ -144,7 +145,13 @@ class Store:
     @contextmanager
     def evaluating(self, rules: Rules) -> Iterator[None]:
         """Let the variables hold the weights to evaluate, and then put back what they held."""
-        self._forget_the_dead()
+        self._gather()
+        if self._parked and rules.group.has_eval_weights:
+            raise ValueError(
+                "some variables were last passed as objects that have gone since, and so cannot "
+                "be given the weights to evaluate. Keep the views that you pass. With mlx.nn, "
+                "evaluate after apply_gradients, and before the next gradient."
+            )
         named = {entry.key: entry.reference() for entry in self._entries.values()}
         binding, entries, params = self._open(rules, named)
 
@@ -190,11 +197,9 @@ class Store:
         state = host.rename_state(rules.group.opt, binding.load(params, state), keys)
         if not self._whole:
             step, records = host.unpack(state)
-            self._unused |= records.keys()
             state = host.pack(step, (host.unpack(self._state)[1] if self._state else {}) | records)
         self._replace(state)
-        for entry, variable in zip(entries, named.values(), strict=True):
-            self._entries.record(entry, variable)
+        self._record_all(entries, list(named.values()))
 
     def _open(
         self, rules: Rules, named: Mapping[str, Variable], cpu_counts: bool = True
@@ -218,10 +223,12 @@ class Store:
         params: list[Array],
         cpu_counts: bool = True,
     ) -> Binding:
+        factors = [{"lr": entry.rate_factor} for entry in entries.values()]
         return Binding(
             rules.group,
             dict(zip(names, params, strict=True)),
             groups=rules.of(list(entries)),
+            factors=factors if any(x["lr"] != 1 for x in factors) else None,
             storage=self._storage,
             aliases=[entry.name for entry in entries.values()],
             cpu_counts=cpu_counts,
@@ -232,23 +239,61 @@ class Store:
     def _look_up(
         self, variables: Sequence[Variable], grads: Sequence[Any] = ()
     ) -> tuple[list[Entry], dict[int, Entry]]:
-        self._forget_the_dead()
-        return self._entries.look_up(variables, grads)
+        self._park(self._entries.bury())
+        if "mlx.core" in sys.modules and not self._whole:
+            self._set_aside_replaced(variables)
+        entries, added = self._entries.look_up(variables, grads)
+        if added and self._parked and self._bring_back(variables):
+            return self._entries.look_up(variables)
+        return entries, added
 
-    def _forget_the_dead(self) -> None:
-        if not (dead := self._entries.bury()):
-            return
-        step, records = host.unpack(self._state)
-        dropped = {entry.key: records.pop(entry.key, None) for entry in dead}
-        self._replace(host.pack(step, records))
-        # A view that lived for one step only was most likely made anew for each.
-        views = [e.key for e in dead if e.base() is not None and dropped[e.key] is not None]
-        is_lost = any(dropped[key].updates == 1 or key in self._unused for key in views)  # type: ignore[union-attr]
-        self._unused -= dropped.keys()
-        if is_lost:
-            warnings.warn(
-                "a view of a live array was given a state and then dropped, and the state with it. "
-                + SAME_OBJECT,
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    def _record_all(self, entries: Sequence[Entry], variables: Sequence[Variable]) -> None:
+        """Record the variables of a call, with what each would be known again by."""
+        call = signature(variables)
+        for i, (entry, variable) in enumerate(zip(entries, variables, strict=True)):
+            self._entries.record(entry, variable)
+            entry.place = call, i
+            if entry.memory and _variables.is_borrowed(variable):
+                entry.checksum = checksum(variable)
+
+    def _park(self, dropped: Sequence[Entry]) -> None:
+        if dropped:
+            step, records = host.unpack(self._state)
+            self._parked.add(dropped, records)
+            self._replace(host.pack(step, records))
+
+    def _set_aside_replaced(self, variables: Sequence[Variable]) -> None:
+        """Park the MLX arrays that a new one may stand for, although someone still holds them."""
+        if any(id(x) not in self._entries and _variables.is_value(x) for x in variables):
+            given = set(map(id, variables))
+            absent = [i for i, x in self._entries.items() if x.is_value and i not in given]
+            self._park(self._entries.drop(absent))
+
+    def _bring_back(self, variables: Sequence[Variable]) -> bool:
+        """Give their state to those that are known from other objects. Return whether any is."""
+        unknown = [i for i, x in enumerate(variables) if id(x) not in self._entries]
+        if not (claimed := dict(sorted(self._parked.claim(variables, unknown).items()))):
+            return False
+        back = [variables[i] for i in claimed]
+        entries, (step, records) = self._entries.look_up(back)[0], host.unpack(self._state)
+        self._record_all(entries, back)
+        keys = (entry.key for entry in entries)
+        self._replace(host.pack(step, records | dict(zip(keys, claimed.values(), strict=True))))
+        return True
+
+    def _gather(self) -> None:
+        """Let the entries be those of all the variables whose objects live."""
+        self._park(self._entries.bury())
+        self._bring_back(self._parked.alive())
+
+
+def _read_factors(rules: Rules, entries: Sequence[Entry], variables: Sequence[Variable]) -> bool:
+    """Note each Paddle parameter's multiple of the rate. Return whether any has changed."""
+    limits = map(rules.group.settings.get, ("max_norm", "clip_norm", "clip_value"))
+    clips = any(limit is not None and limit.is_on for limit in limits)
+    pairs = list(zip(entries, variables, strict=True))
+    factors = [_variables.rate_factor(x, clips, parameter(entry.key)) for entry, x in pairs]
+    has_changed = factors != [entry.rate_factor for entry in entries]
+    for entry, factor in zip(entries, factors, strict=True):
+        entry.rate_factor = factor
+    return has_changed

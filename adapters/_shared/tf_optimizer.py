@@ -44,7 +44,7 @@ class InTensorFlow(Tracked):
         self._self_saves_settings = True
         is_ours = tf_function.are_variables(variables)
         if not (is_ours and tf.inside_function()):
-            refuse_traces()
+            refuse_traces(*variables, *grads)
         if (store := self._graph_store(variables)) is not None:
 
             def settings(keys: Hashable, split: Callable[[Optimizer], Parts]) -> Any:

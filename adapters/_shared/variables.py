@@ -5,6 +5,7 @@ A framework is looked at only if it is already imported.
 
 import importlib
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -176,7 +177,41 @@ def base_of(variable: Variable) -> Array:
         is_plain = arrays.memory(variable) is not None
         return variable.untyped_storage() if is_plain else _private("torch").find_base(variable)
     base = getattr(variable, "base", None)
-    return None if arrays.library(base) is None else base
+    if arrays.library(base) is None:
+        return None
+    further = base_of(base)  # as of `tensor.numpy()`, whose base is a short-lived tensor
+    return base if further is None else further
+
+
+def is_borrowed(variable: Variable) -> bool:
+    """Tell whether its memory belongs to an object that `base_of` cannot reach."""
+    base = base_of(variable)
+    root = variable if base is None else base
+    if is_a(root, "torch.UntypedStorage"):  # as after `torch.from_numpy`
+        return not root.resizable()
+    return isinstance(root, np.ndarray) and root.base is not None
+
+
+def is_value(variable: Variable) -> bool:
+    """Tell whether it is an MLX array. A model gets new objects for those all the time."""
+    return is_a(variable, "mlx.core.array")
+
+
+def rate_factor(variable: Variable, clips: bool, label: str) -> float:
+    """Return what a Paddle parameter multiplies the rate by, and refuse its other attributes."""
+    if not is_a(variable, versions.PADDLE_PARAMETER):
+        return 1.0
+    if variable.regularizer is not None:
+        raise ValueError(
+            f"{label} has a regularizer of its own, which this optimizer cannot apply. Set its "
+            ".regularizer to None, and give it its weight_decay through xo.Groups."
+        )
+    if clips and not variable.need_clip:
+        raise ValueError(
+            f"{label} has need_clip=False, but this optimizer clips. Set its .need_clip to True, "
+            "and choose what to clip through xo.Groups."
+        )
+    return float((variable.optimize_attr or {}).get("learning_rate", 1.0))
 
 
 def _describe(value: Any) -> str:
@@ -254,8 +289,22 @@ def refuse_ms_jit(*args: Any) -> None:
     )
 
 
-def refuse_traces() -> None:
-    if (framework := active_trace()) is not None:
+def _mlx_trace(seen: Sequence[Any]) -> str | None:
+    """MLX shows a trace only in its arrays, which it then refuses to compute."""
+    if (mx := sys.modules.get("mlx.core")) is None:
+        return None
+    try:
+        mx.async_eval([x for x in seen if isinstance(x, mx.array)])
+    except ValueError as error:
+        if "transformation" not in str(error):
+            raise
+        return "MLX"
+    return None
+
+
+def refuse_traces(*seen: Any) -> None:
+    """Raise inside a trace. `seen` are the step's variables and gradients."""
+    if (framework := active_trace() or _mlx_trace(seen)) is not None:
         raise TypeError(
             f"this optimizer keeps its state in Python, so a trace by {framework} would freeze its "
             "step count. Call it outside the traced function, or trace the pure "

@@ -365,13 +365,6 @@ def test_memory_stays_flat_as_variables_come_and_go():
     assert held < 5 * grad.nbytes
 
 
-def test_a_view_that_is_made_anew_for_each_call_warns():
-    optimizer, table = tl.Adam(), np.ones((2, 3))
-    optimizer.apply_gradients([(np.ones(3), table[0])])
-    with pytest.warns(RuntimeWarning, match="view"):
-        optimizer.apply_gradients([(np.ones(3), table[0])])
-
-
 def test_variables_with_one_name_have_their_own_state():
     optimizer, a, b = tl.Momentum(0.25, 0.5), named("kernel", [1]), named("kernel", [1])
     optimizer.apply_gradients([(np.ones(1), a)])
@@ -670,10 +663,9 @@ def test_state_is_not_lost_through_a_second_object_over_the_same_memory():
     with pytest.raises(ValueError, match="same one every time"):
         optimizer.apply_gradients([(grad, model.weight)])
     del detached
-    with pytest.warns(RuntimeWarning, match="view"):
-        optimizer.apply_gradients([(grad, model.weight.data)])
-    with pytest.warns(RuntimeWarning, match="view"):
-        optimizer.apply_gradients([(grad, model.weight.data)])
+    start = model.weight.item()
+    optimizer.apply_gradients([(grad, model.weight.data)])
+    assert start - model.weight.item() == pytest.approx(0.25 * 1.5, abs=1e-6)
 
 
 def test_gradient_refuses_weights_that_would_get_none():
