@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
-from operator import methodcaller
 from typing import Any
 
 import mindspore as ms
@@ -90,8 +89,7 @@ class _AsCell:
         own = {
             key: x for key, x in self._kind.__getstate__(self).items() if key not in self._of_cell
         }
-        # `__new__` itself would be stored by the private name of the class that defines it.
-        return methodcaller("__new__", self._kind), (self._kind,), own
+        return self._kind.__new__, (self._kind,), own
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
