@@ -1,5 +1,6 @@
 """The weights to evaluate: swapping them in and out, and saving those that they replace."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ class Swapping(Stepped):
             return state
         binding, params = self._bind(self._stepped(), self.learning_rate)
         binding.training = dict(self._mode.training or {})
-        return binding.train(list(map(keras.ops.stop_gradient, params)), state, write) or state
+        return binding.train(list(map(keras.ops.stop_gradient, params)), state, write)
 
     def _put_weights(self, position: int, weights: Array) -> None:
         private.trainables(self)[self._memo.stepped[position]].assign(weights)
@@ -102,7 +103,8 @@ class Swapping(Stepped):
         super().apply(grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        self.eval()
+        if sys.exception() is None:  # Keras comes here after a failed step too, with no values
+            self.eval()
         super().finalize_variable_values(var_list)
 
     def save_own_variables(self, store: Any) -> None:

@@ -186,8 +186,20 @@ class Wrapped(Swapping):
     def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
         binding.refresh(params)
         new, held = binding.step_flat(params, grads, binding.borrow(self._state()))
-        self._held.write(held)
+        self._held.write(self._constrain_copies(binding, params, list(held)))
         return new
+
+    def _constrain_copies(self, binding: Binding, params: list[Array], held: list[Array]) -> Any:
+        """Give the state's copies of a weight its constraint, or they would run away from it."""
+        constraints = [variable.constraint for variable in self._stepped().values()]
+        if binding.is_whole or not any(constraints):
+            return held
+        places = {key: place for place, key in enumerate(binding.keys)}
+        for member, constraint in zip(binding.members(params), constraints, strict=True):
+            for slot in member.copies() if constraint and member.rule else ():
+                place = places["slots", member.name, slot]
+                held[place] = constraint(held[place])
+        return held
 
     def _rate_now(self) -> Any:
         if self._reference is not None:

@@ -79,7 +79,8 @@ class Member(NamedTuple):
     def copies(self) -> list[str]:
         """Name the slots that start as the weights themselves, as the average of `EMA` does."""
         probe = np.full((2,) * len(self.param.shape), 0.390625)
-        slots = new_slots(self.rule._template.at(0), probe)
+        formula = self.rule._template.at(0)  # whose scalars may be traced, or on a device
+        slots = new_slots(formula._replace(scalars=(0.5,) * len(formula.scalars)), probe)
         return [name for name, x in slots.items() if np.array_equal(x, probe)]
 
     def has_started(self, record: Record) -> bool:
