@@ -11,7 +11,6 @@ True
 (True, array([0.25]))
 """
 
-import difflib
 import sys
 from collections.abc import Iterable
 from functools import cached_property
@@ -35,7 +34,6 @@ __all__ = ["Optimizer", "wrap"]
 __all__ += like.__all__
 
 _Group = dict[str, Any]
-_RESPELLED = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
 
 
 def _listed(items: Any, label: str) -> list[Any]:
@@ -141,12 +139,10 @@ class Optimizer(_Made):
         own = entries.keys() - self._given.keys() - {"params"}
         refuse("a parameter group", max_norm="max_norm" in own)  # the norm spans all groups
         refuse("a parameter group", grad_centralization=bool(entries.get("grad_centralization")))
-        for key in (key for key in own if not group.accepts(key)):
-            refuse(type(self).__name__, weight_decay=key == "weight_decay" and bool(entries[key]))
-            known = {*self._given, "lr", "weight_decay", *filter(group.accepts, group.settings)}
-            near = difflib.get_close_matches(_RESPELLED.get(key, str(key)), known - {key}, 1, 0.85)
-            if near:
-                raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
+        has_no_decay = "weight_decay" in own and not group.accepts("weight_decay")
+        refuse(type(self).__name__, weight_decay=has_no_decay and bool(entries["weight_decay"]))
+        if own:
+            group.refuse_typos(own)
         group.follow(entries)
         return group
 

@@ -135,7 +135,6 @@ class Wrapped(Swapping):
         pairs = zip(names_of(variables), variables, strict=True)
         owners = {n: v for n, v in pairs if not private.is_overwritten(v)}
         memo, params = self._memo, {name: x.value for name, x in owners.items()}
-        host.check_patterns(self.opt, list(owners))
         binding = Binding(self.opt, params, storage=self._memo.storage)
         state = binding.init(list(params.values()), memo.start)
         super().build(variables)

@@ -180,7 +180,6 @@ class Wrapped(Transformation):
 
     def init(self, params: Tree) -> Any:
         model = Model.of(as_jax(params))
-        host.check_patterns(self._opt, model.names)
         binding = Binding(self._opt, model.by_name(), storage=self._storage)
         state = binding.init(model.params, self._start if model.names else None)
         if binding.is_whole:

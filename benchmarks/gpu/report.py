@@ -19,7 +19,9 @@ VERSIONS = "versions"
 
 _WIDTH = 110
 _NOTES = 8  # reasons in the summary. Any more are only in the files.
-_REHEARSAL = "A rehearsal on the CPU with tiny models: its times say nothing about a GPU."
+_REHEARSAL = (
+    "A rehearsal on the CPU with tiny models: it captures no graph, and its times mean little."
+)
 
 
 class Journal:
@@ -38,8 +40,12 @@ class Journal:
         record = self._run | asdict(result) | {"seconds": round(result.seconds, 2)}
         record["figures"] = {key: _finite(x) for key, x in result.figures.items()}
         _append(self.file, json.dumps(record) + "\n")
-        if result.status != "unfinished" or result.seconds:  # a hundred may never have begun
-            self.say(f"{result.status:10} {result.seconds:5.1f} s  {result.stage}: {result.row}")
+        line = f"{result.status:10} {result.seconds:5.1f} s  {result.stage}: {result.row}"
+        if result.status == "skipped":  # a hundred may have one reason
+            if all(x.note != result.note for x in self.results[:-1]):
+                self.say(f"{line} (and any others): {result.note}")
+        elif result.status != "unfinished" or result.seconds:  # or may never have begun
+            self.say(line)
 
     def say(self, text: str) -> None:
         _append(self.log, text + "\n")
@@ -84,9 +90,10 @@ def verdict(results: Sequence[Result]) -> tuple[int, str]:
         if own["unfinished"] and (stage in essential or not own["passed"])
     ]
     if cut_short:
-        return 1, f"INCOMPLETE: {counts}. Too little ran of {', '.join(cut_short)}."
+        cure = f"give more --seconds, or run again with --only {' '.join(cut_short)}"
+        return 1, f"INCOMPLETE: {counts}. Too little ran of {', '.join(cut_short)}: {cure}."
     if not total["passed"]:
-        return 2, "NOTHING RAN: no library here can reach the device."
+        return 2, "NOTHING RAN: no library here can reach the device. --device cpu rehearses."
     return 0, f"PASSED: {counts}."
 
 

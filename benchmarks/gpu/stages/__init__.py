@@ -14,7 +14,7 @@ STAGES = (
         "times",
         f"{__name__}.times:timed_rows",
         weight=5,
-        caption="one step with a scheduler, as xpoptim / torch",
+        caption="one step with a scheduler, as xpoptim / torch. A slow one is still ok",
     ),
     # The profiler slows every later launch in its process, so it has one of its own.
     Stage("times", f"{__name__}.times:profiled_rows", weight=3),

@@ -4,7 +4,7 @@ import glob
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, is_
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
@@ -14,23 +14,26 @@ from xpoptim._compose.groups import Groups
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.complex import stepper_for
 from xpoptim._core.evaluation import evaluated
-from xpoptim._core.optimizer import Optimizer
+from xpoptim._core.optimizer import Optimizer, hashable
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
 from xpoptim._state.layout import pack, unpack
+from xpoptim._state.model import Model
 from xpoptim._state.storage import USUAL, Storage
 from xpoptim._targets.job import Mode
 from xpoptim._util.lists import pick
-from xpoptim._util.messages import parameter
+from xpoptim._util.messages import parameter, refuse_unknown, type_name
 from xpoptim._util.typing import Array, State
 from xpoptim.host import _edits, _explain, arrays
 from xpoptim.host._group import Group
 from xpoptim.host._member import Member
+from xpoptim.host._nests import check_patterns
 from xpoptim.host._settings import multiply
 
 Write: TypeAlias = Callable[[int, Array], object] | None
 
+_USUAL_FACTORS = {"lr", "weight_decay"}  # a framework has them, whether a rule does or not
 _COUNTERS = ("step", "counts")
 _LIVE, _PLAIN = attrgetter("_live"), attrgetter("opt")
 
@@ -81,6 +84,10 @@ class Binding:
         cpu_counts: bool = False,
         is_part: bool = False,
     ) -> None:
+        if mode not in get_args(Mode):
+            raise ValueError(f"mode must be one of {get_args(Mode)}, found {mode!r}")
+        if not isinstance(storage, Storage):
+            raise TypeError(f"storage must be a host.Storage, found {type_name(storage)}")
         if isinstance(params, Mapping):
             self.names, values = tuple(params), list(params.values())
         else:
@@ -96,6 +103,7 @@ class Binding:
         else:
             self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
             self._stepper.is_part = is_part
+        self._is_part = is_part
         self._evaluated_by: list[Any] = []
         self._lacks_slots = False
         self._structures: list[Hashable] | None = None
@@ -111,6 +119,10 @@ class Binding:
                     f"{label} has {len(each)} entries for {len(self.names)} parameters"
                 )
         distinct = [opt, *filter(None, dict.fromkeys(groups or ()))]
+        for stranger in (group for group in distinct if not isinstance(group, Group)):
+            raise TypeError(f"expected a host.Group or None, found {type_name(stranger)}")
+        for key in {key for factors in self._factors or () for key in factors} - _USUAL_FACTORS:
+            refuse_unknown("factors", [key], [name for x in distinct for name in x.settings])
         if self.is_whole and (len(distinct) > 2 or None in (groups or ())):
             raise ValueError("an optimizer of the whole model takes only one parameter group")
         if self.is_whole and any(x != self._factors[0] for x in self._factors or ()):  # type: ignore[index]
@@ -123,6 +135,10 @@ class Binding:
         """Catch up with the groups, as `step` does. Return whether they may need other slots."""
         if not self.is_whole and all(map(is_, map(_LIVE, self._distinct), self._assigned)):
             return False
+        if isinstance(params, Mapping):
+            raise TypeError("after the constructor, params is a list in the order of names")
+        if not self.is_whole and self._groups is not None:
+            self._refuse_own_norms()
         if self.is_whole:
             opt = self._distinct[-1].opt
             self._stepper.assign(multiply(opt, self._factors[0]) if self._factors else opt, params)
@@ -135,6 +151,17 @@ class Binding:
         is_other = before not in (None, self._structures)
         self._lacks_slots |= is_other
         return is_other
+
+    def _refuse_own_norms(self) -> None:
+        """Raise if a group has changed the limit of a norm that spans all groups."""
+        if (limit := self._group.settings.get("max_norm")) is None:
+            return
+        for group in self._distinct[1:]:
+            own = group.settings.get("max_norm")
+            if own is not None and hashable(own.value) != hashable(limit.value):
+                raise ValueError(
+                    "max_norm applies to all gradients together: a group cannot set it"
+                )
 
     def _rules(self, params: Arrays, opt_of: Callable[[Group], Any]) -> list[Any]:
         """Return each parameter's rule, from the optimizer that `opt_of` takes from its group."""
@@ -173,6 +200,8 @@ class Binding:
 
     def to_optimizer(self, params: Arrays) -> Optimizer:
         """Return an optimizer that needs no groups or factors to give each parameter its rule."""
+        if self.is_whole:
+            return self._distinct[-1].opt
         source: Any = self._group.opt
         rules = self._rules(params, _PLAIN)
         if source._assign(self.names, params) == rules:
@@ -180,8 +209,8 @@ class Binding:
         inner = source.inner if isinstance(source, Clipped) else source
         if any(isinstance(member, Clipped) for member in inner._walk()):
             raise ValueError(
-                "cannot adopt clipping within Groups or a wrapper once the groups have been "
-                "changed, or some parameters excluded from the decay"
+                "no one optimizer describes clipping within Groups or a wrapper once the groups "
+                "have been changed, or some parameters excluded from the decay: make it outermost"
             )
         opt = rules[0]
         if opt is None or any(rule != opt for rule in rules):
@@ -195,6 +224,8 @@ class Binding:
     def init(self, params: Arrays, start: State | None = None) -> State:
         """Return a new state, or a copy of `start`, from any backend, that goes on from there."""
         self._ready_to_store(params)
+        if not self._is_part:
+            check_patterns(self._group.opt, self._aliases)
         stepper = self._stepper
         if start is None:
             return stepper.export(stepper.init(params))
@@ -363,6 +394,9 @@ class Binding:
             return f"{type(opt).__name__} takes the whole model through a step of its own"
         return _explain.table(self._routes(params, grads, state))
 
+    def __xpoptim_bind__(self, params: Any) -> tuple["Binding", list[Array]]:
+        return self, Model.of(params).params
+
     def _routes(
         self, params: Arrays, grads: Arrays | None = None, state: State | None = None
     ) -> _explain.Routes:
@@ -386,4 +420,6 @@ def _multiplied(rule: Any, factors: Mapping[str, float]) -> Any:
 
 
 def _overwrite(params: Arrays, position: int, value: Array) -> None:
+    if not arrays.is_mutable(params[position]):
+        raise TypeError("these parameters cannot be overwritten: pass write= to eval and train")
     arrays.write(params[position], value)

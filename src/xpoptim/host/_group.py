@@ -4,7 +4,8 @@ An optimizer is frozen, and all that a step needs is worked out from it once. So
 changes, a group makes one more copy, with a `Dial` in that field. Later values go into the dial.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+import difflib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import compress, repeat
@@ -21,6 +22,7 @@ from xpoptim.host._settings import Setting, settings_of
 
 _ABSENT = object()
 _BETAS = PAIRS["betas"]
+_RESPELLED = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
 _STORAGE = ("state_dtype", "compensate")
 _PROBE = 0.390625  # in the range of almost every scalar, and nobody's default
 
@@ -152,6 +154,15 @@ class Group:
             return name in self._arguments
         is_usual = name in ("lr", "weight_decay") and self.has_selector
         return name in self.settings or name in self._pairs or is_usual
+
+    def refuse_typos(self, keys: Iterable[str]) -> None:
+        """Raise for a key that `follow` would ignore, but that nearly is one that it takes."""
+        known = {*filter(self.accepts, (*self.settings, *self._pairs, *(self._arguments or ())))}
+        known |= {"lr", "weight_decay", *_STORAGE}
+        for key in set(keys) - known:
+            near = difflib.get_close_matches(_RESPELLED.get(key, str(key)), known, 1, 0.85)
+            if near:
+                raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
 
     # Setting
 
