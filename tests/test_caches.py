@@ -13,6 +13,7 @@ import xpoptim as xo
 from xpoptim._backends import backend_of
 
 LIMITED = {
+    "adapters.torch._sharding:_peers": "the process groups of one optimizer",
     "adapters._shared.ms_cell:_last": "the arrays of one state",
     "adapters._shared.ms_cell:_parameters": "the arrays of one state",
     "adapters._shared.tf_optimizer:__dict__": "one attribute",

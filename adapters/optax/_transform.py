@@ -18,6 +18,7 @@ from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
+from xpoptim.adapters.optax._boxes import tree_of_slots
 from xpoptim.host import Binding, Group, Member, Model, Record, Storage, arrays, flatten
 from xpoptim.like._masks import is_function
 
@@ -189,7 +190,7 @@ class Wrapped(Transformation):
         slots = {}
         for slot in sorted(set(self._usual_slots()).union(*state["slots"].values())):
             held = (state["slots"].get(name, {}) for name in model.tree.names)
-            slots[slot] = model.tree.rebuild([x.get(slot, optax.MaskedNode()) for x in held])
+            slots[slot] = tree_of_slots(model, [x.get(slot, optax.MaskedNode()) for x in held])
         counters = host.pack(step, records)
         return WrappedState(jnp.asarray(counters["step"]), jnp.asarray(counters["counts"]), slots)
 

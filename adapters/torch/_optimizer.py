@@ -15,7 +15,7 @@ from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
-from xpoptim.adapters.torch._base import Base, ParamGroup, as_number, names_in, params_in
+from xpoptim.adapters.torch._base import ParamGroup, as_number, names_in, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -25,6 +25,7 @@ from xpoptim.adapters.torch._entries import (
     read_record,
     without_stale_codes,
 )
+from xpoptim.adapters.torch._sharding import Divisible
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Mode, Model, Storage, arrays, pack
 
@@ -32,7 +33,7 @@ _GRAD = attrgetter("grad")
 _UNCLIPPED = xo.Rule()
 
 
-class ByGroup(Base, ScalerAware):
+class ByGroup(Divisible, ScalerAware):
     """Steps each parameter group with one rule.
 
     `param_groups` and `state` are the only truth, and anyone may edit them between steps. What is
@@ -147,9 +148,9 @@ class ByGroup(Base, ScalerAware):
                 named[f"{name} (number {len(named)})" if name in named else name] = param
         each = [group_of.get(id(param)) for param in named.values()]
         mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
-        return Binding(
-            self._source, named, groups=each, storage=self._storage, mode=mode, aliases=aliases
-        )
+        peers = self._division.peers(self._source, params_in(groups))
+        options: Any = {"storage": self._storage, "mode": mode, "aliases": aliases, "peers": peers}
+        return Binding(self._source, named, groups=each, **options)
 
     def _aliases(self, groups: list[ParamGroup]) -> list[str]:
         return list(map(self._tied.get, params_in(groups), names_in(groups)))
@@ -300,6 +301,7 @@ class ByGroup(Base, ScalerAware):
             raise ValueError(
                 "take one step, which makes the state, before a CUDA graph captures one"
             )
+        self._check_division()
         # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
         needed = present if view is None else map(or_, present, view.covered)
         self._recode(binding, without_stale_codes)

@@ -45,6 +45,7 @@ class WholeModel(ByGroup):
         return entry["state"] if (entry := self.state.get(params[0])) else binding.init(params)
 
     def _update(self, params: Any = None, grads: Any = None) -> None:
+        self._check_division()
         binding = self._catch_up()
         grads = [param.grad for param in self._params] if grads is None else grads
         with torch.no_grad():

@@ -57,7 +57,7 @@ class Wrapped(ByGroup):
         params, ties = untie(params)
         self._tied = {param: host.choose_name(opt, names) for param, names in ties.items()}
         super().__init__(params, defaults, storage)
-        names = names_in(self.param_groups) + [name for names in ties.values() for name in names]
+        names = names_in(self._whole_groups()) + [name for names in ties.values() for name in names]
         host.check_patterns(opt, names, "Pass the model or its named_parameters() to wrap.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,11 +102,9 @@ class Wrapped(ByGroup):
     def _split(self, entries: ParamGroup) -> list[ParamGroup]:
         if isinstance(self._source, xo.Rule):
             return [entries]
-        params = entries["params"]
-        members = host.Binding(self._source, params, aliases=self._aliases([entries])).members(
-            params
-        )
-        self._bases.update({x.param: x.rule for x in members})
+        params, aliases = self._division.outlines(entries["params"]), self._aliases([entries])
+        members = host.Binding(self._source, params, aliases=aliases).members(params)
+        self._bases.update(zip(entries["params"], (x.rule for x in members), strict=True))
         shares: dict[Any, list[int]] = {}
         for position, (_, _, rule) in enumerate(members):  # equal rules may differ in this field
             shares.setdefault((rule, getattr(rule, "complex_mode", None)), []).append(position)
@@ -130,7 +128,8 @@ class Wrapped(ByGroup):
         if not isinstance(rule, xo.Rule):
             if entries["params"] and entries["params"][0] not in self._bases:  # put there by hand
                 self._split(entries)
-            rule = self._bases[entries["params"][0]] if entries["params"] else None
+            params = entries["params"] or self._whole_params(entries)
+            rule = self._bases[params[0]] if params else None
         return None if rule is None else Group(rule, signed=True, convert=as_number)
 
     def _follow(self, group: Group | None, entries: ParamGroup) -> bool:

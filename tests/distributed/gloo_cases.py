@@ -3,14 +3,9 @@
 Every case compares a sharded run with the same run on whole tensors in one process.
 """
 
-import json
 import os
-import sys
-import traceback
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import cache, partial
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from devices.lowerings import RULES, Extremes, assert_same_moves, run
+from distributed.ranks import WORLD, case, folder, main
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -29,10 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 import xpoptim as xo
 from xpoptim.adapters import torch as adapter
 
-WORLD = 2
 TOLERANCE = 1e-9  # of the displacement, in float64
-CASES = {}
-FOLDER = Path()
 
 TRAINED = {
     "AdamW": xo.AdamW(0.01),
@@ -48,18 +41,6 @@ TRAINED = {
     "SOAP": xo.Groups({"0.weight": xo.SOAP(precondition_frequency=2)}, default=xo.CAME()),
     "wrappers": xo.EMA(xo.Accumulate(xo.Clipped(xo.ScheduleFreeAdamW(), 0.05), every=2)),
 }
-
-
-def case(**axes):
-    """Register a function once for each value of its one argument, or once if it has none."""
-
-    def register(function):
-        for key, values in axes.items():
-            for value in values:
-                CASES[f"{function.__name__}-{value}"] = partial(function, **{key: value})
-        CASES.update({} if axes else {function.__name__: function})
-
-    return register
 
 
 @cache
@@ -127,9 +108,9 @@ def alone(make, steps):
 def resume(model, optimizer, saved_model, saved_optimizer, name):
     keys = ("model", "optimizer")
     saved = dict(zip(keys, get_state_dict(saved_model, saved_optimizer), strict=True))
-    dcp.save(saved, checkpoint_id=FOLDER / name)
+    dcp.save(saved, checkpoint_id=folder() / name)
     loaded = dict(zip(keys, get_state_dict(model, optimizer), strict=True))
-    dcp.load(loaded, checkpoint_id=FOLDER / name)
+    dcp.load(loaded, checkpoint_id=folder() / name)
     set_state_dict(
         model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
     )
@@ -359,7 +340,7 @@ STORED = {
     "rows": (xo.AdamW(0.01), (71, 67), Shard(0), "fused"),
     "one_row": (xo.AdamW(0.01), (1, 4100), Shard(0), "fused"),
     "vector": (xo.LAMB(0.01), (4128,), Shard(0), "fused"),
-    "uneven_vector": (xo.AdamW(0.01), (4101,), Shard(0), "fused"),
+    "uneven_vector": (xo.AdamW(0.01), (4101,), Shard(0), "gathered"),
     "matrices": (xo.Muon(0.01), (71, 67), Shard(0), "staged"),
     "factors": (xo.CAME(0.01), (71, 67), Shard(0), "staged"),
     "eager": (xo.AdamW(0.01), (71, 67), Shard(0), "gathered"),
@@ -370,10 +351,9 @@ STORED = {
 def narrow_shards_are_those_of_one_process(name):
     opt, shape, placement, path = STORED[name]
     start, *grads = np.random.default_rng(0).normal(size=(4, *shape))
-    options = NARROW | ({"state_dtype": "float32"} if name == "uneven_vector" else {})
     expected = torch.tensor(start, dtype=torch.bfloat16)
     found = spread(start, placement, dtype=torch.bfloat16)
-    state, reference = opt.init(found, **NARROW), opt.init(expected, **options)
+    state, reference = opt.init(found, **NARROW), opt.init(expected, **NARROW)
     with fusing("0" if name == "eager" else "1"):
         assert path in xo.explain(opt, found, state=state)
         for step, grad in enumerate(grads):
@@ -387,7 +367,8 @@ def narrow_shards_are_those_of_one_process(name):
             np.testing.assert_allclose(whole(x), whole(y), rtol=1e-4)
             continue
         assert np.mean(whole(x) == whole(y)) > (0.999 if path == "staged" else 0.99999)
-        assert x.ndim == 0 or x.placements == (placement,)
+        cuts_blocks = name == "uneven_vector" and x.shape != shape
+        assert x.ndim == 0 or x.placements == (Replicate() if cuts_blocks else placement,)
 
 
 @case()
@@ -459,25 +440,5 @@ def bad_input_is_refused():
     assert whole(w).tolist() == plain.tolist() == [1, 1]
 
 
-def run_cases(rank):
-    store = dist.FileStore(str(FOLDER / "store"), WORLD)
-    patience = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=patience)
-    outcomes = dict.fromkeys(CASES, "did not finish")
-    for label, function in CASES.items():
-        try:
-            function()
-            outcomes[label] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[label] = traceback.format_exc()
-        (FOLDER / f"{rank}.json").write_text(json.dumps(outcomes))
-        # Through the store: after a failure, the other process may still be in a collective.
-        store.set(f"{label}/{rank}", "done")
-        store.wait([f"{label}/{other}" for other in range(WORLD)], patience)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    FOLDER = Path(sys.argv[1])
-    # Forking shares the imports, which take about as long as the cases.
-    torch.multiprocessing.start_processes(run_cases, nprocs=WORLD, start_method="fork")
+    main()

@@ -1,7 +1,8 @@
 """JAX."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, cast
@@ -12,9 +13,11 @@ import numpy as np
 
 from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, NumPyArray
 from xpoptim._backends.numpy import NUMPY
-from xpoptim._util.typing import Array, DType, Spec
+from xpoptim._compat.jax import is_tracing
+from xpoptim._util.typing import Array, DType, Shape, Spec
 
 _FACTS = attrgetter("aval", "sharding", "committed")
+_Spec: Any = jax.sharding.PartitionSpec
 
 
 def is_traced(x: Array) -> bool:
@@ -23,6 +26,12 @@ def is_traced(x: Array) -> bool:
 
 def _committed_devices(x: Array) -> Any:
     return None if is_traced(x) or not getattr(x, "committed", False) else x.sharding.device_set
+
+
+def _explicit_sharding(x: Array) -> Any:
+    """Return the sharding that is part of the type of `x`, as it is on an Explicit mesh."""
+    sharding = getattr(getattr(x, "aval", None), "sharding", None)
+    return sharding if any(getattr(sharding, "spec", ())) else None
 
 
 def _is_key(x: Array) -> bool:
@@ -44,6 +53,34 @@ def _bits(x: Array) -> Array:
 @_bits.defjvp
 def _no_derivative(primals: Any, tangents: Any) -> Any:  # JAX would take it for 0
     raise ValueError(f"{NO_DERIVATIVE} with jax.lax.stop_gradient")
+
+
+def _fit_sharding(sharding: Any, shape: Shape) -> Any:
+    """Return `sharding` without the cuts that do not divide an array of this shape."""
+    kept = []
+    for names, length in zip(sharding.spec, shape, strict=False):
+        axes = names if isinstance(names, tuple) else filter(None, [names])
+        parts = math.prod(sharding.mesh.shape[axis] for axis in axes)
+        kept.append(None if length % parts else names)
+    return jax.NamedSharding(sharding.mesh, _Spec(*kept))
+
+
+def _on_auto_axes(
+    function: Callable[..., list[Array]], arrays: Any, outs: list[Any]
+) -> list[Array]:
+    """Leave it to XLA to shard what lies between `arrays` and the results, which get `outs`.
+
+    On an Explicit mesh, each product and reshape would have to say how its result is sharded.
+    """
+    first = next((x for x in jax.tree.leaves(arrays) if _explicit_sharding(x)), None)
+    if first is None or not hasattr(jax, "set_mesh"):
+        return function(*arrays)
+    outs = [out or jax.NamedSharding(_explicit_sharding(first).mesh, _Spec()) for out in outs]
+    auto = jax.sharding.auto_axes(lambda *args: function(*args), out_sharding=outs)
+    # Outside a trace, only a context can tell each operation of the devices.
+    with nullcontext() if is_tracing() else jax.set_mesh(first.sharding.mesh):
+        results: list[Array] = auto(*arrays)
+    return results
 
 
 @lru_cache(maxsize=64)
@@ -75,6 +112,18 @@ class Jax(Backend):
 
     def place(self, arrays: Sequence[Array]) -> Hashable:
         return frozenset(next(filter(None, map(_committed_devices, arrays)), ()))
+
+    def laid_out_freely(
+        self, function: Callable[..., list[Array]], arrays: Any, likes: Sequence[Array]
+    ) -> list[Array]:
+        shardings = list(map(_explicit_sharding, likes))
+        return _on_auto_axes(function, arrays, shardings)
+
+    def by_parts(
+        self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
+    ) -> list[Array]:
+        cut = _explicit_sharding(arrays[0])
+        return _on_auto_axes(function, arrays, [cut and _fit_sharding(cut, x) for x in shapes])
 
     def describe(self, x: Array) -> Hashable:
         return x.shape, x.dtype, is_traced(x) or (x.sharding, x.committed, x.is_deleted())

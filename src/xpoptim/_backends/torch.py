@@ -151,9 +151,6 @@ class Torch(Backend):
     def any_sharded(self, arrays: Sequence[Array]) -> bool:
         return _has_dtensor(arrays)
 
-    def splits_blocks(self, x: Array) -> bool:
-        return _has_dtensor([x]) and _dtensor().splits_blocks(x)
-
     def by_parts(
         self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
     ) -> list[Array]:

@@ -133,18 +133,29 @@ class Clipped(Wrapper):
         return cast(Update, self.inner.update(xp, param, clipped, t, **slots))
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
-        inner = super()._clips(names, params)
+        inner = [x._replace(scope=("inner", *x.scope)) for x in super()._clips(names, params)]
         return [Clip(self._clip, range(len(names)), last=not inner), *inner]
 
     def _clip(
-        self, names: Sequence[str], grads: list[Any], step: Array, last: bool, loss_scale: Array
+        self,
+        names: Sequence[str],
+        grads: list[Any],
+        step: Array,
+        last: bool,
+        loss_scale: Array,
+        whole: float | None = None,
     ) -> tuple[list[Any], Any, Any]:
         limit = self._limit(step)
         is_read = type(limit) is float and type(self.max_norm) not in (int, float)
         if is_read and require_array(step, "the step").is_capturing(step):
             raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
         limit = limit if loss_scale is None else limit * loss_scale
-        if last and (found := _measured(grads, limit)) is not None:
+        factor: Any
+        if whole is not None:
+            factor, norm = float(clip_factor(np, whole, float(limit))), whole
+            if not last:
+                factor, grads = None, _clipped(names, grads, limit, widen=True, whole=whole)[0]
+        elif last and (found := _measured(grads, limit)) is not None:
             factor, norm = found.factor, found.norm
         else:
             factor, (grads, norm) = None, _clipped(names, grads, limit, widen=True)
@@ -244,9 +255,13 @@ def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
 
 
 def _clipped(
-    names: Sequence[str], leaves: Sequence[Any], limit: Any, *, widen: bool
+    names: Sequence[str], leaves: Sequence[Any], limit: Any, *, widen: bool, whole: Any = None
 ) -> tuple[list[Any], Array]:
-    """Clip with the library's own operations. With `widen`, 16-bit gradients become float32."""
+    """Clip with the library's own operations. With `widen`, 16-bit gradients become float32.
+
+    Args:
+        whole: The norm to go by, if these are only some of the gradients.
+    """
     backend, found = _present(names, leaves)
     arrays = [grad.values if isinstance(grad, RowSparse) else grad for grad in found.values()]
     if not arrays:
@@ -256,9 +271,7 @@ def _clipped(
     with np.errstate(all="ignore"), backend.on_device(arrays[0]):
         # Rows that cancel must do so before they are scaled and rounded.
         summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
-        norm = xp.norm(
-            working, lambda scale: xp.wrap(backend.sum_of_squares(summed, xp.array(scale)))
-        )
+        norm = _norm(xp, working, summed) if whole is None else xp.number(whole)
         factor = xp.array(xp.astype(clip_factor(xp, norm, xp.number(limit)), xp.working))
         wide = [backend.astype(x, backend.dtype(backend.working_dtype(x))) for x in summed]
         products = backend.scaled(wide, factor)
@@ -268,6 +281,26 @@ def _clipped(
             is_sparse = isinstance(grad, RowSparse)
             clipped[position] = replace(grad, values=scaled) if is_sparse else scaled
     return clipped, backend.astype(xp.array(norm), xp.working)
+
+
+def gradient_norm(names: Sequence[str], leaves: Sequence[Any]) -> float:
+    """Return the norm that `Clipped` would take. This waits for the device."""
+    if (measured := _measured(leaves, math.inf)) is not None:
+        return float(measured.norm)
+    backend, found = _present(names, leaves)
+    summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
+    if not summed:
+        return 0.0
+    working = max(map(backend.working_dtype, summed))
+    with np.errstate(all="ignore"), backend.on_device(summed[0]):
+        return float(_norm(EagerNamespace(backend, summed[0], working), working, summed))
+
+
+def _norm(xp: EagerNamespace, working: str, arrays: Sequence[Array]) -> Array:
+    def squares(scale: Array) -> Array:
+        return xp.wrap(xp.backend.sum_of_squares(arrays, xp.array(scale)))
+
+    return xp.norm(working, squares)
 
 
 def _merged(backend: Backend, grad: RowSparse) -> Array:

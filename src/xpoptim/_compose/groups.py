@@ -99,17 +99,26 @@ class Groups(PerArray):
         rules = list(map(entries.__getitem__, picks))
         for member, share in _nested(entries, picks):
             inner = member._assign(pick(names, share), pick(params, share), clipping)
-            if member._may_clip:  # a function's entries are numbered anew for each part of a model
-                is_listed = isinstance(self.members, Mapping)
-                inner = self._scoped(inner, picks[share[0]] if is_listed else repr(member))
+            if member._may_clip:
+                inner = self._scoped(inner, self._label(member, picks[share[0]]))
             for position, rule in zip(share, inner, strict=True):
                 rules[position] = rule
         return rules
 
+    def _label(self, member: PerArray, entry: int) -> int | str:
+        """Tell norms apart. A function's entries are numbered anew for each part of a model."""
+        return entry if isinstance(self.members, Mapping) else repr(member)
+
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
+        if not self._may_clip:
+            return []
+        entries, picks = self._choose(names, params)
         return [
-            clip._replace(positions=pick(share, clip.positions))
-            for member, share in (_nested(*self._choose(names, params)) if self._may_clip else ())
+            clip._replace(
+                positions=pick(share, clip.positions),
+                scope=(self._label(member, picks[share[0]]), *clip.scope),
+            )
+            for member, share in _nested(entries, picks)
             for clip in member._clips(pick(names, share), pick(params, share))
         ]
 

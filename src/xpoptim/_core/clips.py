@@ -1,6 +1,6 @@
 """Norms that several gradients share, and how their factors reach a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from xpoptim._ir.formula import Formula
@@ -14,15 +14,18 @@ class Clip(NamedTuple):
     Attributes:
         apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
             gradients, a factor for them if it may leave that to the rules, and their norm.
+            If other processes have some of the gradients, it is given the norm of all as `whole`.
         last: Whether no other clip follows for any of them.
         formulas: The positions of the formulas that only these parameters have. A factor goes into
             those, which saves a pass over the gradients.
+        scope: Its place in the nest of optimizers, which is the same for any part of the model.
     """
 
-    apply: Callable[[Sequence[str], list[Any], Array, bool, Array], tuple[list[Any], Any, Any]]
+    apply: Callable[..., tuple[list[Any], Any, Any]]
     positions: Sequence[int]
     last: bool
     formulas: Sequence[int] = ()
+    scope: tuple[Hashable, ...] = ()
 
     def run(
         self,

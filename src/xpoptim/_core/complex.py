@@ -72,11 +72,11 @@ def stepper_for(
 ) -> RuleStepper:
     """Return a `RuleStepper`, which costs a model without complex parameters nothing more."""
     dtypes = set(map(getattr, params, repeat("dtype"), repeat(None)))
-    kind = _ComplexStepper if any(map(_is_complex_dtype, dtypes)) else RuleStepper
+    kind = ComplexStepper if any(map(_is_complex_dtype, dtypes)) else RuleStepper
     return kind(names, storage, *options)
 
 
-class _ComplexStepper(RuleStepper):
+class ComplexStepper(RuleStepper):
     """Steps the pairs. Selectors still see the parameters themselves."""
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:

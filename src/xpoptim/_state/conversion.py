@@ -83,7 +83,9 @@ def convert_residual(param: Array, residual: Array, dtype: str) -> Array:
         rounded = xp.astype(weight, xp.working)
         if dtype == "int8":
             return [codecs.residual_of(xp, exact, rounded, param_dtype)]
-        return [exact - rounded]
+        # 8 bits can stand for a tie. If that rounded to the other side, it would pass for stale.
+        stays = xp.astype(xp.pin(xp.astype(exact, weight.dtype)), xp.working) == rounded
+        return [xp.where(stays, exact - rounded, (exact - rounded) * (1 - 2**-10))]
 
     return _convert(convert, [param, residual], [param.shape], param)[0]
 

@@ -76,7 +76,7 @@ class Storage(NamedTuple):
         wants_8_bits = (chosen or found) == "int8"
         if wants_8_bits:
             is_bulky = has_param_shape and math.prod(shape) >= _FEWEST_IN_8_BITS
-            if is_bulky and not wide and not backend.splits_blocks(param):
+            if is_bulky and not wide:
                 return "int8"
             # What cannot have 8 bits gets at least 32.
             return found if found in ("float32", "float64") else usual

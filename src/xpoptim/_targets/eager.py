@@ -9,6 +9,7 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import advance
 from xpoptim._state import sparse
 from xpoptim._targets.job import Commit, Job, Leaf, Route, Runner
+from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array
 
@@ -70,8 +71,13 @@ def _update(leaf: Leaf, job: Job) -> list[Array]:
             formula = formula.only(listed, tuple(arrays[0].shape))
         *scalars, t = map(xp.number, (*formula.scalars, job.counts[leaf.count]))
         may_write = isinstance(leaf.graph, str) and not formula.is_pure  # a trace would have told
-        given = [xp.hand_over(backend.lent(x) if may_write else x) for x in arrays]
+
+        def compute(*held: Array) -> list[Array]:
+            given = [xp.hand_over(backend.lent(x) if may_write else x) for x in held]
+            new = advance(formula, xp, scalars, t, leaf.slot_names, given, delta)
+            return list(map(xp.array, new))
+
         results: list[Array] = []
-        for x in advance(formula, xp, scalars, t, leaf.slot_names, given, delta):
-            results.append(backend.result(xp.array(x), [*arrays, *results]))
+        for x in backend.laid_out_freely(compute, arrays, pick(job.arrays, leaf.written)):
+            results.append(backend.result(x, [*arrays, *results]))
     return results

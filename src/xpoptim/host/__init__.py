@@ -6,6 +6,7 @@ The adapters are written on these names alone, and `docs/writing-a-host.md` buil
 
 from xpoptim._core.rule import is_made_of_rules
 from xpoptim._core.stepper import LossScale, PartOfModelError
+from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import LARGEST as MAX_COUNT
 from xpoptim._state.layout import STAMP as SHARED_COUNT
 from xpoptim._state.layout import Record, as_count, pack, unpack
@@ -15,6 +16,7 @@ from xpoptim._state.tree import flatten
 from xpoptim._targets.job import Mode
 from xpoptim.host import arrays
 from xpoptim.host._binding import Binding
+from xpoptim.host._divided import may_tie_parameters, steps_pieces_alike
 from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._nests import (
@@ -40,6 +42,7 @@ __all__ = [
     "Mode",
     "Model",
     "PartOfModelError",
+    "Peers",
     "Record",
     "Setting",
     "Storage",
@@ -51,13 +54,15 @@ __all__ = [
     "from_json",
     "is_made_of_rules",
     "map_scalars",
+    "may_tie_parameters",
     "needs_whole_model",
     "pack",
     "rename_state",
+    "steps_pieces_alike",
     "to_json",
     "unpack",
     "walk",
 ]
 
-for _public in (Binding, Group, LossScale, Member, Record, Setting, Storage):
+for _public in (Binding, Group, LossScale, Member, Peers, Record, Setting, Storage):
     _public.__module__ = __name__  # pickles then name no private path

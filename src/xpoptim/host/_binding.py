@@ -18,6 +18,7 @@ from xpoptim._core.optimizer import Optimizer, hashable
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
+from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import pack, unpack
 from xpoptim._state.model import Model
 from xpoptim._state.storage import USUAL, Storage
@@ -26,6 +27,7 @@ from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter, refuse_unknown, type_name
 from xpoptim._util.typing import Array, State
 from xpoptim.host import _edits, _explain, arrays
+from xpoptim.host._divided import DividedStepper
 from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._nests import check_patterns
@@ -57,6 +59,8 @@ class Binding:
         cpu_counts: Keep the counts in NumPy arrays, wherever the parameters are.
         is_part: The host steps the rest of the model apart from these parameters. A rule that
             ties all together then raises `PartOfModelError`.
+        peers: The processes that step the rest of the model at the same time. Norms and sums over
+            the model then span them all.
 
     Attributes:
         is_whole: Whether the optimizer has a step of its own, and so a state of any layout.
@@ -83,6 +87,7 @@ class Binding:
         aliases: Sequence[str] | None = None,
         cpu_counts: bool = False,
         is_part: bool = False,
+        peers: Peers | None = None,
     ) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, found {mode!r}")
@@ -98,8 +103,12 @@ class Binding:
         group = opt if isinstance(opt, Group) else Group(opt)
         self.is_whole = not is_per_array(group._live)
         self._stepper: Stepper
+        if self.is_whole and peers is not None:
+            raise ValueError(f"{type(group.opt).__name__} needs the whole model in one process")
         if self.is_whole:
             self._stepper = WholeStepper(self.names, storage, not isinstance(params, Mapping))
+        elif peers is not None:
+            self._stepper = DividedStepper(peers, self.names, storage, aliases, cpu_counts)
         else:
             self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
             self._stepper.is_part = is_part

@@ -85,9 +85,11 @@ class DeviceMethods(DtypeMethods):
         """Tell whether one of `arrays` is spread over processes, which a step must see to."""
         return False
 
-    def splits_blocks(self, x: Array) -> bool:
-        """Tell whether `x` is so spread that a process would hold part of a block of 8 bits."""
-        return False
+    def laid_out_freely(
+        self, function: Callable[..., list[Array]], arrays: Any, likes: Sequence[Array]
+    ) -> list[Array]:
+        """Return `function(*arrays)`, sharded as `likes` are, however it moves their elements."""
+        return function(*arrays)
 
     def by_parts(
         self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]

@@ -16,6 +16,7 @@ from xpoptim._ir.symbol import UntraceableError
 from xpoptim._state.layout import advance_counters
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode
+from xpoptim._util.lists import pick
 from xpoptim._util.typing import Array
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
@@ -98,10 +99,18 @@ class Program:
         return new, counters if self._advances else []
 
     def _update_one(
+        self, vector: Sequence[Array], formula: int, slot_names: tuple[str, ...], *inputs: Any
+    ) -> list[Array]:
+        arrays = inputs[0]
+        olds = pick(arrays, self._fills[formula].outputs(len(slot_names), len(arrays)))
+        advance_one = partial(self._advance_one, formula, slot_names)
+        return JAX.laid_out_freely(advance_one, (vector, *inputs), olds)
+
+    def _advance_one(
         self,
-        vector: Sequence[Array],
         formula: int,
         slot_names: tuple[str, ...],
+        vector: Sequence[Array],
         arrays: list[Array],
         traced: dict[int, Array],
         row: "_HiddenRow",
