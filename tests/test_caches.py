@@ -29,6 +29,7 @@ LIMITED = {
     "_backends:_standard": "one for each array library",
     "_checkpoint.saving:tensors": "lasts for one save",
     "_compat.tracers:_disabled": "one function",
+    "_core.fingerprint:_seen": "one look at a rule",
     "_core.optimizer:_fields": "the fields of one class",
     "_engine.counters:_CAPTURED": "one for each choice of parameters that a CUDA graph captured",
     "_engine.coupling:_tried": "lasts for one step",

@@ -106,8 +106,8 @@ class Wrapped(ByGroup):
         members = host.Binding(self._source, params, aliases=aliases).members(params)
         self._bases.update(zip(entries["params"], (x.rule for x in members), strict=True))
         shares: dict[Any, list[int]] = {}
-        for position, (_, _, rule) in enumerate(members):  # equal rules may differ in this field
-            shares.setdefault((rule, getattr(rule, "complex_mode", None)), []).append(position)
+        for position, (_, _, rule) in enumerate(members):
+            shares.setdefault(rule, []).append(position)
         if len(shares) < 2:
             return [entries]
         return [

@@ -12,7 +12,7 @@ BACKENDS = ["numpy", "torch", "jax", "strict:device1", "dask"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("limit", [0.0, 1.5, 100.0, np.inf])
+@pytest.mark.parametrize("limit", [np.zeros(()), 1.5, 100.0, np.inf])  # a literal 0 is off
 def test_clipping_matches_torch(backend, limit, path):
     values = problem(steps=1)[1][0]
     params = on("torch", values)

@@ -16,11 +16,24 @@ def _matmul(a: Array, b: Array) -> Array:
     return ndonnx.asarray(operators.matmul(a.unwrap_spox(), b.unwrap_spox()))
 
 
+def _divide(a: Array, b: Array) -> Array:
+    """Divide, but never a constant 1.
+
+    onnxruntime rewrites x * (1 / y) as x / y, and breaks the model if another operator reads x.
+    """
+    is_scalar = a.shape == () and a.dtype == b.dtype and b.dtype in (ndonnx.float32, ndonnx.float64)
+    if is_scalar and BACKEND.numpy_view(a) == 1:
+        return ndonnx.asarray(operators.reciprocal(b.unwrap_spox()))
+    return a / b
+
+
 class Ndonnx(Backend):
     def __init__(self) -> None:
         super().__init__("ndonnx", ndonnx)
         # onnxruntime has a sine in float64, but no cosine.
         self.overrides["cos"] = lambda x: ndonnx.sin(ndonnx.pi / 2 - x)
+        self.overrides["divide"] = _divide
+        self.overrides["reciprocal"] = lambda x: _divide(ndonnx.ones((), dtype=x.dtype), x)
         self.overrides["matmul"] = _matmul
 
     def describe(self, x: Array) -> Hashable:

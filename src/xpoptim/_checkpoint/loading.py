@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpoptim._backends import NUMPY, Backend, Host, backend_of_template
-from xpoptim._checkpoint import moving, values
+from xpoptim._checkpoint import meanings, moving, values
 from xpoptim._checkpoint.container import Reader
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._checkpoint.saving import arrays_of, misfit
@@ -83,7 +83,11 @@ def load(
     for name, order in axes.items():
         if order != tuple(sorted(order)) and entries[name].slots:
             moving.check_slots(rules.get(name), name, params[name], state["slots"][name])
-    if problem := misfit(rules, params, state, ""):
+    problem = misfit(rules, params, state, "")
+    if not problem and rebuild is None:
+        saved = meanings.find_saved_rules(manifest.optimizer, names, params)
+        problem = meanings.explain_misreading(saved, rules, params)
+    if problem:
         raise reader.error(f"does not fit {type(opt).__name__}: {problem.strip()}")
     if like is not None:
         params = tree.updated(params)

@@ -93,9 +93,10 @@ def raw_stream(gpu: int) -> int:
 def multiply_exactly(undo: ExitStack, on_cuda: bool) -> None:
     """Make products of float32 matrices keep all their bits, until `undo` closes."""
     if _HAS_FP32_PRECISION:
-        matmul = getattr(torch.backends, "cuda" if on_cuda else "mkldnn").matmul
+        backend = "cuda" if on_cuda else "mkldnn"
+        matmul = getattr(torch.backends, backend).matmul
         if matmul.fp32_precision in ("tf32", "bf16"):
-            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            undo.callback(setattr, matmul, "fp32_precision", _read_own_precision(backend))
             matmul.fp32_precision = "ieee"
     elif (precision := torch.get_float32_matmul_precision()) != "highest":
         undo.callback(torch.set_float32_matmul_precision, precision)
@@ -103,6 +104,23 @@ def multiply_exactly(undo: ExitStack, on_cuda: bool) -> None:
 
 
 _HAS_FP32_PRECISION = hasattr(torch.backends.mkldnn, "matmul")
+
+
+def _read_own_precision(backend: str) -> str:
+    """Return the narrow precision that a backend's products have, or "none" if they inherit it.
+
+    torch shows only the value in effect. So the levels above are changed for a moment, from the
+    top: one that still shows the value then has it as its own.
+    """
+    core: Any = torch._C
+    read, write = core._get_fp32_precision_getter, core._set_fp32_precision_setter
+    precision: str = read(backend, "matmul")
+    with ExitStack() as undo:
+        for level in ("generic", backend):
+            if read(level, "all") == precision:
+                undo.callback(write, level, "all", precision)
+                write(level, "all", "ieee")
+        return precision if read(backend, "matmul") == precision else "none"
 
 
 def is_fake(x: Any) -> bool:

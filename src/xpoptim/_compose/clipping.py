@@ -1,6 +1,7 @@
 """Functions of all the gradients at once: global clipping, and the check for overflow."""
 
 import math
+import numbers
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
@@ -33,7 +34,8 @@ from xpoptim._util.typing import Array, DType, Namespace, State, Tree
 def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     """Scale all gradients by one factor, so that together their 2-norm is at most `max_norm`.
 
-    The inputs are left alone, and no value is read back from a device.
+    The inputs are left alone, and no value is read back from a device. A `max_norm` of None or a
+    literal 0 does not clip.
 
     Returns:
         The clipped gradients, and their norm before clipping as a 0-d array.
@@ -43,7 +45,8 @@ def clip_by_global_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Array]:
     ([array([1.5]), array([2.]), None], array(5.))
     """
     tree = flatten(grads)
-    limit = _MAX_NORM.read(max_norm)
+    is_off = max_norm is None or (isinstance(max_norm, numbers.Real) and max_norm == 0)
+    limit = math.inf if is_off else _MAX_NORM.read(max_norm)
     found = _measured(tree.leaves, limit)
     if (products := found and found.kernels.scaled(found.arrays, found.factor)) is None:
         real, norm = _clipped(tree.names, list(map(as_pairs, tree.leaves)), limit, widen=False)
@@ -77,6 +80,7 @@ class Clipped(Wrapper):
     """Applies `clip_by_global_norm` to the gradients before each step of `inner`.
 
     Args:
+        max_norm: None and a literal 0 switch the clipping off. The norm is still taken.
         keep_norm: Put the norm before clipping in `state["grad_norm"]`, as a 0-d float32. This must
             be the outermost optimizer.
 
@@ -87,7 +91,7 @@ class Clipped(Wrapper):
     (array([-1.5, -2. ]), 5.0)
     """
 
-    max_norm: Annotated[Scalar, "[0, inf]"]
+    max_norm: Annotated[Scalar, "[0, inf]"] | None
     keep_norm: bool = False
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "max_norm")
@@ -129,7 +133,7 @@ class Clipped(Wrapper):
 
         # All parameters must take one scale, whatever their dtypes.
         norm = two_norm(xp, "float32", squares(1.0), squares)
-        clipped = grad * clip_factor(xp, norm, self.max_norm)
+        clipped = grad if self.max_norm is None else grad * clip_factor(xp, norm, self.max_norm)
         return cast(Update, self.inner.update(xp, param, clipped, t, **slots))
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
@@ -146,7 +150,7 @@ class Clipped(Wrapper):
         whole: float | None = None,
     ) -> tuple[list[Any], Any, Any]:
         limit = self._limit(step)
-        is_read = type(limit) is float and type(self.max_norm) not in (int, float)
+        is_read = type(limit) is float and type(self.max_norm) not in (int, float, type(None))
         if is_read and require_array(step, "the step").is_capturing(step):
             raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
         limit = limit if loss_scale is None else limit * loss_scale
@@ -165,6 +169,8 @@ class Clipped(Wrapper):
         return type(self).step is not Clipped.step
 
     def _limit(self, step: Array) -> Any:
+        if _MAX_NORM.is_off(self.max_norm):
+            return math.inf
         return self._fields["max_norm"].at(self.max_norm, step)
 
     def init(
@@ -193,7 +199,11 @@ class Clipped(Wrapper):
     ) -> tuple[Tree, State]:
         if self.inner._in_engine:
             return super().step(params, grads, state, inplace=inplace)
-        clipped, norm = clip_by_global_norm(grads, self._limit(state.get("step")))
+        # As an array, so that a schedule's 0 is a limit, as it is in the engine.
+        limit = self._limit(state.get("step"))
+        clipped, norm = clip_by_global_norm(
+            grads, np.array(limit) if type(limit) is float else limit
+        )
         params, state = self.inner.step(params, clipped, state, inplace=inplace)
         state.update(self._shown(norm, params))
         return params, state

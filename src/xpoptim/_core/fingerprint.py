@@ -1,24 +1,27 @@
 """All that a rule computes with, its scalars apart, as a key that keeps no array alive."""
 
 import dataclasses
-import dis
 import hashlib
-import sysconfig
+import random
 import weakref
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from xpoptim._backends import backend_of
+from xpoptim._core import reads
 from xpoptim._util.objects import attributes
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
-_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _WRAPPED = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
+_CONTAINERS = (tuple, list, Set, Mapping)
+_MACHINERY = ("__", "_abc_", "_fields")  # how the names start that a class is given unasked
+_BEFORE_STEPS = ("__init__", "__post_init__")  # what these leave behind counts as attributes
+_MOST_FUNCTIONS = 500  # to look at more on every step would take longer than an eager one
 
 
 def is_constant(value: Any) -> bool:
@@ -27,75 +30,147 @@ def is_constant(value: Any) -> bool:
 
 
 def is_ours(code: type | FunctionType) -> bool:
-    return str(code.__module__).partition(".")[0] in ("xpoptim", "builtins")
-
-
-def fingerprint(value: Any) -> Hashable:
-    """Return a key that is equal only for values with which a rule computes the same."""
-    return _of(value, {})
-
-
-def _of(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
-    kind: Any = type(value)
-    if kind in _ATOMS:
-        return kind, repr(value) if kind is float else value  # 0.0 == -0.0, and 1 == 1.0 == True
-    if (backend := backend_of(value)) is not None:
-        with backend.untracked():
-            view = backend.numpy_view(value)
-        if view is None:
-            return Same(value), backend.version(value)
-        digest = hashlib.sha256(np.ascontiguousarray(view).reshape(-1).view(np.uint8).data).digest()
-        return kind, view.dtype, view.shape, digest
-    if kind is tuple:
-        return kind, *[_of(item, seen) for item in value]
-    if id(value) in seen:  # a cycle, or at least nothing new
-        return seen[id(value)][0]
-    seen[id(value)] = len(seen), value
-    if isinstance(value, tuple | list | Set | Mapping):
-        items = value.items() if isinstance(value, Mapping) else value
-        return kind, *[_of(item, seen) for item in items]
-    if isinstance(value, type):
-        return value, _code(value, seen)
-    if kind is FunctionType:
-        return _code(value, seen)
-    held = _of(tuple(attributes(value).items()), seen), _code(kind, seen)
-    if dataclasses.is_dataclass(value):
-        return kind, held
-    with suppress(TypeError):  # the object may have more to it than Python can see
-        if kind.__hash__ is not object.__hash__:
-            return kind, hash(value), value, held
-    return Same(value), held
-
-
-def _code(owner: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
-    """Describe a class or a function, which a notebook's autoreload patches in place.
-
-    Of the names that it uses, constants and functions count. A list that it appends to does not.
-    """
-    if isinstance(owner, type):
-        bases = (vars(base) for base in owner.__mro__ if not is_ours(base))
-        used = [getattr(x, _WRAPPED.get(type(x), ""), x) for base in bases for x in base.values()]
-        return tuple([_of(x, seen) for x in used if _counts(x)])
-    if is_ours(owner) or owner.__code__.co_filename.startswith(_INSTALLED):
-        return owner.__code__, Same(owner)
-    found = [*(owner.__defaults__ or ()), *(owner.__kwdefaults__ or {}).values()]
-    for cell in owner.__closure__ or ():
-        with suppress(ValueError):  # it has no value yet
-            found.append(cell.cell_contents)
-    identity = None if all(map(_counts, found)) else Same(owner)
-    found += map(owner.__globals__.get, _global_names(owner.__code__))
-    return owner.__code__, identity, *[_of(x, seen) for x in found if _counts(x)]
-
-
-def _counts(value: Any) -> bool:
-    return type(value) is FunctionType or is_constant(value)
+    return _package(code.__module__) in ("xpoptim", "builtins")
 
 
 @lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    names = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
-    inner = (_global_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return tuple(dict.fromkeys([*names, *(name for some in inner for name in some)]))
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+class Survey:
+    """Takes the fingerprints of one rule's class and fields.
+
+    Attributes:
+        unsteady: The name of something among them that no key can describe, such as a source of
+            random numbers, or "". Nothing that was traced for such a rule can be used again.
+    """
+
+    def __init__(self, rule: type) -> None:
+        self.unsteady = ""
+        self._functions = 0
+        self._seen: dict[int, tuple[int, Any]] = {}
+        # The rule's own packages are the user's code, even if they are installed.
+        self._homes = {_package(base.__module__) for base in rule.__mro__}
+
+    def fingerprint(self, value: Any) -> Hashable:
+        """Return a key that is equal only for values with which a rule computes the same."""
+        try:
+            return self._of(value)
+        except RecursionError:
+            return self._give_up(value)
+
+    def _give_up(self, value: Any) -> Hashable:
+        name = getattr(value, "__qualname__", type(value).__name__)
+        self.unsteady = self.unsteady or str(name)
+        return name, Same(value.__self__ if _is_bound(value) else value)
+
+    def _is_foreign(self, code: FunctionType | type) -> bool:
+        if is_ours(code):
+            return True
+        return reads.is_installed(code) and _package(code.__module__) not in self._homes
+
+    def _of(self, value: Any) -> Hashable:
+        kind: Any = type(value)
+        if kind in _ATOMS:
+            return kind, repr(value) if kind is float else value  # 0.0 == -0.0, 1 == 1.0 == True
+        if kind is tuple:
+            return kind, *map(self._of, value)
+        if kind is reads.Unsteady:
+            self.unsteady = self.unsteady or value.name
+            return kind, value.name
+        if id(value) in self._seen:  # a cycle, or at least nothing new
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value
+        if kind is FunctionType:
+            return self._of_function(value)
+        if isinstance(value, type):
+            is_source = self._is_foreign(value) and reads.is_random(value)
+            return self._give_up(value) if is_source else (value, self._of_class(value))
+        if kind is BuiltinMethodType and not _is_bound(value):
+            return value if reads.is_steady(value) else self._give_up(value)
+        if (backend := backend_of(value)) is not None:
+            with backend.untracked():
+                view = backend.numpy_view(value)
+            if view is None:
+                return Same(value), backend.version(value)
+            content = np.ascontiguousarray(view).reshape(-1).view(np.uint8).data
+            return kind, view.dtype, view.shape, hashlib.sha256(content).digest()
+        if isinstance(value, _CONTAINERS):
+            return kind, *map(self._of, value.items() if isinstance(value, Mapping) else value)
+        if self._is_unsteady(value):
+            return self._give_up(value)
+        if _is_bound(value):
+            function = getattr(value, "__func__", None)
+            is_known = type(function) is FunctionType and not self._is_foreign(function)
+            return self._of(value.__self__), self._of(function) if is_known else value.__name__
+        return self._of_object(value)
+
+    def _is_unsteady(self, value: Any) -> bool:
+        """Tell whether an object, or a method of one, may give something else at each use."""
+        code: Any = type(value)  # if it is such as a partial, its attributes say the rest
+        is_source = isinstance(value, Iterator | random.Random) or code.__name__ == "Generator"
+        if is_source or reads.is_random(value):
+            return True
+        if _is_bound(value):
+            owner = value.__self__
+            code = owner if isinstance(owner, type) else type(owner)
+            is_data = code in _ATOMS or issubclass(code, _CONTAINERS)
+            if is_data or (owner is not code and backend_of(owner) is not None):
+                return False
+        return callable(value) and self._is_foreign(code) and not reads.is_steady(code)
+
+    def _of_object(self, value: Any) -> Hashable:
+        kind: Any = type(value)
+        if callable(value) and reads.package_of(value) in ("numpy", "jax"):
+            return Same(value)  # a function of theirs, in whatever wrapping
+        memos = getattr(kind, "_MEMOS", ())  # an optimizer's, which change as it is used
+        own = tuple([item for item in attributes(value).items() if item[0] not in memos])
+        held = self._of(own), self._of_class(kind)
+        if dataclasses.is_dataclass(value):
+            return kind, held
+        with suppress(TypeError):  # the object may have more to it than Python can see
+            if kind.__hash__ is not object.__hash__:
+                return kind, hash(value), value, held
+        return Same(value), held
+
+    def _of_class(self, kind: type) -> Hashable:
+        """Describe the code, which a notebook's autoreload patches in place, and the attributes."""
+        keys = []
+        for base in kind.__mro__:
+            if self._is_foreign(base):
+                continue
+            for name, held in vars(base).items():
+                x = getattr(held, _WRAPPED[type(held)]) if type(held) in _WRAPPED else held
+                if type(x) is FunctionType:
+                    counts = name not in _BEFORE_STEPS and not _is_generated(name, x)
+                else:
+                    counts = not (name.startswith(_MACHINERY) or hasattr(x, "__get__"))
+                if counts:
+                    keys.append(self._of(x))
+        return tuple(keys)
+
+    def _of_function(self, function: FunctionType) -> Hashable:
+        if self._is_foreign(function):
+            if not reads.is_steady(function):
+                return self._give_up(function)
+            return function.__code__, Same(function)
+        self._functions += 1
+        if self._functions > _MOST_FUNCTIONS:
+            return self._give_up(function)
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        return function.__code__, *map(self._of, (*defaults, *reads.read_values(function)))
+
+
+def _is_generated(name: str, method: FunctionType) -> bool:
+    """Tell whether the standard library has written a method, as for a dataclass or an enum."""
+    is_special = name.startswith("_") and name.endswith("_") and name != "__call__"
+    return is_special and (method.__code__.co_filename == "<string>" or reads.is_installed(method))
+
+
+def _is_bound(value: Any) -> bool:
+    is_method = isinstance(value, MethodType | BuiltinMethodType)
+    return is_method and not isinstance(value.__self__, ModuleType | None)
 
 
 class Same:

@@ -76,7 +76,8 @@ class Optimizer:
 
         Args:
             params: An array, or a nest of dicts, lists, tuples and JAX pytrees of arrays.
-            state: An earlier state. What still fits is kept and the rest is added.
+            state: An earlier state. What still fits is kept and the rest is added. A parameter
+                whose rule needs a new moment, or would misread a slot, starts afresh.
             state_dtype: The dtype in which to store slots, or its name. The default is the
                 parameter's dtype, and float32 for 16-bit parameters. With "int8", large slots take
                 8 bits, in blocks with a scale each.
@@ -232,8 +233,9 @@ class Optimizer:
         return hash((type(self), self._identity()))
 
     def _identity(self) -> tuple[Any, ...]:
-        compared = ((key, field) for key, field in self._fields.items() if field.spec.compare)
-        values = (_comparable(field, self.__dict__[key]) for key, field in compared)
+        # Every field counts, even one declared with compare=False: `jax.jit` runs the code that it
+        # has compiled for one optimizer for any that is equal.
+        values = (_comparable(field, self.__dict__[key]) for key, field in self._fields.items())
         return *values, *self._scope().values()
 
     def __repr__(self) -> str:

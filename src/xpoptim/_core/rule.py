@@ -16,7 +16,8 @@ from xpoptim._core.evaluation import evaluated
 from xpoptim._core.optimizer import Optimizer, changed, map_rules
 from xpoptim._core.stepper import Arrays, RuleStepper
 from xpoptim._core.template import Template
-from xpoptim._state.layout import unpack
+from xpoptim._ir.encoding import rule_slots
+from xpoptim._state.layout import Record, pack, unpack
 from xpoptim._state.model import Model
 from xpoptim._state.schema import Schema, schema
 from xpoptim._state.storage import USUAL, Compensate, Storage
@@ -97,6 +98,8 @@ class PerArray(Optimizer):
         model = Model.of(params)
         self._check_model(model.names, model.params)
         stepper = self._stepper(model.names, model.params, Storage(state_dtype, compensate))
+        if state is not None:
+            state = _restart_records(state, model, self._assign(model.names, model.params))
         return stepper.export(stepper.init(model.params, state, recycle=True))
 
     def step(
@@ -115,6 +118,29 @@ class PerArray(Optimizer):
             for name, param, rule in zip(model.names, model.params, rules, strict=True)
         ]
         return params if all(map(is_, new, model.params)) else model.rebuild(new)
+
+
+def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"]) -> State:
+    """Return `state` with no slots and no count wherever a rule lacks one of its moments.
+
+    A parameter has one count, by which a rule corrects all its moments for starting at zero. So
+    they can only start together. A wrapper's slots and the `late_slots` may start at any count.
+    """
+    step, records = unpack(state)
+    restarted = {}
+    for name, param, rule in zip(model.names, model.params, rules, strict=True):
+        if rule is None or name not in records:
+            continue
+        lacking = slots_of(rule, name, param).slots.keys() - rule_slots(records[name].slots)
+        for inner in innermost_rules(rule) if lacking else ():
+            if (lacking - set(inner.late_slots)) & slots_of(inner, name, param).slots.keys():
+                restarted[name] = Record(0, {}, records[name].residual)
+    return {**state, **pack(step, records | restarted)} if restarted else state
+
+
+def innermost_rules(rule: "Rule") -> list["Rule"]:
+    """Return the rules in `rule` that wrap no other, which may be itself."""
+    return [x for x in rule._walk() if isinstance(x, Rule) and not any(x._inner())]
 
 
 def _in_scope(rule: "Rule", label: Hashable) -> "Rule":
@@ -203,6 +229,9 @@ class Rule(PerArray):
 
     wide_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that `state_dtype` must not narrow, such as those that hold weights."""
+
+    late_slots: ClassVar[tuple[str, ...]] = ()
+    """The slots that may start in the middle of a run, since `t` corrects no bias of theirs."""
 
     _is_rule: ClassVar[bool] = True
     _is_resolved: ClassVar[bool] = True  # `update` sees numbers in place of schedules

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from xpoptim._core.fields import Dial, Field, undialed
-from xpoptim._core.fingerprint import fingerprint, is_constant, is_ours
+from xpoptim._core.fingerprint import Survey, is_constant, is_ours
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import in_scope
@@ -59,6 +59,7 @@ class Template:
             if key not in rule._MEMOS:  # so `__post_init__` has derived it
                 self._fields[key] = self._static(vars(rule)[key])
         self._key: Hashable = None
+        self._unsteady = ""  # as `Survey` found when `key` was last read
         self.constant: Formula | None = None
         self.twins: Hashable = None
         self._dials: list[Dial] = []
@@ -98,10 +99,13 @@ class Template:
     def key(self) -> Hashable:
         """The same object for all rules that differ only in the values of their scalars."""
         if self._key is None or not (self._is_frozen and self._is_ours):
-            code: Any = (
-                self._kind if is_ours(self._kind) else (fingerprint(self._kind), *self._fields)
-            )
-            self._key = _KEYS.get((code, *map(_identity, self._fields.values())), object)
+            survey = Survey(self._kind)
+            code: Any = self._kind
+            if not is_ours(self._kind):
+                code = survey.fingerprint(self._kind), *self._fields
+            fields = [_identity(value, survey) for value in self._fields.values()]
+            self._key = _KEYS.get((code, *fields), object)
+            self._unsteady = survey.unsteady
         return self._key
 
     def at(self, step: Array) -> Formula:
@@ -125,7 +129,7 @@ class Template:
         kinds = tuple(map(type, scalars))
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
         fill = self._stamped if any(self._scopes.values()) else self.fill
-        traits = self._lazy, self._is_ours, self._wide, tuple(self._scopes.items())
+        traits = self._lazy, self._is_ours, self._unsteady, self._wide, tuple(self._scopes.items())
         return Formula(self._kind.__name__, key, scalars, fill, *traits)
 
     def _stamped(self, scalars: Iterator[Any]) -> Any:
@@ -207,12 +211,16 @@ def _unmerged_slots(kind: type, values: dict[str, Any], xp: Namespace, param: Ar
     return slots
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any, survey: Survey) -> Hashable:
     if type(value) is tuple:
-        return tuple(map(_identity, value))
+        return tuple([_identity(item, survey) for item in value])
     if value is _GAP:
         return ...
-    return value.key if isinstance(value, Template) else fingerprint(value)
+    if not isinstance(value, Template):
+        return survey.fingerprint(value)
+    key = value.key
+    survey.unsteady = survey.unsteady or value._unsteady
+    return key
 
 
 def _filled(value: Any, scalars: Iterator[Any]) -> Any:

@@ -29,6 +29,7 @@ class Formula(NamedTuple):
         fill: Returns the object with `slots` and `update`, given stand-ins for the scalars.
         lazy: Whether a sparse gradient leaves the rows that it does not list alone.
         is_pure: Whether it is known, even without a trace, to write to no argument.
+        unsteady: Names what it uses that a trace would freeze, such as random numbers, or is "".
         wide: The slots that must keep all their digits.
         scopes: Whose sums over the model it could ask for, each with the slots that it shares.
         terms: If it is a measurement, how many of its last slots are all that it writes.
@@ -40,6 +41,7 @@ class Formula(NamedTuple):
     fill: Callable[[Iterator[Any]], Any]
     lazy: bool = False
     is_pure: bool = False
+    unsteady: str = ""
     wide: frozenset[str] = frozenset()
     scopes: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()
     terms: int = 0
@@ -186,6 +188,10 @@ def _make_shape_error(formula: Formula, what: str, found: Any, expected: Any) ->
     return ValueError(f"{formula.name}.update returned {what} of shape {shapes}")
 
 
+def explain_unsteady(formula: Formula) -> str:
+    return f"{formula.name} uses {formula.unsteady}, which may give something else at each step"
+
+
 class TracedSlots(NamedTuple):
     """A rule's first slots.
 
@@ -201,6 +207,8 @@ def traced_slots(formula: Formula, param: Spec, dtypes: Dtypes) -> TracedSlots |
     """Find the slots of a rule without allocating them, or say why that cannot be done."""
 
     def trace() -> TracedSlots | str:
+        if formula.unsteady:
+            return explain_unsteady(formula)
         xp = Tracer(param[1], working(param[0]), len(formula.scalars), dtypes)
         try:
             rule = formula.fill(iter(xp.scalars))
@@ -227,6 +235,8 @@ def trace_formula(
     """Return the graph of `advance` for arrays like `specs`, or the reason why there is none."""
 
     def trace() -> Graph | str:
+        if formula.unsteady:
+            return explain_unsteady(formula)
         xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars), dtypes, wide)
         names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
         try:

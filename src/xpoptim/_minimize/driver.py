@@ -21,6 +21,8 @@ from xpoptim._util.typing import Array, State, Tree
 
 _ROUNDINGS = 8  # how many roundings a value or a parameter is taken to be off by
 _PATIENCE = 5  # steps that lower neither the value nor the gradient
+_SCALES = 8  # how many scales of parameters are told apart before a run gives up
+_CLEARANCE = 100  # the decrease that a probe first tries for, in roundings of the value
 
 
 @stored("Minimum")
@@ -204,9 +206,12 @@ def _searched(opt: Any, objective: _Objective, point: _Point) -> _Path:
             blank = propose(opt.init(point.model.by_name(), state=bare))
             found = _search(opt, objective, point, blank)
             if found is None or found.value >= lowest - _noise(backend, point):
-                if _is_within_rounding(backend, point, proposal):
+                # The estimate of the minimum is no proof: it knows only the directions taken.
+                found = _escape(objective, point, blank, lowest)
+                if found is None and _is_within_rounding(backend, point, proposal):
                     return None
-                found = None
+        elif found is None and opt._fields["lr"].at(opt.lr, point.state["step"]) > 0:
+            found = _escape(objective, point, proposal, lowest)
         if found is None:
             return (
                 f"no step lowers the value, though the gradient is up to {point.steepest:.3g}. "
@@ -218,16 +223,74 @@ def _searched(opt: Any, objective: _Objective, point: _Point) -> _Path:
         yield point
 
 
+def _escape(objective: _Objective, start: _Point, blank: Proposal, lowest: float) -> _Point | None:
+    """Look for a point below `lowest` along directions that suit parameters of different scales.
+
+    Along the gradient, the stiffest elements overshoot before the others have moved at all.
+    """
+    backend, xp = objective.backend, objective.backend.xp
+    params, noise = start.model.by_name(), _noise(backend, start)
+    overshot: list[Trial] = []  # the nearest trial of the last search that went uphill, if any
+
+    def watch(trial: Trial) -> None:
+        if trial.is_finite and trial.slope > 0:
+            overshot[:] = [min([trial, *overshot], key=lambda one: one.length)]
+
+    def search(direction: dict[str, Array]) -> _Point | None:
+        overshot.clear()
+        largest = _largest(list(direction.values()))
+        if not 0 < largest < math.inf:
+            return None
+        proposal = blank._replace(product={name: x / largest for name, x in direction.items()})
+        slope = _slope(backend, start, proposal)
+        if not slope < 0:
+            return None
+        # The first length promises a decrease that stands well clear of the value's rounding.
+        found = _follow(objective, start, proposal, _CLEARANCE * noise / -slope or 1.0, watch)
+        return found if found is not None and found.value < lowest - noise else None
+
+    # First in proportion to each parameter's size, as if all had been scaled to 1.
+    with backend.untracked(), np.errstate(all="ignore"):
+        relative = {name: g * params[name] * params[name] for name, g in start.grads.items()}
+    found, direction = search(relative), start.grads
+
+    # Then along the gradient, each time without the elements that overshot first.
+    for _ in range(_SCALES):
+        if found is not None or (found := search(direction)) is not None:
+            break
+        if not overshot:
+            break
+        beyond = overshot[0].point.grads
+        direction = {
+            name: xp.where(xp.sign(x) == xp.sign(beyond.get(name, x)), x, xp.zeros_like(x))
+            for name, x in direction.items()
+        }
+    return found
+
+
 def _search(opt: LBFGS, objective: _Objective, start: _Point, proposal: Proposal) -> _Point | None:
+    length = float(opt._fields["lr"].at(opt.lr, start.state["step"]))
+    return _follow(objective, start, proposal, length)
+
+
+def _follow(
+    objective: _Objective,
+    start: _Point,
+    proposal: Proposal,
+    length: float,
+    watch: Callable[[Trial], None] = lambda trial: None,
+) -> _Point | None:
+    """Search along a proposal, from a first length. `watch` sees every trial."""
     backend = objective.backend
 
     def evaluate(length: float) -> Trial:
         with backend.untracked():
             stepped = proposal.taken(length)
         point = objective.at(*stepped)
-        return Trial(length, point.value, _slope(backend, point, proposal), point)
+        trial = Trial(length, point.value, _slope(backend, point, proposal), point)
+        watch(trial)
+        return trial
 
-    length = float(opt._fields["lr"].at(opt.lr, start.state["step"]))
     origin = Trial(0.0, start.value, _slope(backend, start, proposal))
     if not (origin.is_finite and origin.slope < 0 < length):
         return None

@@ -64,6 +64,7 @@ class Adafactor(Descent):
     min_factored_size: int | None = None
     momentum: Beta | None = None
 
+    late_slots = ("exp_avg",)
     _complex_modes = ("modulus",)
 
     def __post_init__(self) -> None:

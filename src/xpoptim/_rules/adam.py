@@ -91,6 +91,8 @@ class Adam(Moments):
     debias_mean: bool = True
     debias_square: bool = True
 
+    late_slots = ("max_exp_avg_sq",)
+
     def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
         return super()._debiased(xp, v, t) if self.debias_square else v
 

@@ -46,6 +46,8 @@ class AdEMAMix(Moments):
     beta3: Fraction = 0.9999
     alpha: NonNegative = 5.0
 
+    late_slots = ("exp_avg_slow",)
+
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return super().slots(xp, param) | zeros(xp, param, "exp_avg_slow")
 

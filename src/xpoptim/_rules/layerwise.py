@@ -138,6 +138,7 @@ class LARS(Descent):
     clip_ratio: bool = False
     inner: Rule | None = None
 
+    late_slots = ("momentum_buffer",)
     _complex_modes = EITHER
 
     def __post_init__(self) -> None:

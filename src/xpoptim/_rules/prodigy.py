@@ -65,6 +65,7 @@ class Prodigy(InnerDecay):
     safeguard_warmup: bool = False
     rest_at_zero_lr: bool = True
 
+    late_slots = ("exp_avg",)
     shared_slots: ClassVar[tuple[str, ...]] = ("d", "d_max", "d_numerator", "k")
     wide_slots: ClassVar[tuple[str, ...]] = ("p0", *shared_slots)
 

@@ -53,6 +53,7 @@ class RMSprop(Descent):
     nesterov: bool = False
     lr_in_momentum: bool = False
 
+    late_slots = ("momentum_buffer", "grad_avg")
     _complex_modes = EITHER
 
     @property

@@ -34,6 +34,7 @@ class SGD(Descent):
     dampen_first_step: bool = False
     lr_in_momentum: bool = False
 
+    late_slots = ("momentum_buffer",)
     _complex_modes = EITHER
 
     def slots(self, xp: Namespace, param: Array) -> Slots:

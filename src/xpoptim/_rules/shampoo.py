@@ -77,6 +77,7 @@ class Shampoo(InnerDecay):
     graft_eps: NonNegative = 1e-10
     matrix_eps: Annotated[Scalar, "(0, inf)"] = 1e-6
 
+    late_slots = ("graft_momentum",)
     _complex_modes = ()
 
     wide_slots: ClassVar[tuple[str, ...]] = (

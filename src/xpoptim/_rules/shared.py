@@ -1,7 +1,7 @@
 """What the rules have in common: gradient conditioning, weight decay and a few formulas."""
 
 import math
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from xpoptim._core.fields import Scalar
@@ -43,8 +43,7 @@ class Descent(Rule):
     grad_scale: Scalar | None = None
     clip_norm: Limit | None = None
     clip_value: Limit | None = None
-    # An optimizer that was stored without it must stay equal to the call that made it.
-    complex_mode: Literal["pairs", "modulus"] = field(default="pairs", compare=False)
+    complex_mode: Literal["pairs", "modulus"] = "pairs"
 
     _paired: ClassVar[bool] = False  # whether the last axis holds a number whose modulus counts
 

@@ -24,6 +24,7 @@ class Signum(Descent):
     decay_mode: DecayMode = "decoupled"
     beta: Beta | None = 0.9
 
+    late_slots = ("exp_avg",)
     _complex_modes = EITHER
 
     def slots(self, xp: Namespace, param: Array) -> Slots:

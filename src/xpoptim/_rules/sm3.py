@@ -31,6 +31,7 @@ class SM3(Descent):
     momentum: Beta | None = 0.9
     eps: NonNegative = 1e-8
 
+    late_slots = ("exp_avg",)
     _complex_modes = ()
 
     wide_slots: ClassVar[tuple[str, ...]] = tuple(f"sum_{axis}" for axis in range(64))

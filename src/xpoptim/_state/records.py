@@ -135,7 +135,7 @@ def recycle_record(
     wanted = schema(formula, name, param)
     try:
         fitting = fit(wanted, name, old._replace(residual=None), may_lack=lambda slot: True).slots
-    except ValueError:  # one slot of a wrong shape discredits them all
+    except ValueError:  # one slot of a wrong shape, or of another meaning, discredits them all
         fitting = {}
     slots = recode_slots(wanted, param, fitting, storage.dtype, _cast_slot)
 

@@ -9,6 +9,7 @@ from xpoptim._ir.encoding import CODES, SCALES, SEED
 from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
 from xpoptim._state.layout import Record
+from xpoptim._state.meanings import find_misread
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
@@ -85,6 +86,7 @@ def fit(
                 f"the state has slot {slot!r} of {what} twice, in 8 bits and as floats. To go on "
                 f"with the floats, delete {slot + CODES!r} and {slot + SCALES!r}"
             )
+    misread = find_misread(record.slots, wanted.slots)
     wanted = wanted.as_in(record.slots)
 
     expected = []  # a label, an array, and the spec that it should have
@@ -111,6 +113,11 @@ def fit(
                 f"the state has a slot {slot!r} for {what}, which {wanted.rule} would lose. "
                 "Is this the state of another optimizer?"
             )
+    if misread is not None:
+        raise ValueError(
+            f"slot {misread[0]!r} of {what} {misread[1]}, so {wanted.rule} would misread it. This "
+            "is the state of another optimizer: start a new one, as with opt.init(params)."
+        )
     return record
 
 

@@ -30,7 +30,7 @@ def available() -> int:
 
 
 def spread(sweep: Callable[[], None], address: int, job: int, size: int, library: Threads) -> None:
-    """Run a sweep over `size` elements on as many threads as pay off.
+    """Run a sweep over `size` elements on OpenMP's team, or on as many threads as pay off.
 
     Args:
         sweep: Calls the kernel, and owns all the memory that it touches.
@@ -38,7 +38,9 @@ def spread(sweep: Callable[[], None], address: int, job: int, size: int, library
     """
     limit = library.limit or available()
     if library.openmp is not None and not is_fork():  # a parent's OpenMP pool would never answer
-        library.openmp(address, job, max(1, min(limit, size // _PER_OPENMP_THREAD)), 0)
+        # Always the whole team: libgomp ends the workers that a smaller one leaves out, and the
+        # library's next operation has to start them again.
+        library.openmp(address, job, limit, 0)
         return
     helpers: list[concurrent.futures.Future[None]] = []
     try:

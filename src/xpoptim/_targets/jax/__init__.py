@@ -8,6 +8,7 @@ import numpy as np
 
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX
+from xpoptim._ir.formula import explain_unsteady
 from xpoptim._targets.jax.program import Program
 from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
 from xpoptim._targets.refusals import fusion_refusal
@@ -19,6 +20,8 @@ _SHARED = Cache(1 << 12)
 
 
 def route(leaf: Leaf, job: Job) -> Route | Refusal:
+    if job.formula(leaf).unsteady:
+        return Refusal(explain_unsteady(job.formula(leaf)))
     place = JAX.place(leaf.take(job))
     return fusion_refusal(job) or Route(_build, "jit", "compiled by jax.jit", place, True)
 
