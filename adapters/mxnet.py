@@ -9,6 +9,7 @@
 (array([0.7]), array([25.]))
 """
 
+import copy
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -310,13 +311,43 @@ class _Wrapped(Optimizer):
     ) -> tuple[Array, int]:
         # A state that was restored beside a new optimizer knows better how far the run has come.
         number = max(number, int(_unboxed(state)["step"]) + 1)
+        binding = self._bind(self._group, index, weight)
         core = state.core | {"step": _completed(number)}
-        (weight,), state.core = self._bind(self._group, index, weight).step([weight], [grad], core)
-        return weight, number
+        if _has_missed_calls(binding, weight, state.core, number - 1):
+            # On copies, since the step itself may yet be refused.
+            new, core = _catch_up(binding, weight, state.core, number - 1)
+            (new,), state.core = binding.step([new], [grad], core)
+            if host.arrays.is_mutable(weight):
+                host.arrays.write(weight, new)
+            else:
+                weight = new
+        else:
+            (weight,), state.core = binding.step([weight], [grad], core)
+        return weight, int(state.core["step"])  # another `every` converts the count of calls
 
     def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
         value = _value_of(index, weight)
-        return self._bind(self._group, index, value).eval_params([value], _unboxed(state))[0]
+        binding, core = self._bind(self._group, index, value), _unboxed(state)
+        if _has_missed_calls(binding, value, core, self.num_update):
+            value, core = _catch_up(binding, value, core, self.num_update)
+        return binding.eval_params([value], core)[0]
+
+
+def _has_missed_calls(binding: Binding, weight: Array, core: State, calls: int) -> bool:
+    """Tell whether a wrapper's time has passed while only other weights were updated."""
+    if int(core["step"]) >= calls or not core["counts"].any():
+        return False
+    binding.refresh([weight])
+    return binding.is_timed
+
+
+def _catch_up(binding: Binding, weight: Array, core: State, calls: int) -> tuple[Array, State]:
+    """Return copies of a weight and its state, after those calls with no gradient."""
+    missed = calls - int(core["step"])
+    weight, core = host.arrays.copy(weight), copy.deepcopy(core)
+    for _ in range(missed):
+        (weight,), core = binding.step([weight], [None], core)
+    return weight, core
 
 
 def _unboxed(state: Any) -> State:

@@ -26,7 +26,7 @@ from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.host import Binding, Compensate, Group, Storage, flatten
+from xpoptim.host import WINDOWS, Binding, Compensate, Group, Storage, flatten
 from xpoptim.host.arrays import cast, holds, library, namespace, spec
 from xpoptim.like import tvm as like
 
@@ -220,7 +220,7 @@ class Optimizer(Watchful):
         return self._opt.init(params, state_dtype=state_dtype, compensate=compensate)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
-        tree = flatten({key: value for key, value in state.items() if key != "step"})
+        tree = flatten({key: value for key, value in state.items() if key not in ("step", WINDOWS)})
         return _Leaves(tree.rebuild([None] * len(tree.leaves))), tree.leaves
 
     def eval_params(self, params: Any, optim_states: _Tuple) -> Any:

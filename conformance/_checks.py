@@ -13,7 +13,7 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim._backends import backend_of, require_array
-from xpoptim._core.rule import PerArray, is_made_of_rules
+from xpoptim._core.rule import PerArray, is_made_of_rules, is_per_array
 from xpoptim._state.layout import unpack
 from xpoptim._state.tree import flatten
 from xpoptim._util.typing import Array, Tree
@@ -214,6 +214,9 @@ def none(trial: Trial) -> Finding:
     )
     run, per_array = trial.start(problem), is_made_of_rules(trial.opt)
 
+    # `EMA` and its like go on without a gradient.
+    keeps_time = any(member._hands() for member in trial.opt._walk())
+
     def held() -> dict[str, Values]:
         slots = run.state["slots"].get(like, {}) if per_array else {}
         named = {f"slot {key!r}": slot for key, slot in slots.items()}
@@ -222,11 +225,44 @@ def none(trial: Trial) -> Finding:
     for values in problem.grads:
         before = held()
         run.through([values])
-        if values[like] is None and (changed := _changed(before, held())):
+        if values[like] is None and not keeps_time and (changed := _changed(before, held())):
             raise failure(f"its gradient was None, but its {changed[0]} changed", run.steps, like)
-    if per_array and like in run.state["slots"]:
+    if per_array and not keeps_time and like in run.state["slots"]:
         _expect_count(run, like, _FEW // 2)
     return trial.agrees(run.trajectory, problem)
+
+
+def clock(trial: Trial) -> Finding:
+    """Around it, `EMA` and `Accumulate` keep the run's time when gradients are `None`."""
+    if not is_per_array(trial.opt):
+        raise not_run("no wrapper takes an optimizer with a step of its own")
+    like = next(iter(trial.shapes))
+    start, drawn = Problem.random(trial.shapes, trial.cell.dtype, _FEW - 1)
+    grads: list[dict[str, Any]] = [dict(step) for step in drawn]
+    # Halving and doubling are exact, so each window's mean is the plain run's very gradient.
+    windows: list[list[dict[str, Any]]] = [
+        [grads[0], grads[0]],
+        [grads[1] | {like: 2 * grads[1][like]}, grads[1] | {like: None}],
+        [grads[2] | {like: None}] * 2,
+    ]
+    means = [grads[0], grads[1], windows[2][0]]
+    plain = trial.start(Problem(start, means))
+    wrapped = xo.Accumulate(xo.EMA(trial.opt, 0.5), 2)
+    try:
+        wrapped.init(start)
+    except ValueError as error:  # as for a slot that has the name of a wrapper's
+        raise not_run(f"the wrappers refuse it: {error}") from None
+    run = Run(wrapped, trial.cell, trial.cell.put(start))
+    found, total = {}, dict.fromkeys(start, np.zeros(()))
+    for step, (window, mean) in enumerate(zip(windows, means, strict=True), 1):
+        found[step] = run.through(window)[2 * step]
+        plain.through([mean])
+        weights = trial.cell.get(plain.opt.eval_params(plain.params, plain.state))
+        total = {name: 0.5 * total[name] + 0.5 * weights[name] for name in start}
+    expected = dict(plain.trajectory)
+    found[_FEW] = trial.cell.get(run.opt.eval_params(run.params, run.state))
+    expected[_FEW] = {name: x / (1 - 0.5 ** len(means)) for name, x in total.items()}
+    return trial.compare(found, expected, "a run on the means, and then its average")
 
 
 def shapes(trial: Trial) -> Finding:
@@ -331,6 +367,11 @@ def takes_real_gradients(cell: Cell) -> bool:
     return _float32(cell) and not (cell.path == "eager" and cell.library.slow_when_eager)
 
 
+def _is_quick_reference(cell: Cell) -> bool:
+    """Select the eager paths in float64 that compile nothing: a nest has kernels of its own."""
+    return cell.dtype == "float64" and cell.path == "eager" and not cell.library.slow_when_eager
+
+
 def _pure_is_cheap(cell: Cell) -> bool:
     """JAX compiles a pure step apart from one in place, so it does that in only one dtype."""
     return cell.path != "jit" or _float32(cell)
@@ -347,6 +388,7 @@ CHECKS = (
     Check("dtypes", dtypes),
     Check("resume", resume),
     Check("none", none, _float32),
+    Check("clock", clock, _is_quick_reference),
     Check("shapes", shapes, _float32),
     Check("strides", strides, lambda cell: _float32(cell) and cell.library.has_views),
     Check("host-read", host_read, lambda cell: _float32(cell) and cell.library.hides_values),

@@ -175,7 +175,7 @@ class _AsCell:
         if any(shown.is_loaded(_PREFIX + name) for name in held):
             state = tree.updated({name: shown.read(_PREFIX + name) for name in held})
             super().load_state_dict(self._named(), state)  # type: ignore[misc]
-            self._show_present()
+            self._show_anew()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if "_skeleton" in vars(self):

@@ -88,6 +88,9 @@ class Store:
         """
         self._refuse_while_evaluating()
         entries, added = self._look_up(variables, grads)
+        size = len(entries)
+        if values is None and not self._whole and rules.group.keeps_time:
+            entries, variables, grads = self._with_absent(entries, variables, grads)
         if "paddle" in sys.modules and _read_factors(rules, entries, variables):
             self._replace(self._state)  # a binding's factors are fixed
         everyone = self._entries | added if added else self._entries
@@ -98,7 +101,7 @@ class Store:
         for i, (entry, variable, grad) in enumerate(zip(entries, variables, grads, strict=True)):
             params[entry.position] = entry.access.read(variable) if values is None else values[i]
             has_slots = entry.structure == groups[i].structure  # type: ignore[union-attr]
-            if not (has_slots and entry.access is ARRAY and arrays.library(grad)):
+            if i < size and not (has_slots and entry.access is ARRAY and arrays.library(grad)):
                 grad = _variables.check_gradient(grad, variable, entry.access, parameter(entry.key))
             given[entry.position] = grad
             have_slots &= has_slots
@@ -126,7 +129,20 @@ class Store:
 
         binding.refresh(params)
         new = binding.step_flat(params, given, held, keep)[0]
-        return [new[entry.position] for entry in entries]
+        return [new[entry.position] for entry in entries[:size]]
+
+    def _with_absent(
+        self, entries: list[Entry], variables: Sequence[Variable], grads: Sequence[Any]
+    ) -> tuple[list[Entry], list[Variable], list[Any]]:
+        """Add the known variables that a call leaves out. A wrapper's time passes for them too."""
+        keys = {entry.key for entry in entries}
+        entries, variables, grads = list(entries), list(variables), list(grads)
+        for entry in self._entries.values():
+            if entry.key not in keys and (variable := entry.reference()) is not None:
+                entries.append(entry)
+                variables.append(variable)
+                grads.append(None)
+        return entries, variables, grads
 
     def _record_step(
         self, entries: list[Entry], variables: Sequence[Variable], groups: Any

@@ -158,10 +158,13 @@ class GraphStore(Store):
         """Take one step, eagerly or in the graph that is being built."""
         self._refuse_while_evaluating()
         is_first, entries = not self._by_id, self._look_up(variables, grads)[0]
+        grads = tf_function.gradients(grads, variables)
+        for entry, variable, grad in zip(entries, variables, grads, strict=True):
+            check_gradient(grad, variable, ARRAY, parameter(entry.key))
+        if Group(opt).keeps_time:
+            entries, variables, grads = self._with_absent(entries, variables, grads)
         keys, names = tuple(entry.key for entry in entries), [entry.name for entry in entries]
-        params, grads = list(map(resource_of, variables)), tf_function.gradients(grads, variables)
-        for key, variable, grad in zip(keys, variables, grads, strict=True):
-            check_gradient(grad, variable, ARRAY, parameter(key))
+        params = list(map(resource_of, variables))
         # A selector gets NumPy's attributes, and a graph's settings keep no variable alive.
         blanks = [np.broadcast_to(np.zeros((), x.dtype.as_numpy_dtype), x.shape) for x in params]
 
@@ -191,9 +194,16 @@ class GraphStore(Store):
         with tf.control_dependencies(gate):  # a graph that is out of date must write nothing
             grads, one = list(map(_anew, grads)), tf.identity(tf.constant(1, tf.int64))
             state = self._with_counters(records | idle)
-        binding.step([*params, *absent], [*grads, *absent], state)
-        for counter in (self.step, *(record.updates for record in records.values())):
-            counter.assign_add(one, read_value=False)
+        counts = binding.step([*params, *absent], [*grads, *absent], state)[1]["counts"]
+        self.step.assign_add(one, read_value=False)
+        if binding.is_timed:  # a count may then stand still, or jump to the end of a window
+            records |= idle
+            for key, count in zip(sorted(records), tf.unstack(counts), strict=True):
+                records[key].updates.assign(count * one, read_value=False)
+        else:
+            for key, grad in zip(keys, grads, strict=True):
+                if grad is not None and key in records:
+                    records[key].updates.assign_add(one, read_value=False)
 
     def _complete(
         self, keys: Sequence[str], variables: Sequence[Variable], rules: Sequence[Any]
@@ -226,6 +236,8 @@ class GraphStore(Store):
 
 
 def _anew(grad: Any) -> Any:
+    if grad is None:
+        return None
     is_sparse = isinstance(grad, RowSparse)
     return replace(grad, values=tf.identity(grad.values)) if is_sparse else tf.identity(grad)
 

@@ -146,9 +146,10 @@ class Stepped(private.Hooked):
         given = {private.index_of(self, v): g for v, g in zip(variables, grads, strict=True)}
         every = self._stepped()
         grads = list(map(_tensor, map(given.get, self._memo.stepped), every.values()))
-        new = self._step(*self._bind(every, learning_rate, alone), grads)
+        binding, params = self._bind(every, learning_rate, alone)
+        new = self._step(binding, params, grads)
         for variable, grad, value in zip(every.values(), grads, new, strict=True):
-            if grad is not None:
+            if grad is not None or binding.is_timed:
                 store(variable, value)
 
     def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Array]]:

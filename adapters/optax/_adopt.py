@@ -90,7 +90,7 @@ def eval_params(opt: Any, params: Tree, opt_state: Any) -> Tree:
 
     >>> import jax.numpy as jnp, xpoptim as xo
     >>> from xpoptim.adapters.optax import wrap
-    >>> tx, params = wrap(xo.EMA(xo.SGD(1.0), decay=0.75)), jnp.zeros(())
+    >>> tx, params = wrap(xo.EMA(xo.SGD(1.0), decay=0.75, debias=False)), jnp.zeros(())
     >>> state = tx.init(params)
     >>> for _ in range(2):
     ...     updates, state = tx.update(jnp.ones(()), state, params)

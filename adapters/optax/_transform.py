@@ -19,7 +19,7 @@ from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
 from xpoptim.adapters.optax._boxes import tree_of_slots
-from xpoptim.host import Binding, Group, Member, Model, Record, Storage, arrays, flatten
+from xpoptim.host import WINDOWS, Binding, Group, Member, Model, Record, Storage, arrays, flatten
 from xpoptim.like._masks import is_function
 
 _Arrays = dict[str, Array]
@@ -148,7 +148,8 @@ class WrappedState(NamedTuple):
 
     Attributes:
         count: The number of steps.
-        counts: The number of updates of each leaf of the parameters, in order of name.
+        counts: The number of updates of each leaf of the parameters, in order of name. Under
+            `Accumulate`, the core's windows follow, since one more field would change the tree.
         slots: For each slot, a tree like the parameters, with `MaskedNode` where one lacks it.
     """
 
@@ -163,7 +164,16 @@ class WrappedState(NamedTuple):
             for name, x in flatten(held).by_name().items():
                 if x is not None:
                     slots.setdefault(name, {})[slot] = x
-        return dict(as_jax({"step": self.count, "slots": slots, "counts": self.counts}))
+        state = {"step": self.count, "slots": slots, "counts": self.counts}
+        if self.counts.shape[0] > len(slots) and any("accumulated_grad" in x for x in self.slots):
+            state |= {"counts": self.counts[: len(slots)], WINDOWS: self.counts[len(slots) :]}
+        return dict(as_jax(state))
+
+
+def _counts_of(state: State) -> Array:
+    """Return the `counts` of a `WrappedState`."""
+    counts = jnp.asarray(state["counts"])
+    return jnp.concatenate([counts, state[WINDOWS]]) if WINDOWS in state else counts
 
 
 @stored("OptaxWrapped")
@@ -192,7 +202,8 @@ class Wrapped(Transformation):
             held = (state["slots"].get(name, {}) for name in model.tree.names)
             slots[slot] = tree_of_slots(model, [x.get(slot, optax.MaskedNode()) for x in held])
         counters = host.pack(step, records)
-        return WrappedState(jnp.asarray(counters["step"]), jnp.asarray(counters["counts"]), slots)
+        counters |= {WINDOWS: state[WINDOWS]} if WINDOWS in state else {}
+        return WrappedState(jnp.asarray(counters["step"]), _counts_of(counters), slots)
 
     def _usual_slots(self) -> list[str]:
         """List slots whatever the model: `tree_map_params` finds them by an `init` on nothing."""
@@ -226,5 +237,5 @@ class Wrapped(Transformation):
                 )
                 for slot, tree in state.slots.items()
             }
-            held = WrappedState(held["step"], held["counts"], slots)
+            held = WrappedState(held["step"], _counts_of(held), slots)
         return flatten(updates).updated(changes), held

@@ -93,6 +93,11 @@ class StateView:
         steps = self._steps  # which are the first column, after the two counters
         return same(values[2 : 2 + len(steps)], steps) and self._counts.is_current(steps)
 
+    def is_ahead_of_counts(self) -> bool:
+        """Tell whether a new view, which starts from the largest count, would lose steps."""
+        step, counts = (x.numpy() for x in self._counts.counters)
+        return bool(step > counts.max(initial=0))
+
     def publish(self, entries: MutableMapping[Tensor, Entry]) -> None:
         """Bring `entries` up to date with the binding's state, and let go of their tensors."""
         if self._additions is not None:

@@ -21,6 +21,8 @@ from xpoptim.adapters.torch._base import (
 )
 from xpoptim.adapters.torch._entries import Entries, Entry, as_real, has_no_values, make_entry
 from xpoptim.adapters.torch._optimizer import ByGroup
+from xpoptim.adapters.torch._view import StateView
+from xpoptim.adapters.torch._windows import note_windows, recount
 from xpoptim.host import Group, Storage, arrays
 
 
@@ -43,7 +45,8 @@ class _MomentumGroup(dict[str, Any]):
 class Wrapped(ByGroup):
     """A group whose parameters have different rules is split, so that its keys are one rule's.
 
-    With a schedule, each group also has the count of steps, "step".
+    Each group also has the count of steps, "step", if a schedule needs it, or if a wrapper does
+    and no parameter's count tells it.
     """
 
     _pickled = ("_storage", "_source", "_bases", "_scheduled", "_tied")
@@ -153,6 +156,12 @@ class Wrapped(ByGroup):
         if running_trainer(TRANSFORMERS, *LIGHTNING):  # whose checkpoints have eval mode's keys
             self.eval()
 
+    def _finish(self, view: StateView) -> None:
+        # Once every parameter has missed a call, their counts no longer tell a wrapper the time.
+        if not self._scheduled and view.device is None and self._binding and self._binding.is_timed:
+            self._scheduled = view.is_ahead_of_counts()
+        super()._finish(view)
+
     def _is_priming(self) -> bool:
         """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""
         rates = [group.get("lr") for group in self.param_groups]
@@ -163,8 +172,16 @@ class Wrapped(ByGroup):
             and not any(has_no_values(grad) or grad.is_sparse or grad.any() for grad in grads)
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        saved, groups = super().state_dict(), self.param_groups
+        if not isinstance(self._source, xo.Rule):
+            binding = self._bind_to(list(map(self._new_group, groups)), groups)
+            note_windows(saved["param_groups"], binding, params_in(groups))
+        return saved
+
     def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:
         groups, params = super()._merged(saved)
+        self._scheduled |= Group(self._source).keeps_time and any("step" in x for x in saved)
         for entries, source in zip(groups, saved, strict=True):
             if not (self._scheduled and "step" in source):  # it would be stale, now or later
                 entries.pop("step", None)
@@ -172,6 +189,8 @@ class Wrapped(ByGroup):
         return groups, params
 
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
+        if any(host.WINDOWS in entries for entries in groups):
+            saved = recount(groups, saved, self._bind(self.param_groups), params_in(groups))
         if self._scheduled:
             # What was saved without a schedule has only the counts of its parameters.
             holders = [g for g in groups if "step" in g] or [e for e in saved.values() if e]
@@ -182,12 +201,16 @@ class Wrapped(ByGroup):
 
     def resume(self, state: State) -> None:
         """Take a copy of a state of the core, whose arrays may be of any library."""
+        if host.WINDOWS in state:
+            state = self._bind(self.param_groups).recount(params_in(self.param_groups), state)
         (step, records), names = host.unpack(state, wait=True), names_in(self.param_groups)
         for name in records.keys() - set(names):
             hint = suggest(name, names) or " Pass model.named_parameters() to give them names."
             raise ValueError(f"the state has {parameter(name)}, but params does not.{hint}")
         if len(set(names)) < len(names):
             raise ValueError("a state goes by name, but two parameters have the same one")
+        is_ahead = all(record.updates < step for record in records.values()) and step > 0
+        self._scheduled |= is_ahead and Group(self._source).keeps_time
         if self._scheduled:
             self._show(self.param_groups, step)
         saved = {}

@@ -11,7 +11,7 @@ from xpoptim.adapters import mindspore, mxnet, tensorlayer, tvm
 from xpoptim.adapters import optax as optax_adapter
 
 # From 0 with gradients of 1, the weights are -1, -2 and -3, and their averages -1, -1.25, -1.6875.
-OPT = xo.EMA(xo.SGD(1.0), 0.75)
+OPT = xo.EMA(xo.SGD(1.0), 0.75, debias=False)
 
 
 class Logged(xo.Optimizer):

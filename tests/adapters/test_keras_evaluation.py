@@ -31,7 +31,7 @@ def error(found, expected):
 
 def test_fit_ends_with_the_average_as_under_use_ema():
     native = keras.optimizers.SGD(0.125, use_ema=True, ema_momentum=0.75)
-    found = fit(model_with(ours.wrap(xo.EMA(xo.SGD(0.125), 0.75))))
+    found = fit(model_with(ours.wrap(xo.EMA(xo.SGD(0.125), 0.75, debias=False))))
     assert error(found, fit(model_with(native))) < 1e-9
 
 

@@ -17,7 +17,7 @@ from torch_support import assert_same, drive, error, network, snapshot, weights
 import xpoptim as xo
 import xpoptim.adapters.torch as optim
 
-Averaged = optim.as_class(xo.EMA(xo.AdamW(0.05), 0.8))
+Averaged = optim.as_class(xo.EMA(xo.AdamW(0.05), 0.8, debias=False))
 
 
 class Logged(xo.Optimizer):

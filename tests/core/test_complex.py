@@ -125,7 +125,7 @@ def test_the_modulus_holds_in_every_host_and_inside_wrappers(x64):
 
 
 def test_the_average_is_complex():
-    opt, z = xo.EMA(xo.SGD(1.0), decay=0.75), np.zeros((), "complex64")
+    opt, z = xo.EMA(xo.SGD(1.0), decay=0.75, debias=False), np.zeros((), "complex64")
     state = opt.init(z)
     for _ in range(2):
         z, state = opt.step(z, np.array(4 + 8j, "complex64"), state)

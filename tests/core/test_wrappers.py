@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 START, GRADS = problem(steps=12)
 BACKENDS = ["numpy", "torch", "jax", "strict"]
 WRAPPERS = {
-    "EMA": lambda opt: xo.EMA(opt, 0.8),
+    "EMA": lambda opt: xo.EMA(opt, 0.8, debias=False),
     "Cautious": xo.Cautious,
     "Lookahead": lambda opt: xo.Lookahead(opt, 2, 0.3),
     "Accumulate": lambda opt: xo.Accumulate(opt, 3),
@@ -51,7 +51,7 @@ def test_ema_is_torchs_averaged_model(backend):
             param.grad = on("torch", grad[name])
         native.step()
         average.update_parameters(model)
-    opt = xo.EMA(xo.Adam(0.1), 0.8)
+    opt = xo.EMA(xo.Adam(0.1), 0.8, debias=False)
     params, state = train(opt, backend, START, GRADS, inplace=True)
     assert displacement_error(START, params, dict(model)) < 1e-12
     assert displacement_error(START, opt.eval_params(params, state), dict(average.module)) < 1e-12
@@ -63,7 +63,7 @@ def test_a_debiased_ema_is_optaxs():
     for grad in GRADS:
         params = {name: params[name] - 0.1 * grad[name] for name in params}
         expected, state = tx.update(params, state)
-    found = evaluated(xo.EMA(xo.SGD(0.1), 0.8, debias=True))
+    found = evaluated(xo.EMA(xo.SGD(0.1), 0.8))
     assert displacement_error(START, found, expected) < 1e-6  # optax corrects in float32
 
 
@@ -155,8 +155,8 @@ def test_wrappers_nest_in_any_order(order, monkeypatch):
 
 
 def test_replace_stops_at_the_first_wrapper_that_has_the_field():
-    opt = xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop()))).replace(every=8, debias=True, lr=0.5)
-    assert opt == xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop(0.5)), debias=True), 8)
+    opt = xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop()))).replace(every=8, debias=False, lr=0.5)
+    assert opt == xo.Accumulate(xo.EMA(xo.Lookahead(xo.RMSprop(0.5)), debias=False), 8)
 
 
 def test_a_wrapper_goes_around_itself():
@@ -164,7 +164,8 @@ def test_a_wrapper_goes_around_itself():
     found = train(xo.Accumulate(xo.Accumulate(adam, 2), 3), "numpy", START, GRADS)[0]
     expected = train(adam, "numpy", START, means(GRADS, 6))[0]
     assert displacement_error(START, found, expected) < 1e-12
-    twice = evaluated(xo.EMA(xo.EMA(xo.SGD(1.0), 0.5), 0.5), "numpy", 0.0, [1.0, 1.0])
+    opt = xo.EMA(xo.EMA(xo.SGD(1.0), 0.5, debias=False), 0.5, debias=False)
+    twice = evaluated(opt, "numpy", 0.0, [1.0, 1.0])
     assert twice == -1.25  # the weights are -1 and -2, and their averages -1 and -1.5
     once, twice = (train(nest(["Cautious"] * n, adam), "numpy", START, GRADS)[0] for n in (1, 2))
     assert displacement_error(START, twice, once) == 0
@@ -245,16 +246,12 @@ def test_the_clipped_mean_is_optaxs_under_jit_and_does_not_overflow(scale):
     assert displacement_error(START, params, with_optax(tx)) < 1e-5
 
 
-def test_a_parameter_accumulates_only_the_gradients_that_it_gets():
-    grads = [grad | ({"b": None} if i % 2 else {}) for i, grad in enumerate(GRADS)]
-    found = train(xo.Accumulate(xo.Adam(0.1), 3), "numpy", START, grads, inplace=True)[0]
-    every, half = (train(xo.Adam(0.1), "numpy", START, means(x, 3))[0] for x in (GRADS, GRADS[::2]))
-    assert displacement_error(START, found, {"w": every["w"], "b": half["b"]}) < 1e-12
-
-
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
 def test_16_bit_weights_are_averaged_in_full_and_evaluated_in_their_dtype(backend):
-    opt, params = xo.EMA(xo.SGD(1e-3), 0.99), on(backend, {"w": np.ones(3)}, "bfloat16")
+    opt, params = (
+        xo.EMA(xo.SGD(1e-3), 0.99, debias=False),
+        on(backend, {"w": np.ones(3)}, "bfloat16"),
+    )
     state, grads = opt.init(params, state_dtype="bfloat16"), on(backend, host(params), "bfloat16")
     for _ in range(100):
         params, state = opt.step(params, grads, state, inplace=True)
@@ -346,7 +343,6 @@ class Clashing(SignMomentum):
         (lambda: xo.Lookahead(xo.Adam(), 0), ValueError, "every must be at least 1"),
         (lambda: xo.Accumulate(xo.Adam(), 2.0), TypeError, "every must be an integer"),
         (lambda: xo.Cautious(Logged(inner=xo.Adam())), TypeError, "the step that Logged defines"),
-        (lambda: xo.Accumulate(xo.Adam(lazy=True)).init(START), ValueError, "lazy rule"),
         (lambda: xo.EMA(Clashing()).init(START), ValueError, "Clashing has a slot 'ema'"),
         (lambda: xo.EMA(xo.Groups({"x": None}, default=None)).init(START), ValueError, "'x'"),
     ],

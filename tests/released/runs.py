@@ -104,19 +104,21 @@ def nests():
     scheduled = xo.AdamW(schedules.linear(0.2, 0.01, 4))
     members = {
         "w": xo.Accumulate(xo.Clipped(scheduled, 0.5), every=2),
-        "b": xo.Cautious(xo.EMA(xo.SGD(0.1, momentum=0.9), decay=0.8)),
+        "b": xo.Cautious(xo.EMA(xo.SGD(0.1, momentum=0.9), decay=0.8, debias=False)),
         "a": xo.Lookahead(xo.Adam(0.1), every=2, rate=0.6),
     }
-    return xo.Groups(members)
+    return xo.Groups(members).replace(clock="parameter")
 
 
 def around_groups():
     groups = xo.Groups(by_ndim={1: xo.SGD(0.1, momentum=0.9), 2: xo.AdamW(0.2)})
-    return xo.Accumulate(xo.EMA(xo.Clipped(groups, 2.0), decay=0.8), every=2)
+    averaged = xo.EMA(xo.Clipped(groups, 2.0), decay=0.8, debias=False)
+    return xo.Accumulate(averaged, every=2).replace(clock="parameter")
 
 
 def looking_ahead():
-    return xo.Lookahead(xo.Accumulate(xo.AdamW(schedules.linear(0.2, 0.01, 4)), every=2), every=4)
+    inner = xo.Accumulate(xo.AdamW(schedules.linear(0.2, 0.01, 4)), every=2)
+    return xo.Lookahead(inner, every=4).replace(clock="parameter")
 
 
 def first_rules():
@@ -400,7 +402,9 @@ OTHERS = {
         lambda p: mindspore.AdamW(two_groups(p), 0.1), edit=edit_groups(weight_decay=0.5)
     ),
     "mindspore-around.pickle": lambda: by_call(
-        lambda p: mindspore.wrap(xo.Cautious(xo.EMA(xo.Adam(0.1))), two_groups(p)),
+        lambda p: mindspore.wrap(
+            xo.Cautious(xo.EMA(xo.Adam(0.1), debias=False, clock="parameter")), two_groups(p)
+        ),
         edit=edit_groups(betas=(0.5, 0.9)),
     ),
     "mindspore-whole.pickle": lambda: by_call(partial(mindspore.wrap, Shared())),

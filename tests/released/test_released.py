@@ -12,6 +12,7 @@ from released.files import HERE, RELEASES, assert_reaches
 OUTCOMES = {release: files.outcomes_in(HERE / release) for release in RELEASES}
 STORED = [(release, name) for release in RELEASES for name in OUTCOMES[release]]
 FRAMEWORKS = ["torch", "optax", "keras"]
+NEW_DEFAULTS = {("xpoptim.EMA", "debias keyword_only=False")}  # each has a row in CHANGELOG.md
 NO_TENSORFLOW = "ModuleNotFoundError: No module named 'tensorflow'"
 
 
@@ -105,6 +106,7 @@ def test_every_released_call_still_fits(release):
     today = signatures.describe()
     assert released.keys() <= today.keys()
     found = {name: breaks(old or [], today[name] or []) for name, old in released.items()}
+    found = {name: [x for x in old if (name, x) not in NEW_DEFAULTS] for name, old in found.items()}
     assert {name: broken for name, broken in found.items() if broken} == {}
 
 

@@ -119,6 +119,8 @@ def decode(data: Any, fetch: Callable[[str], Any], build: Callable[[Recipe], Any
         case {"optimizer": str()} | {"schedule": str()} | {"code": str()}:
             (kind,) = data.keys() - {"fields"}
             fields = {key: inner(item) for key, item in data.get("fields", {}).items()}
+            known = _built_in().get((kind, data[kind]))
+            fields = dict(getattr(known, "_former_defaults", ())) | fields
             return build(Recipe(kind, data[kind], fields))
     raise ValueError(f"{data!r} is not a value")
 

@@ -4,52 +4,61 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, cast
 
-from xpoptim._compose.wrapper import Wrapper
+from xpoptim._compose.wrapper import Timed, Wrapper, choose_update
 from xpoptim._core.clips import Clip
+from xpoptim._core.clock import Hand, Timing
 from xpoptim._core.language import cond
 from xpoptim._core.rule import Rule, bias_correction
 from xpoptim._core.template import scope_of
+from xpoptim._core.windows import ACCUMULATED
+from xpoptim._ir.feed import FEED, Feed, feeding
 from xpoptim._ir.sums import in_scope
 from xpoptim._rules.shared import Beta, Descent, Fraction, Update
 from xpoptim._util.typing import Array, Namespace, Slots
 
 
-class EMA(Wrapper):
+class EMA(Timed):
     """Keeps a moving average of the weights, which `eval_params` returns. Training is unchanged.
 
-        a ← a + (1 − d)(w − a) after each step, and a = w after the first
+        a ← a + (w − a)(1 − d) / (1 − dⁿ) after the run's n-th step
+
+    That holds for every weight, whether or not the step had a gradient for it.
 
     Args:
         inner: The optimizer. If it has evaluation weights of its own, w stands for those.
         decay: d.
-        debias: Use (1 − d) / (1 − dᵗ) for 1 − d, so that the first weights count for no more
-            than the others. A run that is not much longer than 1 / (1 − d) steps needs it.
+        debias: If False, do not divide by 1 − dⁿ after the first step. Its weights then count for
+            1 / (1 − d) times as much as they otherwise would.
 
     Polyak and Juditsky, "Acceleration of stochastic approximation by averaging", 1992.
 
     >>> import numpy as np, xpoptim as xo
-    >>> opt, w = xo.EMA(xo.SGD(1.0), decay=0.75), np.zeros(1)
+    >>> opt, w = xo.EMA(xo.SGD(1.0), decay=0.25), np.zeros(1)
     >>> state = opt.init(w)
     >>> for _ in range(2):
     ...     w, state = opt.step(w, np.ones(1), state)
     >>> w, opt.eval_params(w, state)
-    (array([-2.]), array([-1.25]))
+    (array([-2.]), array([-1.8]))
     """
 
     decay: Beta = 0.999
-    debias: bool = False
+    debias: bool = True
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "decay")
     _stem: ClassVar[str] = "ema"
 
+    def _list_hands(self) -> dict[str, Hand]:
+        return {"_now": Hand()}
+
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        mean = slots.pop(self._slot)
-        change, slots = self.inner.update(xp, param, grad, t, **slots)
+        mean = xp.where(self._is_unmoved(xp, t), param, slots.pop(self._slot))
+        change, slots = self._update_inner(xp, param, grad, t, slots)
         weight = self.inner.eval_param(xp, param + change, t, **slots)
+        now = self._read("_now", t)
         if self.debias:
-            share = (1 - self.decay) / bias_correction(xp, self.decay, t)
+            share = (1 - self.decay) / bias_correction(xp, self.decay, now)
         else:
-            share = xp.where(t == 1, 1.0, 1 - self.decay)
+            share = xp.where(now == 1, 1.0, 1 - self.decay)
         return change, slots | {self._slot: mean + share * (weight - mean)}
 
     def eval_param(self, xp: Namespace, param: Array, t: Array, **slots: Any) -> Array:
@@ -111,10 +120,10 @@ def _downhill(xp: Namespace, grad: Array, change: Array, slots: Slots) -> Update
     return change * mask * (1 / xp.maximum(xp.mean(mask), 1e-3)), slots
 
 
-class Lookahead(Wrapper):
+class Lookahead(Timed):
     """Lets `inner` run ahead for some steps, and then goes only a part of that way.
 
-        s ← s + α(w − s) and w ← s, after every k-th step
+        s ← s + α(w − s) and w ← s, after every k-th step of the run, for every weight
 
     Args:
         inner: The optimizer, whose state is left alone.
@@ -138,24 +147,35 @@ class Lookahead(Wrapper):
     _positional: ClassVar[tuple[str, ...]] = ("inner", "every", "rate")
     _stem: ClassVar[str] = "slow_param"
 
+    def _list_hands(self) -> dict[str, Hand]:
+        return {"_opens": Hand(self.every, 0), "_closes": Hand(self.every, self.every - 1)}
+
+    def _still(self) -> Timed:
+        return self._with({"rate": 1.0})
+
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        slow = xp.where(t == 1, param, slots.pop(self._slot))  # weights may be loaded after init
-        fast, slots = self.inner.update(xp, param, grad, t, **slots)
+        # The two are equal as a cycle opens, unless the user has loaded or edited the weights.
+        is_level = self._is_unmoved(xp, t)
+        if self.clock == "run":
+            is_level = xp.logical_or(is_level, self._is_at("_opens", t))
+        slow = xp.where(is_level, param, slots.pop(self._slot))
+        fast, slots = self._update_inner(xp, param, grad, t, slots)
         fast = xp.broadcast_to(fast, param.shape) if fast.shape != param.shape else fast
 
         def pulled() -> tuple[Array, Array]:
             change = self.rate * fast + (1 - self.rate) * (slow - param)
             return change, param + change
 
-        change, new = cond(xp, t % self.every == 0, pulled, lambda: (fast, slow))
+        change, new = cond(xp, self._is_at("_closes", t), pulled, lambda: (fast, slow))
         return change, slots | {self._slot: new}
 
 
-class Accumulate(Wrapper):
+class Accumulate(Timed):
     """Steps with `inner` once in `every` calls, on the mean of their gradients.
 
     The counts and schedules of `inner` advance once for each of its steps, and a `Clipped` in it
-    clips the mean. A parameter counts only the calls in which it has a gradient.
+    clips the mean. A gradient of None adds zero, and a parameter that has had no other in all of
+    those calls is skipped. After a lazy gradient, so are the rows whose mean is zero.
 
     >>> import numpy as np, xpoptim as xo
     >>> opt, w = xo.Accumulate(xo.SGD(1.0), every=2), np.zeros(1)
@@ -170,24 +190,37 @@ class Accumulate(Wrapper):
     every: int = 4
 
     _positional: ClassVar[tuple[str, ...]] = ("inner", "every")
-    _stem: ClassVar[str] = "accumulated_grad"
+    _stem: ClassVar[str] = ACCUMULATED
+
+    def _list_hands(self) -> dict[str, Hand]:
+        return {"_closes": Hand(self.every, self.every - 1)}
+
+    def _timing(self, inner: Timing) -> Timing:
+        return inner.within(self.every) if self.clock == "run" else inner
 
     def _start(self, xp: Namespace, param: Array) -> Array:
         return xp.zeros_like(param)
 
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         mean = slots.pop(self._slot) + grad * (1 / self.every)
-        zeros = xp.zeros_like(param)
+        feed = FEED.get()
 
-        def step() -> tuple[Array, ...]:
-            change, new = self.inner.update(xp, param, mean, xp.round(t / self.every), **slots)
-            if new.keys() != slots.keys():
-                found = f"{list(new)}, expected {list(slots)}"
-                raise ValueError(f"{type(self.inner).__name__}.update returned the slots {found}")
-            return zeros + change, zeros, *(xp.astype(new[k], x.dtype) for k, x in slots.items())
+        def step() -> Update:
+            rows = feed.rows
+            if rows is not None:  # the earlier calls' rows are known only by what they have added
+                rows = xp.logical_or(rows, _nonzero_rows(xp, mean))
+            elif feed.windows and param.ndim and any(vars(x).get("lazy") for x in self._walk()):
+                rows = _nonzero_rows(xp, mean)
+            has_gradient, *windows = feed.windows or (True,)
+            # A window counts in full, however many of its calls had a gradient.
+            windows_fed = xp.ceil((t - 0.5) / self.every)
+            with feeding(Feed(has_gradient, tuple(windows), rows)):
+                change, new = self._update_inner(xp, param, mean, windows_fed, slots)
+            return change, new | {self._slot: xp.zeros_like(param)}
 
-        change, *new = cond(xp, t % self.every == 0, step, lambda: (zeros, mean, *slots.values()))
-        return change, dict(zip((self._slot, *slots), new, strict=True))
+        return choose_update(
+            xp, self._is_at("_closes", t), step, self.inner, param, slots | {self._slot: mean}
+        )
 
     def eval_param(self, xp: Namespace, param: Array, t: Array, **slots: Any) -> Array:
         return super().eval_param(xp, param, xp.floor((t + 0.5) / self.every), **slots)
@@ -196,11 +229,8 @@ class Accumulate(Wrapper):
         return self.every
 
     def _around(self, rule: Rule) -> Rule:
-        if any(getattr(member, "lazy", False) for member in rule._walk()):
-            raise ValueError(
-                "Accumulate cannot take a lazy rule, which would step only the rows that the "
-                "last of the gradients lists"
-            )
+        if self.clock != "run" and any(getattr(member, "lazy", False) for member in rule._walk()):
+            raise ValueError("Accumulate needs clock='run' for a lazy rule, or it would drop rows")
         return super()._around(rule)
 
     # The mean exists only within a step, so that is where a `Clipped` inside must take its norm.
@@ -212,3 +242,8 @@ class Accumulate(Wrapper):
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
         return []
+
+
+def _nonzero_rows(xp: Namespace, x: Array) -> Array:
+    """Return a mask that broadcasts against `x`."""
+    return xp.any(x != 0, axis=tuple(range(1, x.ndim)), keepdims=True) if x.ndim > 1 else x != 0

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from xpoptim._backends import backend_of
 from xpoptim._compat.tracers import unconverted
+from xpoptim._core.clock import Hand, Timing
 from xpoptim._core.fields import Field, read_fields
 from xpoptim._core.fingerprint import Same, is_ours
 from xpoptim._state.storage import Compensate
@@ -30,7 +31,15 @@ class Optimizer:
     _positional: ClassVar[tuple[str, ...]] = ("lr",)
     _clips_together: ClassVar[bool] = False
     _is_rule: ClassVar[bool] = False
-    _MEMOS: ClassVar[tuple[str, ...]] = ("_in_engine", "_made", "_may_clip", "_template")
+    # Values for some fields, where an optimizer was stored before it had them.
+    _former_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    _MEMOS: ClassVar[tuple[str, ...]] = (
+        "_in_engine",
+        "_made",
+        "_may_clip",
+        "_may_keep_time",
+        "_template",
+    )
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -167,6 +176,18 @@ class Optimizer:
         """Return how many of its steps make one for the schedules of the optimizers inside."""
         return 1
 
+    def _hands(self) -> dict[str, Hand]:
+        """Return the attributes in which its `update` finds the run's time."""
+        return {}
+
+    def _timing(self, inner: Timing) -> Timing:
+        """Return when it acts, around a rule that does so as `inner` says."""
+        return inner
+
+    @cached_property
+    def _may_keep_time(self) -> bool:
+        return any(member._hands() or member._takes_any_change() for member in self._walk())
+
     def _takes_any_change(self) -> bool:
         """Tell whether some inner optimizers are unknown until a step, which then checks them."""
         return False
@@ -215,6 +236,7 @@ class Optimizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A field that is newer than the pickle takes its default.
         self.__dict__.update({key: field.default() for key, field in self._fields.items()} | state)
+        self.__dict__.update(dict(self._former_defaults) | state)
         self.__post_init__()  # for what it derives. The fields have been through it already.
         self.__dict__.update(state)
 

@@ -73,6 +73,10 @@ class PerArray(Optimizer):
         """Return what a step that clipped by this norm adds to the state."""
         return {}
 
+    def _watcher(self) -> "Rule | None":
+        """Return what keeps the time of its wrappers for a frozen parameter, and never moves it."""
+        return None
+
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         """Raise if this optimizer was evidently written for another whole model."""
 
@@ -100,7 +104,7 @@ class PerArray(Optimizer):
         stepper = self._stepper(model.names, model.params, Storage(state_dtype, compensate))
         if state is not None:
             state = _restart_records(state, model, self._assign(model.names, model.params))
-        return stepper.export(stepper.init(model.params, state, recycle=True))
+        return stepper.hand_out(stepper.init(model.params, state, recycle=True))
 
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
@@ -111,6 +115,15 @@ class PerArray(Optimizer):
         model = Model.of(params)
         rules, (step, records) = self._assign(model.names, model.params), unpack(state)
         step = state["step"] if type(state["step"]) is not int else np.array(step)
+        if (watcher := self._watcher()) is not None:
+            kept = (
+                name in records and watcher._template.has_wide_slots(records[name])
+                for name in model.names
+            )
+            rules = [
+                watcher if rule is None and is_kept else rule
+                for rule, is_kept in zip(rules, kept, strict=True)
+            ]
         new = [
             evaluated(rule, name, param, records.get(name), step)
             if rule is not None and rule._has_eval_weights()

@@ -3,19 +3,21 @@
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpoptim import _engine
 from xpoptim._backends import move_array, require_array
+from xpoptim._core import clock, windows
 from xpoptim._core.clips import Clip
 from xpoptim._core.template import Template
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._state import records as _records
 from xpoptim._state import sparse
-from xpoptim._state.layout import Record, StateLayout, pack, unpack
+from xpoptim._state.layout import Record, StateLayout, check_keys, pack, unpack
 from xpoptim._state.model import MISSING
 from xpoptim._state.schema import fit, schema
 from xpoptim._state.sparse import RowSparse
@@ -53,13 +55,15 @@ class Stepper:
     """It holds no array. A host owns the state as a flat list, and passes it to every step.
 
     Parameters and gradients are lists in the order of `names`. A gradient of None skips its
-    parameter, whose arrays are then not looked at.
+    parameter's rule. Only a wrapper that keeps the run's time then looks at its arrays.
 
     Attributes:
         grad_norm: The norm by which the last step clipped all gradients, if it did: a float or 0-d.
+        is_timed: Whether a step may change a parameter, or its state, that has no gradient.
     """
 
     grad_norm: Any = None
+    is_timed = False
 
     def __init__(self, names: Sequence[str], storage: Storage) -> None:
         self.names, self.storage = tuple(names), storage
@@ -119,6 +123,10 @@ class Stepper:
         params, new = self.step(params, grads, old, mode)
         return params, state if new is old else self.export(new)
 
+    def hand_out(self, arrays: Arrays) -> State:
+        """Do as `export` does, and note what another optimizer needs to go on from that state."""
+        return self.export(arrays)
+
 
 class RuleStepper(Stepper):
     """Runs one rule per parameter in the engine.
@@ -144,6 +152,7 @@ class RuleStepper(Stepper):
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
         self._clips: list[Clip] = []
+        self.is_timed, self._watcher = False, None
         if rules is None and opt._is_rule:
             self._templates, self._choices = [opt._template], (0,) * len(params)
             return
@@ -161,6 +170,10 @@ class RuleStepper(Stepper):
             own = self._set_apart(positions, choices) if clip.last else ()
             self._clips.append(clip._replace(positions=positions, formulas=own))
         self._choices = tuple(choices)
+        watcher = opt._watcher() if IDLE in choices else None
+        self._watcher = watcher and watcher._template
+        self._timings = [x.timing for x in (*self._templates, self._watcher) if x is not None]
+        self.is_timed = any(timing != clock.UNTIMED for timing in self._timings)
 
     def _set_apart(self, positions: Sequence[int], choices: list[int]) -> Sequence[int]:
         """Give some parameters templates that no other has, and return where those are."""
@@ -218,7 +231,10 @@ class RuleStepper(Stepper):
     def init(
         self, params: Arrays, state: State | None = None, *, recycle: bool = False
     ) -> list[Array]:
-        step, old = (0, {}) if state is None else unpack(state)
+        if state is not None and recycle and max(self.calls_per_step, default=1) > 1:
+            unpack(state)  # which checks it
+            state = windows.note_plain_run(state)
+        step, old = (0, {}) if state is None else unpack(self.convert_counters(state))
         records = {}
         for name, param, formula in self._with_formulas(step, params):
             record, storage = old.get(name), self.storages.get(name, self.storage)
@@ -231,7 +247,7 @@ class RuleStepper(Stepper):
         return self._borrow_records(step, records, params)
 
     def load(self, state: State, params: Arrays, *, convert: bool = False) -> list[Array]:
-        step, saved = unpack(state, wait=True)
+        step, saved = unpack(self.convert_counters(state), wait=True)
         strangers = saved.keys() - set(self.names)
         if convert and strangers:
             name = min(strangers)
@@ -268,7 +284,35 @@ class RuleStepper(Stepper):
     def export(self, arrays: Arrays) -> State:
         return self._layout.filled(arrays)
 
+    def hand_out(self, arrays: Arrays) -> State:
+        return windows.record_windows(self.export(arrays), self.calls_per_step)
+
+    @property
+    def calls_per_step(self) -> list[int]:
+        """For each rule, the calls that make one of its steps."""
+        return [template.calls for template in self._templates]
+
+    def convert_counters(self, state: State) -> State:
+        check_keys(state)
+        return windows.convert_counters(state, self.calls_per_step)
+
     # Stepping
+
+    def step_state(
+        self, params: Arrays, grads: Arrays, state: State, mode: Mode
+    ) -> tuple[Arrays, State]:
+        if not isinstance(state, dict) or windows.WINDOWS not in state:
+            return super().step_state(params, grads, state, mode)
+        before = self.convert_counters(state)
+        params, after = super().step_state(params, grads, before, mode)
+        if after is state:
+            return params, state
+        is_overwritten, after = after is before, before | after
+        if mode == "inplace" and before is not state:
+            after = windows.write_back(state, after)
+        if is_overwritten:
+            state.update(after)
+        return params, state if is_overwritten else after
 
     def step(
         self,
@@ -281,6 +325,8 @@ class RuleStepper(Stepper):
     ) -> tuple[Arrays, Arrays]:
         job, selection = self._make_job(params, grads, arrays, mode, scaler)
         commits = self._once_coupled(job, self._prepare, selection)
+        if self.is_timed and (lengths := self._closing_windows(job)):
+            commits.append(partial(clock.close_windows, job, lengths, job.counters[1]))
         # All has been checked, and nothing written. From here on, no signal may cut in.
         held = signals.hold() if mode == "inplace" else None
         try:
@@ -321,7 +367,7 @@ class RuleStepper(Stepper):
         if scaler is not None:
             _obey_scaler(job, scaler)
         # Usually the gradients are all there and as before, which one guard can tell.
-        if not self._clips and (selection := plan.recall(job, self._last)):
+        if not (self._clips or self._watcher) and (selection := plan.recall(job, self._last)):
             return job, selection
 
         is_dense = sparse.all_dense(grads)
@@ -338,7 +384,41 @@ class RuleStepper(Stepper):
         job.arrays[len(params) : 2 * len(params)] = grads
         if not is_dense and RowSparse in map(type, grads):
             _set_rows_aside(job, grads)
+        is_alone = self.is_part and len(params) > 1  # the others are not idle, but take their turns
+        if self.is_timed and (self._watcher or not is_dense) and not is_alone:
+            if self._watcher:
+                job.formulas.append(self._watcher.at(step))
+            records = list(map(plan.positions.get, self.names))
+            clock.include_idle(job, self._timed_choices(), self._timings, records)
         return job, None
+
+    def _timed_choices(self) -> Sequence[int]:
+        """Return the choices, with the watcher for each parameter that was frozen mid-run."""
+        if self._watcher is None:
+            return self._choices
+        choices, records = list(self._choices), self._plan.positions
+        for i, name in enumerate(self.names):
+            if (
+                choices[i] == IDLE
+                and name in records
+                and self._watcher.has_wide_slots(records[name])
+            ):
+                choices[i] = len(self._templates)
+        return choices
+
+    def _closing_windows(self, job: Job) -> list[Any]:
+        """Return the windows of the counts for `close_windows`, unless none can close now."""
+        step = clock.read_count(job.counters[0])
+        every = [calls for timing in self._timings for calls in timing.windows]
+        if not every or (type(step) is int and all((step + 1) % calls for calls in every)):
+            return []
+        windows: list[tuple[int, ...]] = [()] * len(self._layout.names)
+        # A host that steps the model in parts closes each window with its own part.
+        choices = job.choices if self.is_part and len(self.names) > 1 else self._timed_choices()
+        for name, choice in zip(self.names, choices, strict=True):
+            if choice != IDLE and name in self._plan.positions:
+                windows[self._plan.positions[name].updates] = self._timings[choice].windows
+        return clock.window_lengths(windows)
 
     def _check_gradients(self, params: Arrays, grads: Arrays) -> Arrays:
         """Return each gradient as an array, a checked `RowSparse` or None."""

@@ -10,12 +10,13 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+from xpoptim._core.clock import UNTIMED, Hand
 from xpoptim._core.fields import Dial, Field, undialed
 from xpoptim._core.fingerprint import Survey, is_constant, is_ours
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import in_scope
-from xpoptim._state.layout import STAMP
+from xpoptim._state.layout import STAMP, Record
 from xpoptim._util.cache import Cache
 from xpoptim._util.typing import Array, Namespace, Slots
 
@@ -31,11 +32,14 @@ class Template:
     Attributes:
         constant: Its one formula, if nothing in it can ever change. A user's code can.
         twins: Equal for rules that will have equal formulas at every step, or None if unknown.
+        timing: When its wrappers act.
+        calls: How many make one step of the innermost rule.
     """
 
     def __init__(self, rule: Optimizer) -> None:
         self._kind = type(rule)
-        self._scalars: list[tuple[Field, Any, int]] = []  # with the calls in a schedule's step
+        self._scalars: list[tuple[Field | Hand, Any, int]] = []  # with the calls in a step of each
+        self.timing, self.calls = UNTIMED, 1
         self._lazy = any(getattr(member, "lazy", False) for member in rule._walk())
         self._is_frozen, self._is_ours, self._wraps = True, is_ours(self._kind), False
         self._scope = scope_of(rule)
@@ -52,6 +56,10 @@ class Template:
             else:
                 self._fields[key] = _GAP
                 self._scalars.append((field, value, 1))
+        for key, hand in rule._hands().items():
+            self._fields[key] = _GAP
+            self._scalars.append((hand, hand, 1))
+        self.timing = rule._timing(self.timing)
         derived = vars(rule).keys() - self._fields.keys()
         for key in (
             sorted(derived & {"_paired", "_sum_scope"}) if self._is_ours else sorted(derived)
@@ -69,10 +77,17 @@ class Template:
             formula = self._formula(tuple(map(float, values)))
             self.constant = formula if self._is_ours else None
             self.twins = formula.key, formula.scalars
-        elif self._is_frozen and self._is_ours and kinds <= {float, int, Dial}:
+        elif self._is_frozen and self._is_ours and kinds <= {float, int, Dial, Hand}:
             # All of the formula but its numbers is known, so `at` need only collect those.
-            self._dials = [x if type(x) is Dial else Dial(float(x)) for x in values]
+            self._dials = [
+                x if type(x) is Dial else Dial(0.0 if type(x) is Hand else float(x)) for x in values
+            ]
             self._blank = self._formula((0.0,) * len(values))
+        if self._is_frozen and Hand in kinds and kinds <= {float, int, Hand}:
+            self.twins = self.key, tuple(values)
+        self._hands = [
+            (i, x, calls) for i, (_, x, calls) in enumerate(self._scalars) if type(x) is Hand
+        ]
 
     def _static(self, value: Any, every: int = 1) -> Any:
         """Replace the rules in a static field by their templates, and take over their scalars."""
@@ -93,6 +108,7 @@ class Template:
         self._scopes |= inner._scopes
         self._wide |= inner._wide
         self._wraps = True
+        self.timing, self.calls = inner.timing, inner.calls * every
         return inner
 
     @property
@@ -114,10 +130,16 @@ class Template:
             return self.constant
         if self._dials:
             scalars = tuple(map(_VALUE, self._dials))
+            for i, hand, calls in self._hands:
+                scalars = (*scalars[:i], hand.at(hand, step, calls), *scalars[i + 1 :])
             if _FLOATS.issuperset(map(type, scalars)):
                 name, key, _, *rest = self._blank
                 return _new_tuple(Formula, (name, key, scalars, *rest))
         return self._formula(tuple([field.at(x, step, every) for field, x, every in self._scalars]))
+
+    def has_wide_slots(self, record: Record) -> bool:
+        """Tell whether a record has the slots that this never narrows, as those of wrappers are."""
+        return self._wide - {STAMP} <= record.slots.keys()
 
     def reads_on_cpu(self, formula: Formula) -> bool:
         """Tell whether a scalar that can change has come out as a number, in a formula of this."""
@@ -130,7 +152,9 @@ class Template:
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
         fill = self._stamped if any(self._scopes.values()) else self.fill
         traits = self._lazy, self._is_ours, self._unsteady, self._wide, tuple(self._scopes.items())
-        return Formula(self._kind.__name__, key, scalars, fill, *traits)
+        return Formula(
+            self._kind.__name__, key, scalars, fill, *traits, is_timed=self.timing != UNTIMED
+        )
 
     def _stamped(self, scalars: Iterator[Any]) -> Any:
         """Return what `fill` does, with one more slot that tells how new the shared ones are."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._ir import integers
 from xpoptim._ir.encoding import CODES, SCALES, EncodedArrays
+from xpoptim._ir.feed import Feed, feeding
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
@@ -33,6 +34,8 @@ class Formula(NamedTuple):
         wide: The slots that must keep all their digits.
         scopes: Whose sums over the model it could ask for, each with the slots that it shares.
         terms: If it is a measurement, how many of its last slots are all that it writes.
+        is_timed: Whether it has a wrapper that keeps the run's time, and so heeds a `Feed`.
+        is_counted: Whether it advances its parameter's count.
     """
 
     name: str
@@ -45,6 +48,8 @@ class Formula(NamedTuple):
     wide: frozenset[str] = frozenset()
     scopes: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()
     terms: int = 0
+    is_timed: bool = False
+    is_counted: bool = True
 
     def scaled(self, factor: Any) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""
@@ -75,7 +80,14 @@ class Formula(NamedTuple):
         def kept(xp: Namespace, x: Any) -> Any:
             return xp.logical_not(rows) if tuple(x.shape) == shape else None
 
-        return self._replace(fill=lambda scalars: self._mask_rule(self.fill(scalars), kept))
+        def fill(scalars: Iterator[Any]) -> Any:
+            rule = self.fill(scalars)
+            if not self.is_timed:
+                return self._mask_rule(rule, kept)
+            # Its wrappers reach every row, and mask only the rule inside them.
+            return SimpleNamespace(slots=rule.slots, update=feeding(Feed(rows=rows))(rule.update))
+
+        return self._replace(fill=fill)
 
     def _mask_rule(self, rule: Any, kept: Callable[[Namespace, Any], Any]) -> Any:
         """Return the rule that does not change an array where `kept` gives a mask that is true."""

@@ -6,6 +6,8 @@
 - `counts`: one int32 vector of each parameter's number of updates, in the order of the sorted
   names in `slots`. Sorting makes it survive whatever reorders dicts, as JAX does.
 - `residuals`: what rounding took from each compensated 16-bit parameter. Absent if there is none.
+
+`_core.windows` adds a key under `Accumulate`, which is not among the arrays of a step.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -23,7 +23,8 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     grad, graph = job.sparse.get(leaf.index), leaf.graph
     if not (grad and job.inplace and isinstance(graph, Graph) and sparsity.is_elementwise(graph)):
         return Refusal("it is no elementwise step in place, with sparse rows", is_routine=True)
-    if broadcast_refusal(leaf, job) or not (grad.lazy or _rests(leaf, job)):
+    is_timed = job.formula(leaf).is_timed  # an average or a pull-back is for all rows
+    if is_timed or broadcast_refusal(leaf, job) or not (grad.lazy or _rests(leaf, job)):
         return Refusal("the step reaches the other rows too", is_routine=True)
     if graph.has_blocks and len(job.arrays[leaf.index].shape) < 2:
         return Refusal("a block of 8 bits has several rows", is_routine=True)

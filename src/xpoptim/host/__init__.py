@@ -6,6 +6,7 @@ The adapters are written on these names alone, and `docs/writing-a-host.md` buil
 
 from xpoptim._core.rule import is_made_of_rules
 from xpoptim._core.stepper import LossScale, PartOfModelError
+from xpoptim._core.windows import WINDOWS
 from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import LARGEST as MAX_COUNT
 from xpoptim._state.layout import STAMP as SHARED_COUNT
@@ -34,6 +35,7 @@ __all__ = [
     "MAX_COUNT",
     "NATIVE",
     "SHARED_COUNT",
+    "WINDOWS",
     "Binding",
     "Compensate",
     "Group",

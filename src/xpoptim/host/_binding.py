@@ -18,6 +18,7 @@ from xpoptim._core.optimizer import Optimizer, hashable
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
+from xpoptim._core.windows import WINDOWS, record_windows
 from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import pack, unpack
 from xpoptim._state.model import Model
@@ -44,7 +45,7 @@ class Binding:
     """Steps a model with any optimizer. The host owns the parameters and the state.
 
     Parameters and gradients are lists in the order of `names`. A gradient of None skips its
-    parameter, which may then be None too.
+    parameter, which may then be None too unless the optimizer `Group.keeps_time`.
 
     Args:
         opt: The optimizer, in a `Group` if its hyperparameters will change.
@@ -237,7 +238,7 @@ class Binding:
             check_patterns(self._group.opt, self._aliases)
         stepper = self._stepper
         if start is None:
-            return stepper.export(stepper.init(params))
+            return stepper.hand_out(stepper.init(params))
         state = self.copy(params, start)
         for name, residual in state.get("residuals", {}).items():
             if not self.storage.compensate and bool((residual != 0).any()):
@@ -245,7 +246,9 @@ class Binding:
                     f"the state carries rounding error for {parameter(name)}, which this "
                     "optimizer cannot add back. To go on without it, delete state['residuals']."
                 )
-        return state if self.is_whole else stepper.export(stepper.init(params, state, recycle=True))
+        return (
+            state if self.is_whole else stepper.hand_out(stepper.init(params, state, recycle=True))
+        )
 
     def complete(self, params: Arrays, state: State | None) -> State:
         """Return `state` with its very arrays, and whatever it lacks for these parameters."""
@@ -255,12 +258,21 @@ class Binding:
     def copy(self, params: Arrays, state: State) -> State:
         """Return a copy of these parameters' share of `state`, beside them and stored as it is."""
         self.refresh(params)
-        return self.export(self._stepper.load(state, params))
+        return self._stepper.hand_out(self._stepper.load(state, params))
 
     def load(self, params: Arrays, state: State) -> State:
         """Return a copy of a state for just these parameters, stored as `storage` says."""
         self._ready_to_store(params)
         return self.export(self._stepper.load(state, params, convert=True))
+
+    def recount(self, params: Arrays, state: State) -> State:
+        """Return `state` with the counters and the `WINDOWS` that `Accumulate` now needs."""
+        self.refresh(params)
+        stepper = self._stepper
+        assert isinstance(stepper, RuleStepper)
+        if WINDOWS in state:
+            return stepper.convert_counters(state)
+        return record_windows(state, stepper.calls_per_step)
 
     # Stepping
 
@@ -277,6 +289,11 @@ class Binding:
         stepped = self._stepper.step_state(params, grads, state, self.mode)
         self._lacks_slots = False  # only now does the host have the completed state
         return stepped
+
+    @property
+    def is_timed(self) -> bool:
+        """After `refresh`, whether a step may move a parameter whose gradient is None."""
+        return self._stepper.is_timed
 
     @property
     def grad_norm(self) -> Any:

@@ -127,6 +127,11 @@ class Group:
         return bool(self._live._schedules())
 
     @property
+    def keeps_time(self) -> bool:
+        """Whether a step may need the parameters that have no gradient, as `EMA` does."""
+        return self._live._may_keep_time
+
+    @property
     def has_eval_weights(self) -> bool:
         """Whether the weights to evaluate may be other than those that are trained."""
         return self._live._has_eval_weights()

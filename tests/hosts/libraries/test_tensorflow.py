@@ -344,7 +344,10 @@ def test_a_training_step_is_exported(tmp_path):
 
 
 def test_keras_variables_and_the_weights_to_evaluate():
-    w, optimizer = keras.Variable(np.zeros(1, "float32")), tl.wrap(xo.EMA(xo.SGD(1.0), decay=0.75))
+    w, optimizer = (
+        keras.Variable(np.zeros(1, "float32")),
+        tl.wrap(xo.EMA(xo.SGD(1.0), decay=0.75, debias=False)),
+    )
     step = tf.function(lambda: optimizer.apply_gradients([(tf.ones(1), w)]))
     step(), step()
     with optimizer.evaluating():
@@ -370,3 +373,29 @@ def test_small_steps_add_up_in_bfloat16(compiled):
     for _ in range(16):
         step()
     assert tf.cast(w, tf.float32).numpy().tolist() == [1 - 2.0**-6] * 3
+
+
+@pytest.mark.parametrize("compiled", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_wrappers_keep_time_for_a_variable_that_a_call_leaves_out(compiled):
+    a, b = tf.Variable([0.0]), tf.Variable([0.0])
+    optimizer = tl.wrap(xo.Accumulate(xo.EMA(xo.SGD(1.0), 0.5, debias=False), 2))
+    both = compiled(lambda: optimizer.apply_gradients([(tf.ones(1), a), (tf.ones(1), b)]))
+    only_a = compiled(lambda: optimizer.apply_gradients([(tf.ones(1), a)]))
+    for step in both, only_a, only_a, both, only_a, only_a:
+        step()
+    assert (a.numpy(), b.numpy()) == (-3, -1)
+    with optimizer.evaluating():  # b has been -0.5, -1 and -1
+        assert (a.numpy(), b.numpy()) == (-2.25, -0.875)
+
+
+def test_a_graph_advances_the_variables_of_an_accumulating_state():
+    opt, w = xo.Accumulate(xo.SGD(1.0), 2), tf.Variable([0.0])
+    state = opt.init(w)
+
+    @tf.function
+    def step():
+        opt.step(w, tf.ones(1), state, inplace=True)
+
+    for _ in range(5):
+        step()
+    assert w.numpy() == -2

@@ -47,6 +47,7 @@ class Jitted(Runner):
         self.advances_counters = (
             job.recurs
             and len(leaves) == len(job.counters[1])
+            and all(job.formulas[choice].is_counted for choice in distinct)
             and all(backend_of(x) is JAX for x in job.counters)
             and not JAX.place([*(x for leaf in leaves for x in leaf.take(job)), *job.counters])
         )
