@@ -29,7 +29,7 @@ from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.variables import Variable, access_to
-from xpoptim.host import Binding, Compensate, Group, Storage, arrays
+from xpoptim.host import NATIVE, Binding, Compensate, Group, Storage, arrays
 from xpoptim.like import mxnet as like
 
 __all__ = ["AdaGrad", "Optimizer", "wrap"]
@@ -115,11 +115,11 @@ class Optimizer(Watchful):
         """Return the hyperparameters for update `number`."""
         return self._group
 
-    def _bind(self, group: Group, index: Hashable, weight: Array) -> Binding:
-        """Bind one weight, whose state has no name."""
+    def _bind(self, group: Group, index: Hashable, weight: Array, name: str = "") -> Binding:
+        """Bind one weight, whose state has no name between updates."""
         factors = {key: self._multiplier(kind, index) for key, kind in _MULTIPLIERS.items()}
         options = {"factors": [factors], "aliases": [self._name(index)], "storage": self._storage}
-        return Binding(group, {"": weight}, cpu_counts=True, is_part=True, **options)  # type: ignore[arg-type]
+        return Binding(group, {name: weight}, cpu_counts=True, is_part=True, **options)  # type: ignore[arg-type]
 
     @property
     def _storage(self) -> Storage:
@@ -193,12 +193,21 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
 
     The arguments are those of `xo.like.mxnet.AdaGrad`, and `param_dict` may map indices to objects
     with an `lr_mult` and a `wd_mult`. The attributes `lr`, `lr_scheduler`, `wd`, `rescale_grad`,
-    `clip_gradient` and `float_stable_eps` are read at each update.
+    `clip_gradient` and `float_stable_eps` are read at each update. A 16-bit weight without a
+    residual is rounded at random, unless `compensate` is False.
     """
 
     _cure = " Each update reads {}."
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
+    def __init__(
+        self, *args: Any, compensate: Compensate = NATIVE.compensate, **keywords: Any
+    ) -> None:
+        if compensate not in (None, False):
+            raise ValueError(
+                f"compensate must be None or False, found {compensate!r}: for a residual, "
+                "pass multi_precision=True"
+            )
+        self._options = {"compensate": compensate}
         given = self._given_arguments(args, keywords)
         rate, scheduler = given["learning_rate"], given["lr_scheduler"]
         plain: dict[str, Any] = given | {"param_idx2name": None, "param_dict": None}
@@ -271,7 +280,8 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
         held = state if isinstance(state, tuple) else (state,)
         accesses = [access_to(part, f"the state of {index!r}") for part in held]
         accumulator, *residual = (a.read(part) for a, part in zip(accesses, held, strict=True))
-        core = host.pack(int(step), {"": host.Record(0, {"sum": accumulator}, *residual)})
+        updates = self._updates.get(index, self.begin_num_update)  # for the random bits
+        core = host.pack(int(step), {"": host.Record(updates, {"sum": accumulator}, *residual)})
         (weight,), core = self._bind(group, index, weight).step([weight], [grad], core)
         results = [core["slots"][""]["sum"], *core.get("residuals", {}).values()]
         for access, part, result in zip(accesses, held, results, strict=True):
@@ -303,8 +313,10 @@ class _Wrapped(Optimizer):
         host.check_patterns(opt, list(map(self._name, self.idx2name)))
 
     def create_state(self, index: Hashable, weight: Variable) -> _Opaque:
-        value = _value_of(index, weight)
-        return _Opaque(self._bind(self._group, index, value).init([value]))
+        # Made under the weight's name, so that it gets a seed of its own.
+        name, value = self._name(index), _value_of(index, weight)
+        state = self._bind(self._group, index, value, name).init([value])
+        return _Opaque(host.rename_state(self._group.opt, state, {name: ""}))
 
     def _advance(
         self, index: Hashable, weight: Array, grad: Any, state: Any, number: int

@@ -26,7 +26,7 @@ from xpoptim.adapters._shared.keeper import Keeper
 from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import Variable, refuse_ms_jit, refuse_traces
-from xpoptim.host import Compensate, Group, Storage
+from xpoptim.host import NATIVE, Compensate, Group, Storage
 from xpoptim.like import mindspore_nn
 from xpoptim.like import tensorlayer as like
 
@@ -220,13 +220,17 @@ class _Named(FromDialect, Optimizer):
     """A class made from a dialect function. Its arguments are attributes that can be set."""
 
     def __init__(
-        self, *args: Any, state_dtype: DType = None, compensate: Compensate = False, **keywords: Any
+        self,
+        *args: Any,
+        state_dtype: DType = None,
+        compensate: Compensate = NATIVE.compensate,
+        **keywords: Any,
     ) -> None:
         self._arguments = self._given_arguments(
             args, like._respelled(self._dialect.function, keywords)
         )
         self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
-        self._keep(self._group.opt, Storage(state_dtype, compensate, narrow=True))
+        self._keep(self._group.opt, NATIVE._replace(state_dtype=state_dtype, compensate=compensate))
 
     @cached_property
     def _group(self) -> Group:

@@ -11,7 +11,7 @@ Given Relax variables, the function is a Relax function. Given arrays, it is a P
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Self, TypeAlias
 
@@ -26,7 +26,7 @@ from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.host import WINDOWS, Binding, Compensate, Group, Storage, flatten
+from xpoptim.host import NATIVE, WINDOWS, Binding, Compensate, Group, Storage, flatten
 from xpoptim.host.arrays import cast, holds, library, namespace, spec
 from xpoptim.like import tvm as like
 
@@ -102,6 +102,7 @@ class _Function:
     shapes: tuple[tuple[int, ...], ...]
     state_size: int
     skips: bool
+    compensate: Compensate = False  # None rounds at random with no seed in the state
 
     def __call__(self, params: Any, gradients: Any, optim_states: _Tuple) -> tuple[Any, _Tuple]:
         weights = _arrays(params, "params", len(self.shapes))
@@ -116,7 +117,7 @@ class _Function:
         return _as_given(params, stepped), self.layout.for_caller(arrays, old)
 
     def bind(self, weights: list[Array]) -> Binding:
-        binding = Binding(self.opt, weights, mode="pure")
+        binding = Binding(self.opt, weights, storage=Storage(None, self.compensate), mode="pure")
         binding.refresh(weights)
         binding.borrow({"step": None, **self.layout.skeleton})
         return binding
@@ -193,6 +194,9 @@ class Optimizer(Watchful):
             return self
         relax = import_module(_RELAX)
         ones, zeros = (self._init(relax.filled(listed, value)) for value in (1, 0))
+        if self._function.compensate is None:  # type: ignore[union-attr]
+            # Relax cannot take a float's bits for an integer.
+            self._function = replace(self._function, compensate=False)  # type: ignore[type-var]
         self._from_weights = [i for i, x in enumerate(zeros) if not np.array_equal(x, ones[i])]
         self.state, self.param_list, self.dtype = relax.tensors(zeros), listed, listed[0].ty.dtype
         return self
@@ -212,12 +216,15 @@ class Optimizer(Watchful):
         self.state = (cast(step, "int64") if holds(step, "float64") else step, *rest)
         shapes = tuple(shape for _, shape in specs)
         skips = isinstance(layout, _Leaves)
-        self._function = _Function(self._opt, layout, shapes, len(self.state), skips)
+        self._function = _Function(
+            self._opt, layout, shapes, len(self.state), skips, self._precision.compensate
+        )
         return self.state
 
     def _new_state(self, params: list[Array]) -> State:
         state_dtype, compensate, _ = self._precision.resolve(params[0])
-        return self._opt.init(params, state_dtype=state_dtype, compensate=compensate)
+        # With None, the function rounds at random, and the state gets no seed.
+        return self._opt.init(params, state_dtype=state_dtype, compensate=compensate or False)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         tree = flatten({key: value for key, value in state.items() if key not in ("step", WINDOWS)})
@@ -270,9 +277,20 @@ def wrap(
 class _Named(FromDialect, Optimizer):
     """A class made from a dialect function, with TVM's layout of the state."""
 
-    def __init__(self, *args: Any, state_dtype: DType = None, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        state_dtype: DType = None,
+        compensate: Compensate = NATIVE.compensate,
+        **keywords: Any,
+    ) -> None:
+        if compensate not in (None, False):
+            raise ValueError(
+                f"compensate must be None or False, found {compensate!r}: TVM's layout of the "
+                "state has no room for a residual or a seed. Use wrap"
+            )
         super().__init__(self._dialect.function(**self._given_arguments(args, keywords)))
-        self._precision = Storage(state_dtype, compensate=False, narrow=True)
+        self._precision = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         if self._precision.resolve(params[0]).state_dtype == "int8":

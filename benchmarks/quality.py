@@ -25,6 +25,7 @@ def contenders():
         "float32, torch.optim": ("float32", torch.optim.AdamW),
         "bitsandbytes": ("float32", AdamW8bit),
         **ours,
+        "bfloat16, no option": ("bfloat16", optim.AdamW),
         "bfloat16, torch.optim": ("bfloat16", torch.optim.AdamW),
     }
 
@@ -59,7 +60,7 @@ def from_scratch(dtype, make, seed, steps=1500, device="cpu"):
     return trained(model, lambda f, x: f(x), batches, [held_out], 3e-3, dtype, make)
 
 
-def fine_tuned(dtype, make, seed, steps=60, name="distilbert/distilgpt2"):
+def fine_tuned(dtype, make, seed, steps=60, name="distilbert/distilgpt2", lr=5e-5):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(seed)
@@ -69,11 +70,12 @@ def fine_tuned(dtype, make, seed, steps=60, name="distilbert/distilgpt2"):
     batches = torch.tensor(tokens.input_ids).unfold(0, 128, 128).view(-1, 2, 64)
     batches = batches[torch.randperm(len(batches))]
     data = batches[:steps], batches[-30:]
-    return trained(model, lambda f, x: f(x, labels=x).loss, *data, 5e-5, dtype, make)
+    return trained(model, lambda f, x: f(x, labels=x).loss, *data, lr, dtype, make)
 
 
 def main():
     tasks = {"scratch": (from_scratch, range(3)), "distilgpt2": (fine_tuned, range(1))}
+    tasks["distilgpt2-slow"] = (partial(fine_tuned, lr=1e-5), range(1))
     parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
     parser.add_argument("task", choices=tasks)
     task, seeds = tasks[parser.parse_args().task]

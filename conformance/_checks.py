@@ -19,6 +19,7 @@ from xpoptim._state.tree import flatten
 from xpoptim._util.typing import Array, Tree
 from xpoptim.conformance._backends import Cell, Values
 from xpoptim.conformance._compare import Trajectory
+from xpoptim.conformance._narrow import has_narrow_storage, precision, storage
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._trials import (
     Problem,
@@ -391,5 +392,9 @@ CHECKS = (
     Check("clock", clock, _is_quick_reference),
     Check("shapes", shapes, _float32),
     Check("strides", strides, lambda cell: _float32(cell) and cell.library.has_views),
+    Check(
+        "precision", precision, lambda cell: cell.dtype == "bfloat16" and has_narrow_storage(cell)
+    ),
+    Check("storage", storage, lambda cell: _float32(cell) and has_narrow_storage(cell)),
     Check("host-read", host_read, lambda cell: _float32(cell) and cell.library.hides_values),
 )

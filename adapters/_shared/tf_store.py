@@ -188,6 +188,7 @@ class GraphStore(Store):
             whole,  # type: ignore[arg-type]
             dict(zip([*keys, *idle], [*blanks, *absent], strict=True)),
             groups=[*(groups.get(id(rule)) for rule in rules), *absent],
+            storage=self._storage,
             aliases=[*names, *idle],
         )
         binding.refresh([*blanks, *absent])

@@ -14,7 +14,7 @@ from xpoptim._compat.keras import Variable, trainables
 from xpoptim._compat.tracers import unconverted
 from xpoptim._util.lists import pick
 from xpoptim._util.typing import Array, State
-from xpoptim.host import Binding, Group, Mode, Storage, arrays
+from xpoptim.host import NATIVE, Binding, Group, Mode, arrays
 
 Source = tuple[Callable[..., xo.Optimizer], dict[str, Any]]
 """A function of `lr` and of some more arguments, and the values of those."""
@@ -50,7 +50,7 @@ class _Memo:
         self.undecayed: frozenset[str] = frozenset()
         self.saved_undecayed: list[list[Any]] = []
         self.start: State | None = None  # to go on from, until there are variables for it
-        self.storage = Storage(None, False, narrow=True)
+        self.storage = NATIVE
         self.group: Group | None = None
 
 

@@ -13,7 +13,7 @@ from xpoptim._compat.keras import Variable
 from xpoptim._util.typing import Array, Shape, State
 from xpoptim.adapters._shared.binder import Binder
 from xpoptim.adapters.keras._base import Source, Stepped, store
-from xpoptim.host import Binding, Record, arrays, pack
+from xpoptim.host import NATIVE, Binding, Compensate, Record, arrays, pack
 from xpoptim.like import keras as dialect
 
 LOOP_OPTIONS = (
@@ -118,12 +118,25 @@ class Named(Stepped):
             cls.__doc__ = getattr(dialect, cls.__name__).__doc__
             keras.saving.register_keras_serializable("xpoptim")(cls)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, compensate: Compensate = NATIVE.compensate, **kwargs: Any
+    ) -> None:
+        if compensate not in (None, False, "stochastic"):
+            raise ValueError(
+                f"compensate must be None or False, found {compensate!r}: Keras's variables have "
+                "no room for a residual. Give an optimizer of xpoptim to wrap"
+            )
         self._native.arguments(
             type(self).__name__, args, {k: kwargs[k] for k in kwargs if k != "decay"}
         )
         super().__init__(*args, **kwargs)
         describe(self, 0.0)  # for its checks
+        if compensate is False:
+            self._memo.storage = NATIVE._replace(compensate=False)
+
+    def get_config(self) -> dict[str, Any]:
+        is_default = self._memo.storage == NATIVE  # then Keras's own class takes the configuration
+        return super().get_config() | ({} if is_default else {"compensate": False})
 
     def build(self, variables: Sequence[Variable]) -> None:
         for variable in filter(arrays.is_complex, variables):

@@ -250,6 +250,8 @@ class Wrapped(Swapping):
         opt = keras.saving.get_registered_object("xpoptim", custom_objects)
         config = dict(config)
         schedules = config.pop("schedules", {})
+        if config.get("state_dtype") == "float16":  # no slot is made so: the saved ones are widened
+            config["state_dtype"] = "float32"
 
         def find_code(name: str) -> Any:
             if name not in schedules:

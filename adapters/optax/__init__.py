@@ -19,7 +19,7 @@ from xpoptim.adapters.optax._adopt import adopt as adopt
 from xpoptim.adapters.optax._adopt import eval_params
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Wrapped
-from xpoptim.host import Compensate, Group, Storage
+from xpoptim.host import NATIVE, Compensate, Group, Storage
 from xpoptim.like import optax as _dialect
 
 __all__ = ["contrib", "eval_params", "wrap"]
@@ -31,7 +31,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: DType = None,
-    compensate: Compensate = False,
+    compensate: Compensate = NATIVE.compensate,
 ) -> optax.GradientTransformationExtraArgs:
     """Return `opt` as a transformation, whose updates go to `optax.apply_updates`.
 
@@ -39,13 +39,14 @@ def wrap(
         opt: Any optimizer.
         state: A state of `opt` from any backend, for `init` to go on from.
         state_dtype: As in `Optimizer.init`.
-        compensate: False, or "stochastic" if nothing changes the updates before they are added.
-            The caller adds them, so no residual can follow that rounding.
+        compensate: By default, the update of a 16-bit parameter takes it to one of the two
+            neighbours of its exact value, at random. "stochastic" does so with a seed in the
+            state, and False leaves the rounding to `apply_updates`. No residual can follow that.
     """
     if compensate and compensate != "stochastic":
         raise ValueError(
             "an optax transformation cannot compensate with a residual, since its caller adds the "
-            "updates: use compensate='stochastic'"
+            "updates: leave it out to round at random, as compensate='stochastic' does"
         )
     wrapped = Wrapped(Group(opt).opt, state, Storage(state_dtype, compensate))
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)

@@ -12,7 +12,9 @@ import optax
 from xpoptim import Optimizer
 from xpoptim._compat import versions
 from xpoptim.adapters._shared.binder import Binder
+from xpoptim.adapters.optax._state import has_16_bits
 from xpoptim.adapters.optax._transform import Named
+from xpoptim.host import NATIVE
 
 versions.require("optax")
 
@@ -20,7 +22,10 @@ _P = ParamSpec("_P")
 
 
 class Factory(Generic[_P]):
-    """A function of the dialect, returning a transformation in place of an optimizer."""
+    """A function of the dialect, returning a transformation in place of an optimizer.
+
+    Its signature is optax's own, and so does not list `compensate`.
+    """
 
     def __init__(self, dialect: Callable[_P, Optimizer], module: str = __package__) -> None:
         self.__module__ = module
@@ -31,15 +36,32 @@ class Factory(Generic[_P]):
     def __call__(
         self, *args: _P.args, **kwargs: _P.kwargs
     ) -> optax.GradientTransformationExtraArgs:
+        compensate: Any = kwargs.pop("compensate", NATIVE.compensate)
+        if compensate not in (None, False):
+            raise ValueError(
+                f"{self.__name__}: compensate must be None or False, found {compensate!r}. "
+                "optax's state has no room for a residual or a seed"
+            )
         arguments = self._binder.arguments(self.__name__, args, kwargs, defaults=False)
         for key, value in arguments.items():
-            if key.endswith(("b1", "b2", "b3")) and _is_rounded_to_one(value):
+            if key.endswith(("b1", "b2", "b3")) and has_16_bits(value):
+                arguments[key] = self._widen_beta(key, value)
+        named = Named(self._binder.function, arguments, compensate)
+        return optax.GradientTransformationExtraArgs(named.init, named.update)
+
+    def _widen_beta(self, key: str, beta: jax.Array) -> jax.Array:
+        """Return in float32 a β that `inject_hyperparams` has rounded to the parameters' dtype."""
+        if not isinstance(beta, jax.core.Tracer):
+            if beta == 1:
                 raise ValueError(
-                    f"{self.__name__}: {key} has been rounded to 1 in {value.dtype}. "
+                    f"{self.__name__}: {key} has been rounded to 1 in {beta.dtype}. "
                     "Give inject_hyperparams hyperparam_dtype=jnp.float32."
                 )
-        named = Named(self._binder.function, arguments)
-        return optax.GradientTransformationExtraArgs(named.init, named.update)
+            return beta
+        # A trace cannot refuse by value. 1 stands for all that is within a quarter of eps of it,
+        # and the middle of that is 0.99902 in bfloat16.
+        below_one = 1 - float(jnp.finfo(beta.dtype).eps) / 8  # type: ignore[no-untyped-call]
+        return jnp.where(beta == 1, jnp.float32(below_one), beta.astype(jnp.float32))
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -63,8 +85,3 @@ def _injectable(argument: inspect.Parameter) -> inspect.Parameter:
     if argument.annotation is int:  # a Python int would be traced, and this one shapes the state
         return argument.replace(default=np.int64(argument.default))
     return argument
-
-
-def _is_rounded_to_one(value: Any) -> bool:
-    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return concrete and value.dtype.itemsize == 2 and bool(value == 1)

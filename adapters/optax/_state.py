@@ -1,6 +1,6 @@
 """optax's own states, read as the core's and written back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -181,8 +181,14 @@ def members(opt: xo.Optimizer, params: Mapping[str, Array]) -> dict[str, Member]
     return {x.name: x for x in Binding(opt, params).members(list(params.values())) if x.rule}
 
 
-def read(opt_state: Any, opt: xo.Optimizer, params: Mapping[str, Array]) -> State:
-    """Return the core's state for the parameters that `opt` does not freeze."""
+def read(
+    opt_state: Any, opt: xo.Optimizer, params: Mapping[str, Array], moving: Sequence[Array] = ()
+) -> State:
+    """Return the core's state for the parameters that `opt` does not freeze.
+
+    Args:
+        moving: The weights and gradients, if the step is to round at random.
+    """
     trained = members(opt, params)
     slots: dict[str, Slots] = {name: {} for name in trained}
     counts = {}
@@ -202,7 +208,26 @@ def read(opt_state: Any, opt: xo.Optimizer, params: Mapping[str, Array]) -> Stat
     known = [*clocks(opt_state), *others]
     # A rule that optax does not count for needs to know only that it has started.
     step, started = (known[0], known[0]) if known else (jnp.int32(0), 1)
+    if moving and not known:
+        started = _stand_in_count([*moving, *jax.tree.leaves(slots)])
     return pack(step, {name: Record(counts.get(name, started), x) for name, x in slots.items()})
+
+
+def has_16_bits(x: Any) -> bool:
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
+def _stand_in_count(moving: Sequence[Array]) -> Array:
+    """Return a count above 0 that changes whenever one element of these arrays does.
+
+    Random bits must differ from step to step, and this state has no count. A sum of integers is
+    exact, so replicas and shards agree on it.
+    """
+    total = jnp.uint32(0)
+    for x in filter(has_16_bits, moving):
+        bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), jnp.uint16)
+        total += jnp.sum(bits, dtype=jnp.uint32)
+    return (total % 2**23).astype(jnp.int32) + 1  # which a float32 holds
 
 
 def _scalars(part: Part) -> Slots:

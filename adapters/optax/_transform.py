@@ -19,12 +19,25 @@ from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, Shape, State, Tree
 from xpoptim.adapters.optax import _state
 from xpoptim.adapters.optax._boxes import tree_of_slots
-from xpoptim.host import WINDOWS, Binding, Group, Member, Model, Record, Storage, arrays, flatten
+from xpoptim.host import (
+    NATIVE,
+    WINDOWS,
+    Binding,
+    Compensate,
+    Group,
+    Member,
+    Model,
+    Record,
+    Storage,
+    arrays,
+    flatten,
+)
 from xpoptim.like._masks import is_function
 
 _Arrays = dict[str, Array]
 _READS = Cache()
 _DTYPE_ARGUMENTS = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
+_NEAREST = NATIVE._replace(compensate=False)
 
 
 def as_jax(tree: Tree) -> Tree:
@@ -45,10 +58,11 @@ def _operands(opt: Optimizer, updates: Tree, params: Tree) -> tuple[_Arrays, lis
 
 
 def _changes(
-    opt: Optimizer, params: _Arrays, grads: list[Array], state: State
+    opt: Optimizer, params: _Arrays, grads: list[Array], state: State, storage: Storage = _NEAREST
 ) -> tuple[_Arrays, State]:
     """Return what to add to each parameter, which is zero where it rests, and the new state."""
-    changes, state = Binding(opt, params, mode="delta").step(list(params.values()), grads, state)
+    binding = Binding(opt, params, storage=storage, mode="delta")
+    changes, state = binding.step(list(params.values()), grads, state)
     return dict(zip(params, changes, strict=True)), state
 
 
@@ -82,7 +96,7 @@ class Transformation:
     """What the two methods of one of this adapter's transformations are bound to."""
 
     _opt: Optimizer
-    _storage = Storage(None, False, narrow=True)
+    _storage = _NEAREST  # that of a pickle which names none
 
     @staticmethod
     def behind(tx: Any) -> "Transformation | None":
@@ -97,6 +111,18 @@ class Transformation:
         """
         return self._opt
 
+    def _storage_for(self, updates: Tree, params: Tree) -> Storage:
+        """Return how to round, or raise if that takes parameters and there are none."""
+        given = flatten(updates if params is None else params).by_name()
+        narrow = [name for name, x in given.items() if _state.has_16_bits(x)]
+        if params is None and narrow and self._storage.compensate is not False:
+            raise ValueError(
+                f"rounding needs the parameters, since {parameter(narrow[0])} has 16 bits: call "
+                "update(updates, state, params). With compensate=False, small updates are lost"
+            )
+        # Beside float32 parameters, optax's `mu_dtype` stays as optax rounds it.
+        return self._storage if narrow or self._storage.state_dtype else _NEAREST
+
     def __xpoptim_bind__(self, params: Tree) -> tuple[Binding, list[Array]]:
         opt, model = self.opt_for(params), Model.of(as_jax(params))
         return Binding(opt, model.by_name(), storage=self._storage, mode="delta"), model.params
@@ -106,8 +132,14 @@ class Transformation:
 class Named(Transformation):
     """One of optax's optimizers. optax lays out the state, and the dialect's rule fills it."""
 
-    def __init__(self, dialect: Callable[..., Optimizer], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        dialect: Callable[..., Optimizer],
+        arguments: Mapping[str, Any],
+        compensate: Compensate,
+    ) -> None:
         self._dialect = dialect
+        self._storage = NATIVE._replace(compensate=compensate)
         self._arguments = {k: v for k, v in arguments.items() if k not in _DTYPE_ARGUMENTS}
         trees = {k: v for k, v in arguments.items() if k.endswith(("mask", "dimension_numbers"))}
         self._masks = {key: tree for key, tree in trees.items() if is_function(tree)}
@@ -137,8 +169,11 @@ class Named(Transformation):
         weights = {
             n: x for (n, x), grad in zip(every.items(), grads, strict=True) if grad is not None
         }
-        held = _state.read(state, opt, weights)
-        changes, held = _changes(opt, weights, [grad for grad in grads if grad is not None], held)
+        grads = [grad for grad in grads if grad is not None]
+        storage = self._storage_for(updates, params)
+        moving = [*weights.values(), *grads] if storage.compensate is None else []
+        held = _state.read(state, opt, weights, moving)
+        changes, held = _changes(opt, weights, grads, held, storage)
         return flatten(updates).updated(changes), _state.write(state, held)
 
 
@@ -226,10 +261,9 @@ class Wrapped(Transformation):
         has_slots = not host.needs_whole_model(opt)
         if has_slots and not isinstance(state, WrappedState):
             raise TypeError(f"state must be what init returned, found {type_name(state)}")
-        if params is None and self._storage.compensate:
-            raise ValueError("rounding needs the parameters: call update(updates, state, params)")
+        storage = self._storage_for(updates, params)
         held = state.unpacked(updates if params is None else params) if has_slots else state
-        changes, held = _changes(opt, *_operands(opt, updates, params), held)
+        changes, held = _changes(opt, *_operands(opt, updates, params), held, storage)
         if has_slots:
             slots = {
                 slot: flatten(tree).updated(

@@ -32,6 +32,7 @@ from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
 from xpoptim.adapters.torch._entries import RULES
 from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
+from xpoptim.adapters.torch._uncounted import Uncounted
 from xpoptim.adapters.torch._whole import WholeModel
 from xpoptim.adapters.torch._wrapped import Wrapped
 from xpoptim.host import NATIVE, Compensate, Storage, needs_whole_model
@@ -41,9 +42,7 @@ __all__ = ["adopt", "as_class", "wrap"]
 __all__ += _like.__all__
 
 
-class SGD(Named, torch.optim.SGD, dialect=_like.SGD):
-    _needs_no_count = True
-
+class SGD(Uncounted, torch.optim.SGD, dialect=_like.SGD):
     @classmethod
     def _make_rule(cls, **arguments: Any) -> xo.Optimizer:
         # Only torch's constructor objects to these. A group or a scheduler may set them later.
@@ -93,10 +92,8 @@ class ASGD(Named, torch.optim.ASGD, dialect=_like.ASGD): ...
 class Adafactor(Named, torch.optim.Adafactor, dialect=_like.Adafactor): ...
 
 
-class Muon(Named, getattr(torch.optim, "Muon", torch.optim.Optimizer), dialect=_like.Muon):  # type: ignore[misc]
+class Muon(Uncounted, getattr(torch.optim, "Muon", torch.optim.Optimizer), dialect=_like.Muon):  # type: ignore[misc]
     """A drop-in for `torch.optim.Muon`. Like that, it iterates in bfloat16."""
-
-    _needs_no_count = True
 
     @classmethod
     def _make_rule(cls, **arguments: Any) -> xo.Optimizer:

@@ -9,7 +9,7 @@ import xpoptim as xo
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._base import ParamGroup, as_number, as_setting
 from xpoptim.adapters.torch._optimizer import ByGroup
-from xpoptim.host import Compensate, Group, Storage
+from xpoptim.host import NATIVE, Compensate, Group
 
 
 class Named(FromDialect, ByGroup):
@@ -22,12 +22,12 @@ class Named(FromDialect, ByGroup):
         params: ParamsT,
         *args: Any,
         state_dtype: Any = None,
-        compensate: Compensate = False,
+        compensate: Compensate = NATIVE.compensate,
         **kwargs: Any,
     ) -> None:
         defaults = self._given_arguments(args, kwargs)
         self._call_dialect({key: as_setting(key, x) for key, x in defaults.items()})
-        storage = Storage(state_dtype, compensate, narrow=True)
+        storage = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
         super().__init__(params, defaults | dict.fromkeys(self._implied, True), storage)
 
     def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:

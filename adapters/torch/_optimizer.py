@@ -55,6 +55,8 @@ class ByGroup(Divisible, ScalerAware):
         self._storage = storage.resolve(torch.empty(0, dtype=torch.float32))
         if defaults.get("differentiable") and self._storage.is_random:
             raise ValueError("8-bit state and random rounding cannot be differentiated")
+        if defaults.get("differentiable") and storage.compensate is None:
+            self._storage = self._storage._replace(compensate=False)
         super().__init__(params, defaults)
         self._register()
         if any(x.is_complex() for x in params_in(self.param_groups)):  # refuse what a step would
@@ -72,8 +74,12 @@ class ByGroup(Divisible, ScalerAware):
 
     @property
     def _counted(self) -> bool:
-        """Whether entries have a "step". Random bits depend on it, whatever the rule."""
+        """Whether entries have a "step". With an option that rounds at random, all do."""
         return not self._needs_no_count or self._storage.is_random
+
+    def _counts_aside(self) -> dict[Tensor, Tensor] | None:
+        """Return where to keep the counts that the entries have no key for, if they are needed."""
+        return None
 
     def _register(self) -> None:
         from xpoptim.adapters.torch import _compiled  # torch has loaded its compiler by now
@@ -305,7 +311,9 @@ class ByGroup(Divisible, ScalerAware):
         # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
         needed = present if view is None else map(or_, present, view.covered)
         self._recode(binding, without_stale_codes)
-        self._view = StateView(binding, self._params, self.state, needed, self._counted, device)
+        self._view = StateView(
+            binding, self._params, self.state, needed, self._counted, device, self._counts_aside()
+        )
         return self._view
 
 

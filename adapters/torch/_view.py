@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpoptim._compat.torch import is_fake
 from xpoptim._util.lists import picker, same
 from xpoptim.adapters.torch import _entries
 from xpoptim.adapters.torch._counts import COUNTERS, CpuCounts, DeviceCounts
@@ -24,6 +25,7 @@ class StateView:
         needed: For each parameter, whether it must have a state, if it has none yet.
         counted: Whether entries have a "step". In torch's SGD and Muon they do not.
         device: Where to keep the counts, so that a step reads none. The default is the CPU.
+        aside: If entries have no "step", it holds that of each 16-bit parameter from view to view.
 
     Attributes:
         covered: For each parameter, whether it can be stepped without another view.
@@ -39,8 +41,9 @@ class StateView:
         needed: Iterable[bool],
         counted: bool,
         device: torch.device | None = None,
+        aside: dict[Tensor, Tensor] | None = None,
     ) -> None:
-        self._counted, self.device = counted, device
+        self._counted, self.device, self._aside = counted, device, aside
         self.is_complex = any(param.is_complex() for param in params)
         self.covered: list[bool] = []
         # For each name, the parameter and what its entry lacks. None once that is published.
@@ -52,7 +55,12 @@ class StateView:
             self.covered.append(rule is None or is_needed or bool(entry))
             if rule is not None and self.covered[-1]:
                 old = _entries.read_record(member, entry, counted)
-                records[name] = member.complete(binding.storage_of(i), old)
+                if aside and param in aside and (old.updates or not member.slots()):
+                    old = old._replace(updates=int(aside[param]))
+                storage = binding.storage_of(i)
+                if len(params) == 1 and name == "0" and storage.is_random:
+                    member = member._replace(name="")  # or all lone parameters would share a seed
+                records[name] = member.complete(storage, old)
                 whole = _entries.make_entry(records[name], param).items()
                 self._additions[name] = param, {k: x for k, x in whole if entry.get(k) is None}
         self.covers_all = all(self.covered)
@@ -119,6 +127,8 @@ class StateView:
             if self._counted:
                 self._steps.append(self._counts.window(positions[name]))
                 added = {"step": self._steps[-1]} | added
+            elif self._aside is not None and param.element_size() == 2 and not is_fake(param):
+                self._aside[param] = self._counts.window(positions[name])
             if added:
                 entries.setdefault(param, {}).update(added)
         self._counts.remember(self._steps)

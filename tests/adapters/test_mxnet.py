@@ -114,7 +114,9 @@ def test_the_dialect_has_the_scheduler_and_the_name_filter():
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
 @pytest.mark.parametrize(("multi_precision", "expected"), [(False, 1.0), (True, 0.9)])
 def test_multi_precision_adds_up_small_updates(backend, multi_precision, expected):
-    optimizer = mx.AdaGrad(0, 1e6, learning_rate=1.0, multi_precision=multi_precision)
+    optimizer = mx.AdaGrad(
+        0, 1e6, learning_rate=1.0, multi_precision=multi_precision, compensate=False
+    )
     w, grad = variable(backend, np.ones(1), "bfloat16"), on(backend, np.ones(1), "bfloat16")
     state = optimizer.create_state_multi_precision(0, w)
     for _ in range(100):

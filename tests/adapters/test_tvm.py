@@ -63,7 +63,7 @@ def test_numbers_and_layout_are_tvms(case, backend, x64):
     ("make", "dtype", "expected"),
     [
         (lambda: tvm.Adam(0.1), "float32", 0.7),
-        (lambda: tvm.Adam(0.1), "bfloat16", 178 / 256),  # rounded at each step: 230, 204, 178
+        (lambda: tvm.Adam(0.1, compensate=False), "bfloat16", 178 / 256),  # by 230 and 204
         (lambda: tvm.wrap(xo.Adam(0.1)), "float32", 0.7),
         (lambda: tvm.wrap(xo.Adam(0.1)), "bfloat16", 179 / 256),  # the nearest to 0.7
     ],

@@ -211,9 +211,9 @@ def test_operations_do_not_grow_with_the_tensors(name, dtype, monkeypatch):
     assert any("_foreach_" in operation for operation in few)
 
 
-def test_adamw_takes_nine_operations_whatever_the_shapes():
+def test_adamw_takes_twelve_operations_whatever_the_shapes():
     shapes = tuple((n, n + 1) for n in range(1, 9))
-    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 9
+    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 12  # three keep g² finite
 
 
 def test_adamw_holds_one_temporary_of_one_batch(small_batches):

@@ -198,4 +198,4 @@ def test_the_batched_path_moves_little_more_than_torch_s():
     makers = (partial(torch.optim.AdamW, foreach=True), optim.AdamW)
     theirs, ours = (bytes_per_parameter(make, torch.float32, [(8, 4), (3,)]) for make in makers)
     assert theirs == 80
-    assert ours <= 88
+    assert ours <= 88 + 28  # for the three operations that keep g² finite

@@ -217,9 +217,9 @@ def test_sparse_rows_cancel_before_they_are_clipped(backend, way):
 
 
 @pytest.mark.parametrize(("state_dtype", "right"), [(None, 1 - 0.999**2000), ("bfloat16", 0.25)])
-def test_a_slow_average_needs_float32_slots_as_the_guide_says(state_dtype, right):
+def test_without_random_rounding_a_slow_average_needs_float32_slots(state_dtype, right):
     opt, (w, grad) = xo.Adam(), (on("numpy", [1.0], "bfloat16") for _ in "wg")
-    state = opt.init(w, state_dtype=state_dtype)
+    state = opt.init(w, state_dtype=state_dtype, compensate=False)
     for _ in range(2000):
         opt.step(w, grad, state, inplace=True)
     assert host(state["slots"][""]["exp_avg_sq"]) == pytest.approx(right, rel=1e-4)

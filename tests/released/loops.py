@@ -225,7 +225,7 @@ def by_call(make, dtype="float32", shapes=SHAPES, edit=no_edit):
     yield variables_weights(*advance(*loaded, AFTER))
 
 
-def by_index(optimizer, dtype="float32", shapes=SHAPES, edit=no_edit):
+def by_index(optimizer, dtype="float32", shapes=SHAPES, edit=no_edit, seed=None):
     def advance(params, optimizer, states, steps):
         for step in steps:
             edit(optimizer, step)
@@ -236,6 +236,9 @@ def by_index(optimizer, dtype="float32", shapes=SHAPES, edit=no_edit):
 
     params = values(-1, dtype=dtype, shapes=shapes)
     states = [optimizer.create_state_multi_precision(*pair) for pair in enumerate(params.values())]
+    if seed is not None:  # the upgrade step for a run in which all weights had one
+        for state in states:
+            state.core["slots"][""]["rounding-seed"][...] = seed
     loaded = yield advance(params, optimizer, states, BEFORE)
     yield host(advance(*loaded, AFTER)[0])
 

@@ -32,6 +32,7 @@ from xpoptim.adapters import mindspore, mxnet, tensorlayer, tvm
 from xpoptim.adapters import optax as in_optax
 from xpoptim.adapters import torch as in_torch
 
+NEAREST = {"compensate": False}  # the upgrade step for the classes that now round at random
 RANDOM = {"state_dtype": "int8", "compensate": "stochastic"}
 RESIDUAL = {"state_dtype": "int8", "compensate": "int8"}
 
@@ -243,7 +244,9 @@ FIRST = {
     "core-selector.pickle": lambda: core(xo.Groups(choose).replace(lr=0.1), "torch"),
     "core-mask.pickle": lambda: core(like.optax.adamw(0.1, mask={"": True}), "jax"),
     "core-lars.pickle": lambda: core(like.tensorlayer.LARS(xo.SGD(0.1, momentum=0.9))),
-    "torch-adamw.pickle": lambda: torch_pickle(lambda p: in_torch.AdamW(p, 0.1), "bfloat16"),
+    "torch-adamw.pickle": lambda: torch_pickle(
+        lambda p: in_torch.AdamW(p, 0.1, **NEAREST), "bfloat16"
+    ),
     "torch-sgd.pickle": lambda: torch_pickle(lambda p: in_torch.SGD(two_groups(p), momentum=0.9)),
     "torch-wrap.pickle": lambda: torch_pickle(lambda p: in_torch.wrap(mixed(), p), "bfloat16"),
     "torch-whole.pickle": lambda: torch_pickle(lambda p: in_torch.wrap(Shared(), p)),
@@ -322,7 +325,7 @@ def extra_class(name, **changes):
     kind = getattr(in_torch, name)
     return both_ways(
         name.lower(),
-        lambda params: kind(two_groups(params), 0.1, weight_decay=0.05),
+        lambda params: kind(two_groups(params), 0.1, weight_decay=0.05, **NEAREST),
         dtype="bfloat16",
         edit=edit_groups(**changes),
     )
@@ -419,7 +422,9 @@ OTHERS = {
         mxnet.wrap(xo.AdamW(0.1, weight_decay=0.5)), edit=edit_multipliers_and_rate
     ),
     "mxnet-lookahead.pickle": lambda: by_index(mxnet.wrap(looking_ahead())),
-    "mxnet-random.pickle": lambda: by_index(mxnet.wrap(xo.AdamW(0.1), **RANDOM), BFLOAT16, LARGE),
+    "mxnet-random.pickle": lambda: by_index(
+        mxnet.wrap(xo.AdamW(0.1), **RANDOM), BFLOAT16, LARGE, seed=4068885
+    ),
     "tvm-momentum.pickle": lambda: by_function(lambda: tvm.MomentumSGD(choose_rate, 0.9)),
     "tvm-around.pickle": lambda: by_function(lambda: tvm.wrap(around_groups())),
     "tvm-random.pickle": lambda: by_function(

@@ -105,7 +105,10 @@ def test_every_released_call_still_fits(release):
     released = json.loads((HERE / release / "signatures.json").read_text())
     today = signatures.describe()
     assert released.keys() <= today.keys()
-    found = {name: breaks(old or [], today[name] or []) for name, old in released.items()}
+    # A default that was changed on purpose, and has its row in CHANGELOG.md.
+    changed = {"compensate keyword_only=False": "compensate keyword_only=None"}
+    released = {name: [changed.get(a, a) for a in old or []] for name, old in released.items()}
+    found = {name: breaks(old, today[name] or []) for name, old in released.items()}
     found = {name: [x for x in old if (name, x) not in NEW_DEFAULTS] for name, old in found.items()}
     assert {name: broken for name, broken in found.items() if broken} == {}
 

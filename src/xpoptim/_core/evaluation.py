@@ -58,5 +58,6 @@ def _evaluated(
         xp = EagerNamespace(backend, param, backend.working_dtype(param))
         *scalars, t = map(xp.number, (*formula.scalars, record.updates))
         given, names = list(map(xp.hand_over, arrays)), (_RESULT, *wanted.slots)
+        given[2] = xp.hand_over(xp.astype(given[2], xp.working))  # so it is not rounded at random
         new = advance(formula._replace(fill=fill), xp, scalars, t, names, given, False)
-        return backend.copy(xp.array(new[1]))
+        return backend.copy(xp.array(xp.astype(new[1], param.dtype)))

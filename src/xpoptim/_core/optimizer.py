@@ -89,10 +89,10 @@ class Optimizer:
                 whose rule needs a new moment, or would misread a slot, starts afresh.
             state_dtype: The dtype in which to store slots, or its name. The default is the
                 parameter's dtype, and float32 for 16-bit parameters. With "int8", large slots take
-                8 bits, in blocks with a scale each.
+                8 bits, in blocks with a scale each. float16 is refused.
             compensate: Whether a 16-bit parameter carries its rounding error to the next step.
                 With "int8" it does so in 8 bits. With "stochastic" it carries nothing, and is
-                rounded at random without bias. Under those two, so are 16-bit slots.
+                rounded at random without bias. Unless it is False, so are 16-bit slots.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define init")
 

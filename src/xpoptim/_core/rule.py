@@ -101,7 +101,8 @@ class PerArray(Optimizer):
     ) -> State:
         model = Model.of(params)
         self._check_model(model.names, model.params)
-        stepper = self._stepper(model.names, model.params, Storage(state_dtype, compensate))
+        storage = Storage(state_dtype, compensate).in_state(model.params)
+        stepper = self._stepper(model.names, model.params, storage)
         if state is not None:
             state = _restart_records(state, model, self._assign(model.names, model.params))
         return stepper.hand_out(stepper.init(model.params, state, recycle=True))

@@ -24,7 +24,7 @@ from xpoptim._state.sparse import RowSparse
 from xpoptim._state.storage import Storage
 from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._util import signals
-from xpoptim._util.lists import pick
+from xpoptim._util.lists import pick, same
 from xpoptim._util.messages import parameter, suggest
 from xpoptim._util.typing import Array, Spec, State
 
@@ -147,6 +147,8 @@ class RuleStepper(Stepper):
         super().__init__(names, storage)
         self._aliases = aliases or self.names
         self._cpu_counts = cpu_counts
+        self._dithers = storage.rounds_without_seed
+        self._plain: list[Formula] = []
 
     # Who gets which rule. Parameter i has `_templates[_choices[i]]`, or `IDLE` if it is frozen.
 
@@ -362,6 +364,10 @@ class RuleStepper(Stepper):
         plan, step = self._plan, arrays[0]
         counters = [step, arrays[plan.counts]]
         formulas = [template.constant or template.at(step) for template in self._templates]
+        if self._dithers:
+            if not same(formulas, self._plain):  # they are the last step's, unless a scalar changed
+                self._plain, self._dithered = formulas, list(map(Formula.with_dither, formulas))
+            formulas = self._dithered.copy()
         fuse = os.environ.get("XPOPTIM_FUSE", "1")
         job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
         if scaler is not None:

@@ -15,19 +15,32 @@ from xpoptim._util.typing import Namespace
 Dither: TypeAlias = Callable[[int], Word | int]
 """Gives what to add to a number before so many of its low bits are cut off."""
 
-_SIGN = 1 << 31
+_SIGN, _INFINITY = 1 << 31, 255 << 23
 _ODD = 0x915F77F5  # a multiplier whose powers are far from related (Steele and Vigna, 2021)
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def nearest(bits: int) -> int:
     return 1 << bits - 1
 
 
-def at_random(xp: Namespace, param: Any, t: Any, seed: Any = None) -> Dither:
-    """Return other bits at each call. They depend on these arguments and the element's index."""
+def at_random(
+    xp: Namespace, param: Any, t: Any, seed: Any = None, by_value: bool = False
+) -> Dither:
+    """Return other bits at each call. They depend on `t`, `seed` and the element's index.
+
+    Args:
+        by_value: They depend on the element's weight too, which tells parameters apart where no
+            name does. A negative seed asks for the same.
+    """
     key = _bits(xp, t) if seed is None else _mix_bits(_bits(xp, seed)) ^ _bits(xp, t)
     # All of the key is mixed, so one element's bits are unrelated from step to step.
-    state = (Word(xp, "index", param) + _mix_bits(key)) * _ODD
+    state = Word(xp, "index", param) + _mix_bits(key)
+    if seed is not None:
+        state = state + _bits(xp, param) * (_bits(xp, seed) >> 31)
+    elif by_value:
+        state = state + _bits(xp, param)
+    state = state * _ODD
     state, calls = state ^ state >> 15, 0
 
     def dither(bits: int) -> Word:
@@ -57,30 +70,70 @@ def _roundable(xp: Namespace, x: Any) -> Word:
 #
 # A value's *level* is its exponent and three bits of mantissa, and its code is how far that is
 # above the block's base. The scale is the base's upper seven bits, then whether the block has a
-# sign. With one, codes reach over 16 powers of two, and what is smaller becomes 0. Without, they
-# reach over 32, and what is smaller becomes the least code: such a slot may be divided by.
+# sign. With one, codes reach over 16 powers of two, and what is smaller is rounded between 0 and
+# the least code. Without, they reach over 32, and nothing becomes 0: such a slot may be divided by.
+# Its least code is only an upper bound, so a step takes it for three fifths of the next one,
+# and rounds between those two.
 
 _CUT, _LEVELS = 20, 1 << 11
+# Those three fifths, as levels below the least code and in 128ths. Any lower, and a first moment
+# that was rounded up to its least code would make steps of over three times the rate.
+_DROP, _FLOOR = 5, 77
 
 
-def pack_blocks(xp: Namespace, x: Any, dither: Dither) -> tuple[Any, Any]:
-    """Return the codes and the scales of `x`."""
-    kept = (_roundable(xp, x) + dither(_CUT) >> _CUT).short()
+def pack_blocks(
+    xp: Namespace, x: Any, dither: Dither, largest: Any = None, old_codes: Any = None
+) -> tuple[Any, Any]:
+    """Return the codes and the scales of `x`.
+
+    Args:
+        largest: A NaN, or what is beyond this, gets the highest code, so that it does not take the
+            range of its neighbours with it. Only a block of nothing else holds it as it is.
+        old_codes: Given in a step, whose `dither` is random.
+    """
+    bits, offset = _roundable(xp, x), dither(_CUT)
+    size, kept = bits & ~_SIGN, (bits + offset >> _CUT).short()
     level, upper = kept & _LEVELS - 1, kept >> 4
-    tops = Word(xp, "block_max", (upper & 127).value, upper.value)
+    excess = size * -1 + (_INFINITY if largest is None else _bits(xp, largest))
+    rank = (upper & 127) + 1 & (excess >> 31).short() - 1  # 0 for what is left out
+    tops = Word(xp, "block_max", rank.value, upper.value)
     signed = (tops >> 8) + 127 >> 8  # a block with -0.0 has none
-    start = ((tops & 127) + (signed << 3) - 15).at_least(0)
-    code = (level - (start << 4)).at_least(level.at_most(signed ^ 1))
+    unsigned = signed ^ 1
+    start = ((tops - 1 & 127) + (signed << 3) - 15).at_least(0)
+    height = level - (start << 4)
+    code = height.at_least(level.at_most(unsigned)).at_most(unsigned << 7 | 127)
+    if isinstance(offset, Word):
+        # By way of the element, since a kernel spreads a block's value only among integers.
+        above_gap = (level - height + unsigned + 1).long() << _CUT
+        offset = offset - (offset * _FLOOR >> 7) * unsigned.long()  # such a gap ends above 0
+        crosses = _crosses_gap(xp, size, above_gap, offset)
+        # What was 0 starts above the gap: the first steps are the most exposed to noise.
+        was_zero = (Word(xp, "widen", old_codes) & 255).at_most(1) ^ 1
+        crosses = crosses | was_zero & level.at_most(unsigned)
+        code = code.at_least(crosses + (crosses & unsigned))
     return (code | upper & signed << 7).to("narrow"), (start << 1 | signed).to("scales")
 
 
-def unpack_blocks(xp: Namespace, codes: Any, scales: Any) -> Any:
+def _crosses_gap(xp: Namespace, size: Word, above_gap: Word, offset: Word) -> Word:
+    """Return 1 where `offset`, as a share of `above_gap`, takes `size` past that, and else 0.
+
+    It is the offset that rounded the level, so whatever went up there goes up here too.
+    """
+    share = 2 - (offset << 23 - _CUT | 127 << 23).to("float")  # a mantissa between 1 and 2
+    return (_bits(xp, above_gap.to("float") * share) - size >> 31).short()
+
+
+def unpack_blocks(xp: Namespace, codes: Any, scales: Any, in_step: bool = False) -> Any:
     """Return the float32 values."""
     scale, code = Word(xp, "repeat", scales, codes), Word(xp, "widen", codes)
     sign = (scale & 1) << 7
     height = code & (sign ^ 255)
     base = (scale & 254) << 3 | (code & sign) << 4
-    return ((height + base * height.at_most(1)).long() << _CUT).to("float")
+    level = height + base * height.at_most(1)
+    if in_step:
+        is_bound = (height ^ 1 | sign).at_most(1) ^ 1
+        level = level - is_bound * (scale & 254).at_most(1) * _DROP
+    return (level.long() << _CUT).to("float")
 
 
 # Floats in 16 bits. A value's *position* is its pattern in that format, followed by the bits that
@@ -114,6 +167,20 @@ def _cut(xp: Namespace, position: Word, dtype: str) -> Any:
 def round_at_random(xp: Namespace, x: Any, dtype: str, dither: Dither) -> Any:
     """Return `x` in a 16-bit dtype, at one of its two neighbours."""
     return _cut(xp, _position(xp, _roundable(xp, x), dtype) + dither(_LOW_BITS[dtype]), dtype)
+
+
+def round_factor_at_random(xp: Namespace, x: Any, t: Any) -> Any:
+    """Do the same in bfloat16 for a slot that is smaller than its parameter.
+
+    The integer operations have the parameter's shape, so this is done in floats. The offset is
+    the same for all elements, and fills [0, 1) evenly over the steps.
+    """
+    turns = (t - 4096 * xp.floor(t / 4096)) * _GOLDEN  # small enough to keep a fraction in float32
+    size = xp.clip(xp.abs(x), 2.0**-100, 2.0**127)
+    spacing = 2.0 ** (xp.floor(xp.log2(size)) - 7)
+    digits = xp.floor(x / spacing)
+    goes_up = x / spacing - digits > turns - xp.floor(turns)
+    return xp.astype(xp.where(goes_up, digits + 1, digits) * spacing, xp.dtype("bfloat16"))
 
 
 def split_residual(xp: Namespace, x: Any, dtype: str, dither: Dither) -> tuple[Any, Any]:

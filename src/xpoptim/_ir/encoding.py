@@ -1,9 +1,11 @@
 """Between the arrays that a state stores for one parameter and the floats that its rule sees.
 
-The names and dtypes of the arrays say all: a step takes no option. A slot in 8 bits is two arrays,
-and neither has the slot's own name, so that nothing can take its codes for its values.
+The names and dtypes of the arrays say all, unless a host's state has no room for a seed. A slot in
+8 bits is two arrays, and neither has the slot's own name, so that nothing can take its codes for
+its values.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,6 +20,8 @@ CODES, SCALES = "-int8", "-scales"
 SEED = "rounding-seed"
 """A 0-d float. Where it is among the slots, whatever has 16 bits is rounded at random."""
 
+_LARGEST = (2 - 2**-23) * 2.0**127  # in float32
+
 
 def slot_of(name: str) -> str:
     """Return the rule's name for a stored array."""
@@ -29,20 +33,33 @@ def rule_slots(names: Iterable[str]) -> tuple[str, ...]:
 
 
 class EncodedArrays:
-    """Takes the parameter, the arrays of the slots `names`, and any residual after them."""
+    """Takes the parameter, the arrays of the slots `names`, and any residual after them.
+
+    Args:
+        dithers: Round whatever has 16 bits at random, even if there is no seed.
+    """
 
     def __init__(
-        self, xp: Namespace, param: Any, t: Any, names: Sequence[str], arrays: Sequence[Any]
+        self,
+        xp: Namespace,
+        param: Any,
+        t: Any,
+        names: Sequence[str],
+        arrays: Sequence[Any],
+        dithers: bool = False,
     ) -> None:
         self._xp, self._param, self._t, self._dtype = xp, param, t, xp.dtype_name(param)
         self._held = dict(zip(names, arrays, strict=False))
         self._residual = arrays[-1] if len(arrays) > len(names) else None
         self._has_8_bits = self._residual is not None and xp.dtype_name(self._residual) == "int8"
-        self._is_random = self._has_8_bits or SEED in self._held
+        # A residual would be of no use beside slots that stall.
+        self._is_random = dithers or self._residual is not None or SEED in self._held
+        self._by_value = dithers and FLOATS[self._dtype] == 2
 
     @cached_property
     def _dither(self) -> codecs.Dither:
-        return codecs.at_random(self._xp, self._param, self._t, self._held.get(SEED))
+        seed = self._held.get(SEED)
+        return codecs.at_random(self._xp, self._param, self._t, seed, self._by_value)
 
     def weight(self) -> Any:
         xp, weight = self._xp, self._xp.astype(self._param, self._xp.working)
@@ -62,7 +79,7 @@ class EncodedArrays:
         for slot in rule_slots(held):
             is_packed = slot + CODES in held
             x = (
-                codecs.unpack_blocks(xp, held[slot + CODES], held[slot + SCALES])
+                codecs.unpack_blocks(xp, held[slot + CODES], held[slot + SCALES], in_step=True)
                 if is_packed
                 else held[slot]
             )
@@ -70,7 +87,9 @@ class EncodedArrays:
             slots[slot] = xp.hand_over(xp.astype(x, xp.working) if is_narrow else x)
         return slots
 
-    def encode_arrays(self, weight: Any, change: Any, slots: Slots, delta: bool) -> list[Any]:
+    def encode_arrays(
+        self, weight: Any, change: Any, grad: Any, slots: Slots, delta: bool
+    ) -> list[Any]:
         """Return each array anew, with the parameter's change in its place if `delta`."""
         xp, param, rest = self._xp, self._param, list[Any]()
         exact = (xp.zeros_like(weight) if delta else weight) + xp.astype(change, xp.working)
@@ -87,7 +106,12 @@ class EncodedArrays:
         arrays = dict(self._held)
         for slot in rule_slots(arrays):
             if slot + CODES in arrays:
-                pair = codecs.pack_blocks(xp, slots[slot], self._dither)
+                # An infinity that came from the gradient is cut down. One that a rule's own square
+                # has overflowed to stays, since it may be all that holds a huge step back.
+                largest = xp.where(xp.isfinite(grad), math.inf, xp.full_like(grad, _LARGEST))
+                pair = codecs.pack_blocks(
+                    xp, slots[slot], self._dither, largest, arrays[slot + CODES]
+                )
                 arrays[slot + CODES], arrays[slot + SCALES] = pair
             else:
                 arrays[slot] = self._cast(slots[slot], arrays[slot])
@@ -100,4 +124,6 @@ class EncodedArrays:
     def _cast(self, x: Any, old: Any) -> Any:
         if self._is_dithered(old):
             return codecs.round_at_random(self._xp, x, self._xp.dtype_name(old), self._dither)
+        if self._is_random and old.shape and self._xp.dtype_name(old) == "bfloat16":
+            return codecs.round_factor_at_random(self._xp, x, self._t)
         return self._xp.astype(x, old.dtype)

@@ -36,6 +36,7 @@ class Formula(NamedTuple):
         terms: If it is a measurement, how many of its last slots are all that it writes.
         is_timed: Whether it has a wrapper that keeps the run's time, and so heeds a `Feed`.
         is_counted: Whether it advances its parameter's count.
+        dithers: Whether arrays of 16 bits are rounded at random, even if the state has no seed.
     """
 
     name: str
@@ -50,6 +51,10 @@ class Formula(NamedTuple):
     terms: int = 0
     is_timed: bool = False
     is_counted: bool = True
+    dithers: bool = False
+
+    def with_dither(self) -> "Formula":
+        return self._replace(key=("dithers", self.key), dithers=True)
 
     def scaled(self, factor: Any) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""
@@ -170,7 +175,7 @@ def advance(
         delta: Return the change in place of the new parameter.
     """
     param, grad, *held = arrays
-    encoded = EncodedArrays(xp, param, t, slot_names, held)
+    encoded = EncodedArrays(xp, param, t, slot_names, held, formula.dithers)
     weight, old = encoded.weight(), encoded.slots()
     grad = xp.hand_over(xp.astype(grad, xp.working))
     with running():
@@ -183,7 +188,7 @@ def advance(
     for name, x in old.items():
         if tuple(getattr(slots[name], "shape", ())) != tuple(x.shape):
             raise _make_shape_error(formula, f"slot {name!r}", slots[name], x)
-    return encoded.encode_arrays(weight, change, slots, delta)
+    return encoded.encode_arrays(weight, change, grad, slots, delta)
 
 
 def _check_result(formula: Formula, result: Any, given: Slots) -> tuple[Any, Slots]:

@@ -6,8 +6,10 @@ from xpoptim._rules.shared import (
     Fraction,
     NonNegative,
     Update,
+    accumulate,
     average,
     root,
+    squarable,
     zeros,
 )
 from xpoptim._util.typing import Array, Namespace, Slots
@@ -48,7 +50,8 @@ class Adagrad(Descent):
         return {"sum": xp.full_like(self._each(xp, param), self.initial_accumulator_value)}
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, sum: Array) -> Update:
-        total = sum + self._square(xp, grad) if self.accumulate else sum
+        grad = squarable(xp, grad) if self.accumulate else grad
+        total = accumulate(xp, sum, self._square(xp, grad)) if self.accumulate else sum
         rate = self.lr / (1 + (t - 1) * self.lr_decay)
         return -rate * grad / root(xp, total, self.eps, self.eps_root), {"sum": total}
 
@@ -89,6 +92,7 @@ class Adadelta(Descent):
         square_avg: Array,
         acc_delta: Array,
     ) -> Update:
+        grad = squarable(xp, grad)
         v = average(self.rho, square_avg, grad * grad)
         # One root of the ratio would underflow for a large gradient.
         u = xp.sqrt(acc_delta + self.eps) / xp.sqrt(v + self.eps) * grad

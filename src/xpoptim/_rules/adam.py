@@ -18,6 +18,7 @@ from xpoptim._rules.shared import (
     average,
     debiased_nesterov,
     root,
+    squarable,
     zeros,
 )
 from xpoptim._util.typing import Array, Namespace, Slots
@@ -93,6 +94,11 @@ class Adam(Moments):
 
     late_slots = ("max_exp_avg_sq",)
 
+    @property
+    def wide_slots(self) -> tuple[str, ...]:  # type: ignore[override]
+        """A running maximum would keep every peak of the noise that rounding adds to v."""
+        return ("exp_avg_sq",) if self.amsgrad else ()
+
     def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
         return super()._debiased(xp, v, t) if self.debias_square else v
 
@@ -110,6 +116,7 @@ class Adam(Moments):
         exp_avg_sq: Array,
         max_exp_avg_sq: Array = None,
     ) -> Update:
+        grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         slots = {"exp_avg": m, "exp_avg_sq": v}
         v_hat = self._debiased(xp, v, t)
@@ -175,6 +182,7 @@ class NAdam(Moments):
         exp_avg_sq: Array,
         mu_product: Array = None,
     ) -> Update:
+        grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         slots = {"exp_avg": m, "exp_avg_sq": v}
         if self.warm_up:
@@ -214,6 +222,7 @@ class RAdam(Moments):
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
+        grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         if self.nesterov:
             m_hat = debiased_nesterov(xp, self.beta1, t, m, grad)
@@ -271,6 +280,7 @@ class Adamax(Descent):
     eps: NonNegative = 1e-8
     eps_outside_max: bool = False
 
+    wide_slots = ("exp_avg",)  # u reaches far lower in 8 bits, so m's noise could be many times u
     _complex_modes = EITHER
 
     def slots(self, xp: Namespace, param: Array) -> Slots:

@@ -61,6 +61,7 @@ class AdEMAMix(Moments):
         exp_avg_sq: Array,
         exp_avg_slow: Array,
     ) -> Update:
+        grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         n = average(self.beta3, exp_avg_slow, grad)
         mix = self.lr / bias_correction(xp, self.beta1, t) * m + self.lr * self.alpha * n
@@ -105,6 +106,7 @@ class AdaBelief(Descent):
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_var: Array
     ) -> Update:
+        grad = squarable(xp, grad, terms=4)  # g − m can be twice the largest gradient
         m = average(self.beta1, exp_avg, grad)
         s = average(self.beta2, exp_avg_var, self._square(xp, grad - m)) + self.eps_root
         if self.nesterov:

@@ -108,12 +108,14 @@ class Prodigy(InnerDecay):
         progress = model_sum(xp, scale * rate * grad * (p0 - param))
         size = model_sum(xp, awake * xp.abs(s))
         idle = size == 0
-        d_numerator = xp.where(idle, d_numerator, beta3 * d_numerator + progress)
+        # It grows as d³, and so is the first to overflow where the loss has no floor.
+        total = xp.minimum(beta3 * d_numerator + progress, float(xp.finfo(grad.dtype).max) / 2)
+        d_numerator = xp.where(idle, d_numerator, total)
         estimate = xp.maximum(d_max, self.d_coef * d_numerator / nonzero(xp, size))
         allowed = xp.where(d_max > self.d0, xp.minimum(estimate, d * self.growth_rate), estimate)
         new_d = xp.where(idle, d, xp.maximum(d, allowed))
 
-        scaled = d * grad
+        scaled = squarable(xp, d * grad)
         v = accumulated(self.beta2, exp_avg_sq, 1 - self.beta2, scaled * scaled)
         slots = {"exp_avg_sq": v, "s": s, "p0": p0, "d": new_d, "d_numerator": d_numerator}
         slots |= {"d_max": xp.where(idle, d_max, estimate), "k": xp.where(idle, k, k + 1)}

@@ -86,7 +86,7 @@ class RMSprop(Descent):
         def debiased(mean: Array) -> Array:
             return mean / bias_correction(xp, self.alpha, t) if self.debias else mean
 
-        grad = squarable(xp, grad) if self.centered else grad
+        grad = squarable(xp, grad)
         slots = {"square_avg": average(self.alpha, square_avg, self._square(xp, grad))}
         variance = debiased(slots["square_avg"])
         if self.centered:

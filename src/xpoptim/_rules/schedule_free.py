@@ -5,7 +5,17 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 from xpoptim._core.fields import Scalar
 from xpoptim._core.rule import bias_correction
 from xpoptim._rules.inner_decay import InnerDecay
-from xpoptim._rules.shared import EITHER, Beta, NonNegative, Update, average, nonzero, root, zeros
+from xpoptim._rules.shared import (
+    EITHER,
+    Beta,
+    NonNegative,
+    Update,
+    average,
+    nonzero,
+    root,
+    squarable,
+    zeros,
+)
 from xpoptim._util.typing import Array, Namespace, Slots
 
 Interpolation: TypeAlias = Annotated[Scalar, "(0, 1]"]  # at 0, y would say nothing about x
@@ -155,6 +165,7 @@ class ScheduleFreeAdamW(ScheduleFree):
         return super().slots(xp, param) | zeros(xp, self._each(xp, param), "exp_avg_sq")
 
     def _direction(self, xp: Namespace, grad: Array, t: Array, exp_avg_sq: Array) -> Update:
+        grad = squarable(xp, grad)
         v = average(self.beta2, exp_avg_sq, self._square(xp, grad))
         v_hat = v * (1 / bias_correction(xp, self.beta2, t))
         return grad / root(xp, v_hat, self.eps, self.eps_root), {"exp_avg_sq": v}

@@ -15,6 +15,7 @@ from xpoptim._rules.shared import (
     Fraction,
     NonNegative,
     Update,
+    accumulate,
     average,
     heavy_ball,
     nonzero,
@@ -153,7 +154,9 @@ class Shampoo(InnerDecay):
             return xp.sign(grad) if self.graft == "sign" else grad
         grad, old = squarable(xp, grad), slots["graft_sum"]
         slots["graft_sum"] = (
-            old + grad * grad if self.graft == "adagrad" else average(self.beta2, old, grad * grad)
+            accumulate(xp, old, grad * grad)
+            if self.graft == "adagrad"
+            else average(self.beta2, old, grad * grad)
         )
         return grad / nonzero(xp, xp.sqrt(slots["graft_sum"]) + self.graft_eps)
 

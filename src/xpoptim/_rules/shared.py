@@ -148,11 +148,16 @@ def clip_factor(xp: Namespace, size: Array, limit: Scalar) -> Array:
 def squarable(xp: Namespace, grad: Array, terms: int = 1) -> Array:
     """Clip a finite gradient to where `terms` of its squares still have a finite sum.
 
-    No slot could hold more. It is for rules in which an infinite one would spoil other elements
-    too, or give NaN. A gradient that is not finite still spreads, as NaN.
+    No slot could hold more, and an infinite one would stop its element for good. A gradient that
+    is not finite still spreads, as NaN.
     """
     limit = math.sqrt(float(xp.finfo(grad.dtype).max) / (4 * terms))
     return xp.clip(grad, -limit, limit) + 0 * grad
+
+
+def accumulate(xp: Namespace, total: Array, square: Array) -> Array:
+    """Add the square of a `squarable` gradient to a sum, which stops before it can overflow."""
+    return xp.where(total < float(xp.finfo(total.dtype).max) / 2, total + square, total)
 
 
 def nonzero(xp: Namespace, x: Array) -> Array:

@@ -3,7 +3,17 @@
 import functools
 from typing import Any, ClassVar
 
-from xpoptim._rules.shared import Beta, Descent, NonNegative, Update, average, nonzero, zeros
+from xpoptim._rules.shared import (
+    Beta,
+    Descent,
+    NonNegative,
+    Update,
+    accumulate,
+    average,
+    nonzero,
+    squarable,
+    zeros,
+)
 from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 
@@ -53,7 +63,9 @@ class SM3(Descent):
         **sums: Any,
     ) -> Update:
         covers = _covers(param.shape)
-        total = functools.reduce(xp.minimum, (sums[name] for name in covers)) + grad * grad
+        grad = squarable(xp, grad)
+        least = functools.reduce(xp.minimum, (sums[name] for name in covers))
+        total = accumulate(xp, least, grad * grad)
         slots = {
             name: xp.max(total, axis=others, keepdims=True) if others else total
             for name, others in covers.items()

@@ -35,6 +35,8 @@ def make_seed(name: str, param: Array) -> Array:
     """Return the seed with which the parameter `name` is rounded at random."""
     backend = require_array(param, "a parameter")
     number = zlib.crc32(ascii(name).encode()) >> 8  # 24 bits fit a float32, which any host keeps
+    if not name:  # nothing but its values tells it from another, and a negative seed mixes those in
+        number = -number
     seed = EagerNamespace(backend, param, "float32").array(float(number))
     return backend.as_state(seed, param)
 

@@ -9,7 +9,7 @@ from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
 from xpoptim._state import conversion
 from xpoptim._state.layout import Record
 from xpoptim._state.schema import Schema, check_parameter, fit, new_slots, schema
-from xpoptim._state.storage import Storage
+from xpoptim._state.storage import Storage, refuse_float16
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
@@ -22,7 +22,7 @@ def complete_record(
 ) -> Record:
     """Return the record that a rule needs: what `old` has of that, as it is, and the rest new."""
     backend = check_parameter(name, param)
-    storage.chosen(backend, backend.dtype_name(param))  # which checks it, even if it goes unused
+    chosen = storage.chosen(backend, backend.dtype_name(param))  # checked even if it goes unused
     old = old or Record(0, {})
     traced = traced_slots(formula, backend.spec(param), backend)
     slots: Slots = {}
@@ -33,6 +33,7 @@ def complete_record(
         return new_slots(formula, param)
 
     def make_slot(slot: str) -> Slots:
+        refuse_float16(chosen)
         if not isinstance(traced, str):
             narrow = _fill_narrow_slot(formula, traced, slot, param, storage)
             if narrow is not None:
@@ -110,6 +111,9 @@ def recode_slots(
         dtype = found  # a slot of integers or booleans is never converted
         if rule_dtype in FLOATS:
             dtype = choose(param, (found, shape), slot in wanted.wide)
+
+        if dtype != found:
+            refuse_float16(dtype)
 
         if dtype == "int8" and found != "int8":
             new |= conversion.encode_slot(slot, place(arrays[0], found), param)

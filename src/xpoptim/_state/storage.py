@@ -12,7 +12,7 @@ from xpoptim._state import conversion
 from xpoptim._util.dtypes import FLOATS, has_16_bits, working
 from xpoptim._util.typing import Array, DType, Spec
 
-Compensate: TypeAlias = bool | Literal["int8", "stochastic"]
+Compensate: TypeAlias = bool | Literal["int8", "stochastic"] | None
 
 _FEWEST_IN_8_BITS = 4096  # elements. A smaller slot would save next to nothing.
 
@@ -23,7 +23,9 @@ class Storage(NamedTuple):
     """The first two fields are the arguments of `Optimizer.init`.
 
     Attributes:
+        compensate: None, in a `Binding`, rounds at random and adds no array to the state.
         narrow: Without a `state_dtype`, give bfloat16 parameters bfloat16 slots, as frameworks do.
+            `compensate=True` asks for the digits of float32, and overrules it.
     """
 
     state_dtype: DType = None
@@ -32,18 +34,35 @@ class Storage(NamedTuple):
 
     @property
     def _dithers(self) -> bool:
-        """Whether 16-bit arrays of the parameter's shape are rounded at random."""
+        """Whether 16-bit arrays of the parameter's shape are rounded with a stored seed."""
         return isinstance(self.compensate, str)
 
     @property
+    def rounds_without_seed(self) -> bool:
+        """Whether a step must be told to round at random, since no array of the state says so."""
+        has_narrow_slots = self.state_dtype is not None and "bfloat16" in str(self.state_dtype)
+        return self.compensate is None or (self.compensate is True and has_narrow_slots)
+
+    @property
     def is_random(self) -> bool:
-        """Whether anything may be rounded at random. `state_dtype` must be a name by now."""
+        """Whether an option asks for random rounding. `state_dtype` must be a name by now."""
         return self.state_dtype == "int8" or self._dithers
+
+    def in_state(self, params: Iterable[Array]) -> "Storage":
+        """Return what to make a state with, if the step will be told nothing but that state."""
+        if not self.rounds_without_seed:
+            return self
+        # Beside a residual, slots are rounded at random as it is. All else needs a seed.
+        if self.compensate and any(has_16_bits(spec_of(x)[0]) for x in params):
+            return self
+        return self._replace(compensate="stochastic")
 
     def resolve(self, like: Array) -> "Storage":
         """Check the options, and return them with `state_dtype` as a name, for such a parameter."""
         backend = require_array(like, "a parameter")
-        return self._replace(state_dtype=self.chosen(backend, backend.dtype_name(like)))
+        chosen = self.chosen(backend, backend.dtype_name(like))
+        refuse_float16(chosen)
+        return self._replace(state_dtype=chosen)
 
     def chosen(self, backend: Backend, param: str) -> str | None:
         """Name the dtype of the slots for a parameter of the dtype `param`, if it is prescribed.
@@ -56,7 +75,7 @@ class Storage(NamedTuple):
             )
         if self.state_dtype is not None:
             return _name_state_dtype(self.state_dtype, backend)
-        if self.narrow and param == "bfloat16":
+        if self.narrow and param == "bfloat16" and self.compensate is not True:
             return param
         return None
 
@@ -129,8 +148,17 @@ class Storage(NamedTuple):
 
 
 USUAL = Storage()
-NATIVE = Storage(None, False, narrow=True)
-"""The default of the classes that stand in for a framework's own."""
+NATIVE = Storage(None, None, narrow=True)
+"""The default of the classes that stand in for a framework's own: its state, rounded at random."""
+
+
+def refuse_float16(dtype: str | None) -> None:
+    """Raise before a slot is made in float16. One that was stored so is still stepped."""
+    if dtype == "float16":
+        raise ValueError(
+            "state_dtype must not be float16, in which the square of a small gradient is 0 and "
+            "steps become far too large: use 'bfloat16', which takes the same memory, or 'int8'"
+        )
 
 
 def _name_state_dtype(dtype: DType, backend: Backend) -> str:

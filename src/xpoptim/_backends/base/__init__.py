@@ -26,7 +26,7 @@ __all__ = ["NO_DERIVATIVE", "Backend", "Guard", "MemoryLayout", "NumPyArray", "T
 
 NO_DERIVATIVE = (
     "a step cannot be differentiated through 8-bit storage or stochastic rounding: use float slots "
-    "and compensate=True, or keep the step out of the derivative"
+    "and compensate=True or False, or keep the step out of the derivative"
 )
 
 
