@@ -104,6 +104,19 @@ def test_a_group_chooses_its_own_storage(kind):
     assert ("rounding_residual" in carried, "rounding_residual" in rounded) == (True, False)
 
 
+@pytest.mark.parametrize("usual", [None, False])
+def test_a_group_chooses_its_own_rounding(usual):
+    params = [torch.ones(4096, dtype=torch.bfloat16, requires_grad=True) for _ in range(2)]
+    own = False if usual is None else None
+    groups = [{"params": params[:1], "compensate": own}, {"params": params[1:]}]
+    for x in params:
+        x.grad = torch.ones_like(x)
+    optim.Adam(groups, lr=1e-3, compensate=usual).step()  # a quarter of the spacing below 1
+    nearest, random = params if own is False else params[::-1]
+    assert (nearest == 1).all()
+    assert 1 - random.double().mean().item() == pytest.approx(1e-3, rel=0.15)
+
+
 def test_a_group_of_mindspore_chooses_its_own_storage():
     params = {name: np.ones((64, 64), "float32") for name in "ab"}
     groups = [{"params": [params["a"]], "state_dtype": "int8"}, {"params": [params["b"]]}]

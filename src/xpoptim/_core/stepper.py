@@ -24,7 +24,7 @@ from xpoptim._state.sparse import RowSparse
 from xpoptim._state.storage import Storage
 from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._util import signals
-from xpoptim._util.lists import pick, same
+from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter, suggest
 from xpoptim._util.typing import Array, Spec, State
 
@@ -147,20 +147,22 @@ class RuleStepper(Stepper):
         super().__init__(names, storage)
         self._aliases = aliases or self.names
         self._cpu_counts = cpu_counts
-        self._dithers = storage.rounds_without_seed
-        self._plain: list[Formula] = []
 
     # Who gets which rule. Parameter i has `_templates[_choices[i]]`, or `IDLE` if it is frozen.
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
         self._clips: list[Clip] = []
         self.is_timed, self._watcher = False, None
+        self._dithered: Sequence[int] = ()  # the templates that round at random with no seed
         if rules is None and opt._is_rule:
             self._templates, self._choices = [opt._template], (0,) * len(params)
+            self._dithered = [0] if self._find_dithered(params) else []
             return
         if rules is None:
             rules = self._choose_rules(opt, params)
         self._templates, choices = _list_templates(rules)
+        if dithered := self._find_dithered(params):
+            self._set_apart(dithered, choices)
         present, aliases, arrays = self._present(params)
         for clip in opt._clips(aliases, arrays):
             if self.is_part:
@@ -172,10 +174,17 @@ class RuleStepper(Stepper):
             own = self._set_apart(positions, choices) if clip.last else ()
             self._clips.append(clip._replace(positions=positions, formulas=own))
         self._choices = tuple(choices)
+        self._dithered = list({choices[i] for i in dithered} - {IDLE})
         watcher = opt._watcher() if IDLE in choices else None
         self._watcher = watcher and watcher._template
         self._timings = [x.timing for x in (*self._templates, self._watcher) if x is not None]
         self.is_timed = any(timing != clock.UNTIMED for timing in self._timings)
+
+    def _find_dithered(self, params: Arrays) -> Sequence[int]:
+        """Return the positions of the parameters whose state does not say to round at random."""
+        if self.storages:
+            return [i for i, x in enumerate(self.names) if self.storages[x].rounds_without_seed]
+        return range(len(params)) if self.storage.rounds_without_seed else ()
 
     def _set_apart(self, positions: Sequence[int], choices: list[int]) -> Sequence[int]:
         """Give some parameters templates that no other has, and return where those are."""
@@ -364,10 +373,8 @@ class RuleStepper(Stepper):
         plan, step = self._plan, arrays[0]
         counters = [step, arrays[plan.counts]]
         formulas = [template.constant or template.at(step) for template in self._templates]
-        if self._dithers:
-            if not same(formulas, self._plain):  # they are the last step's, unless a scalar changed
-                self._plain, self._dithered = formulas, list(map(Formula.with_dither, formulas))
-            formulas = self._dithered.copy()
+        for choice in self._dithered:
+            formulas[choice] = formulas[choice].with_dither()
         fuse = os.environ.get("XPOPTIM_FUSE", "1")
         job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
         if scaler is not None:

@@ -51,10 +51,11 @@ class Formula(NamedTuple):
     terms: int = 0
     is_timed: bool = False
     is_counted: bool = True
-    dithers: bool = False
+    dithers: bool = False  # the last, for `with_dither`
 
     def with_dither(self) -> "Formula":
-        return self._replace(key=("dithers", self.key), dithers=True)
+        # Every step of a drop-in class comes here, and `_replace` takes four times as long.
+        return tuple.__new__(Formula, (self[0], ("dithers", self[1]), *self[2:-1], True))
 
     def scaled(self, factor: Any) -> "Formula":
         """Return the formula that multiplies its gradient first, so that no copy need be stored."""

@@ -149,6 +149,8 @@ class Binding:
             raise TypeError("after the constructor, params is a list in the order of names")
         if not self.is_whole and self._groups is not None:
             self._refuse_own_norms()
+        self._stepper.storage = self.storage_of(0) if self.names else self.storage
+        self._stepper.storages = self._own_storages()
         if self.is_whole:
             opt = self._distinct[-1].opt
             self._stepper.assign(multiply(opt, self._factors[0]) if self._factors else opt, params)
@@ -202,11 +204,10 @@ class Binding:
         group = self._group if self._groups is None else self._groups[position]
         return self.storage._replace(**group.storage) if group and group.storage else self.storage
 
-    def _ready_to_store(self, params: Arrays) -> None:
-        self.refresh(params)
-        self._stepper.storage = self.storage_of(0) if self.names else self.storage
-        if any(group.storage for group in self._distinct):
-            self._stepper.storages = {x: self.storage_of(i) for i, x in enumerate(self.names)}
+    def _own_storages(self) -> dict[str, Storage]:
+        if not any(group.storage for group in self._distinct):
+            return {}
+        return {name: self.storage_of(i) for i, name in enumerate(self.names)}
 
     def to_optimizer(self, params: Arrays) -> Optimizer:
         """Return an optimizer that needs no groups or factors to give each parameter its rule."""
@@ -233,7 +234,7 @@ class Binding:
 
     def init(self, params: Arrays, start: State | None = None) -> State:
         """Return a new state, or a copy of `start`, from any backend, that goes on from there."""
-        self._ready_to_store(params)
+        self.refresh(params)
         if not self._is_part:
             check_patterns(self._group.opt, self._aliases)
         stepper = self._stepper
@@ -252,7 +253,7 @@ class Binding:
 
     def complete(self, params: Arrays, state: State | None) -> State:
         """Return `state` with its very arrays, and whatever it lacks for these parameters."""
-        self._ready_to_store(params)
+        self.refresh(params)
         return self.export(self._stepper.init(params, state))
 
     def copy(self, params: Arrays, state: State) -> State:
@@ -262,7 +263,7 @@ class Binding:
 
     def load(self, params: Arrays, state: State) -> State:
         """Return a copy of a state for just these parameters, stored as `storage` says."""
-        self._ready_to_store(params)
+        self.refresh(params)
         return self.export(self._stepper.load(state, params, convert=True))
 
     def recount(self, params: Arrays, state: State) -> State:
@@ -428,8 +429,8 @@ class Binding:
     ) -> _explain.Routes:
         stepper = stepper_for(self.names, params, self.storage, self._aliases)
         rules = self._rules(params, _PLAIN)
+        stepper.storages = self._own_storages()
         stepper.assign(self._group.opt, params, rules)
-        stepper.storages = {name: self.storage_of(i) for i, name in enumerate(self.names)}
         held = stepper.init(params) if state is None else stepper.borrow(state)
         taken = stepper.routes(params, params if grads is None else grads, held, self.mode)
         return {name: (rule, taken.get(name)) for name, rule in zip(self.names, rules, strict=True)}

@@ -204,7 +204,9 @@ class Group:
         if self._arguments is None:
             changes = {k: x for k, x in changes.items() if self._differs(k, x, step)}
         self._set(changes, moves=bool(seen))
-        self.storage = {key: entries[key] for key in _STORAGE if key in entries}
+        storage = {key: entries[key] for key in _STORAGE if key in entries}
+        if storage != self.storage:  # a binding looks again only at a new optimizer
+            self.storage, self._live = storage, self._live._with({})
         # A list of betas can change without being replaced, so it never counts as seen.
         seen.update({key: x for key, x in changed.items() if key not in own or type(x) is not list})
         return True
