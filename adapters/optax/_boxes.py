@@ -16,7 +16,8 @@ _NNX_KEYS = ("sharding", "sharding_names", "out_sharding", "optimizer_sharding")
 def tree_of_slots(model: Model, slots: list[Array]) -> Tree:
     """Return a tree like the parameters, in which no box describes axes that its slot has not."""
     boxed = flatten(model.tree.rebuild(slots), _is_leaf)
-    return boxed.rebuild(list(map(_fit_box, boxed.leaves, slots, model.tree.leaves)))
+    param_of = dict(zip(map(id, slots), model.tree.leaves, strict=True))
+    return boxed.rebuild([_fit_box(box, param_of) for box in boxed.leaves])
 
 
 def _is_leaf(x: Any) -> bool:
@@ -24,8 +25,9 @@ def _is_leaf(x: Any) -> bool:
     return is_box or isinstance(x, optax.MaskedNode) or arrays.library(x) is not None
 
 
-def _fit_box(box: Any, slot: Array, param: Array) -> Any:
-    if box is slot or isinstance(slot, optax.MaskedNode) or slot.shape == param.shape:
+def _fit_box(box: Any, param_of: dict[int, Array]) -> Any:
+    slot = next(iter(flatten(box).leaves), box)  # a `MaskedNode` has no leaf
+    if slot is box or slot.shape == (param := param_of[id(slot)]).shape:
         return box
     if is_a(box, _LINEN_BOX):  # it is part of the parameter's name, so it has to stay
         axes = zip(box.names, slot.shape, param.shape, strict=False)

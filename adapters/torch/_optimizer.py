@@ -69,7 +69,8 @@ class ByGroup(Divisible, ScalerAware):
 
     def _reset(self) -> None:
         self._binding, self._view, self._lineup = None, None, ()
-        for key, usual in (("_source", _UNCLIPPED), ("_scheduled", False), ("_tied", {})):
+        source = getattr(type(self), "_given", _UNCLIPPED)  # LAMB was once pickled without one
+        for key, usual in (("_source", source), ("_scheduled", False), ("_tied", {})):
             vars(self).setdefault(key, usual)
 
     @property

@@ -82,7 +82,7 @@ def test_a_foreign_dialect_matches_its_own_framework(x64):
 
 
 def test_a_users_rule_in_groups_behind_clipping():
-    opt = xo.Groups({"a": SignMomentum(0.25), "b": None, "nothing.*": None}, default=xo.SGD(1.0))
+    opt = xo.Groups({"a": SignMomentum(0.25), "b": None}, default=xo.SGD(1.0))
     params = dict.fromkeys("abc", jnp.ones(()))
     grads = {"a": jnp.array(-3.0), "b": jnp.array(0.0), "c": jnp.array(4.0)}
     found = stepped(ours.wrap(xo.Clipped(opt, 1.0)), params, grads, grads)[0]

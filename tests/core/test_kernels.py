@@ -55,7 +55,8 @@ class Convert(xo.Rule):
 
 def converted(values, dtype):
     opt, w = Convert(), np.zeros(values.shape, "float32")
-    state = opt.init(w, state_dtype=np.dtype(dtype).name)
+    state = opt.init(w)
+    state["slots"][""]["copy"] = w.astype(dtype)  # as a stored run may have it, with no seed
     assert "fused" in xo.explain(opt, w, values, state)
     return opt.step(w, values, state)[1]["slots"][""]["copy"]
 

@@ -97,6 +97,7 @@ def test_matrices_stay_wide_beside_narrow_slots_and_through_a_checkpoint(opt, tm
     params = {"w": np.ones((6, 5), "float32")}
     xo.save(tmp_path / "run", opt, params, opt.init(params, state_dtype="bfloat16"))
     slots = xo.load(tmp_path / "run", like=params)[2]["slots"]["w"]
+    del slots["rounding-seed"]
     assert {(x.ndim, x.dtype.name) for x in slots.values()} == {(2, "bfloat16"), (3, "float32")}
 
 

@@ -375,7 +375,11 @@ def test_a_checkpoint_is_transposed_and_widened(tmp_path):
     bits = params[name].astype("float32").view("int32") + 256 * state["residuals"][name].astype(
         "int32"
     )
-    np.testing.assert_array_equal(turned[name], bits.view("float32").T)
+    # A tie that would round to the other neighbour is moved a hair towards the stored weight.
+    weight, exact = params[name].astype("float32"), bits.view("float32")
+    is_tie = exact.astype(params[name].dtype) != params[name]
+    exact = np.where(is_tie, weight + (exact - weight) * np.float32(1 - 2**-10), exact)
+    np.testing.assert_array_equal(turned[name], exact.T)
 
 
 def test_weights_to_evaluate_are_not_dithered():

@@ -70,13 +70,17 @@ class Tangle(xo.Rule):
     """Random arithmetic whose values are shared at random, to try the reuse of memory."""
 
     lr: xo.Scalar = 0.3
-    seed: int = 0
+    draws: tuple = ()
 
     def slots(self, xp, param):
         return {name: xp.full_like(param, 0.5) for name in "abc"}
 
     def update(self, xp, param, grad, t, **slots):
-        choose, values = random.Random(self.seed).choice, [param, grad, *slots.values()]
+        draws, values = list(self.draws), [param, grad, *slots.values()]
+
+        def choose(items):
+            return items[draws.pop() % len(items)]
+
         forms = [
             lambda x, y: x + y,
             lambda x, y: x - y,
@@ -97,7 +101,8 @@ def test_random_rules_match_eager(monkeypatch):
     data = {"w": start["w"]}, [{"w": grad["w"]} for grad in grads]
     for seed in range(60):
         monkeypatch.setenv("XPOPTIM_FUSE", "foreach")
-        check(Tangle(seed=seed), monkeypatch, data=data)
+        draws = tuple(random.Random(seed).choices(range(1 << 20), k=34))
+        check(Tangle(draws=draws), monkeypatch, data=data)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", "LAMB", "Extremes"])
