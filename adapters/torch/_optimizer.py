@@ -1,6 +1,6 @@
 """The `torch.optim.Optimizer` behind both the named classes and `wrap`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress
 from operator import attrgetter, or_
 from typing import Any
@@ -15,7 +15,7 @@ from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
-from xpoptim.adapters.torch._base import ParamGroup, as_number, names_in, params_in
+from xpoptim.adapters.torch._base import ParamGroup, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -25,15 +25,15 @@ from xpoptim.adapters.torch._entries import (
     read_record,
     without_stale_codes,
 )
-from xpoptim.adapters.torch._sharding import Divisible
+from xpoptim.adapters.torch._groups import Grouped
 from xpoptim.adapters.torch._view import StateView
-from xpoptim.host import Binding, Group, LossScale, Member, Mode, Model, Storage, arrays, pack
+from xpoptim.host import Binding, LossScale, Member, Storage, arrays, pack
 
 _GRAD = attrgetter("grad")
 _UNCLIPPED = xo.Rule()
 
 
-class ByGroup(Divisible, ScalerAware):
+class ByGroup(Grouped, ScalerAware):
     """Steps each parameter group with one rule.
 
     `param_groups` and `state` are the only truth, and anyone may edit them between steps. What is
@@ -43,12 +43,10 @@ class ByGroup(Divisible, ScalerAware):
     _pickled: tuple[str, ...] = ("_storage",)
     _needs_no_count = False
     _source: xo.Optimizer  # what may clip the gradients of all groups together
-    _scheduled: bool  # whether the groups show the values of schedules
     _lineup: Sequence[Any]  # each group and its parameters, as `_binding` was made for them
     _binding: Binding | None
     _view: StateView | None
     _storages: list[Any]  # what each group said of storage at the last step
-    _tied: dict[Tensor, str]  # the name by which patterns know a weight that has several
 
     def __init__(self, params: ParamsT, defaults: ParamGroup, storage: Storage) -> None:
         self._reset()
@@ -119,74 +117,6 @@ class ByGroup(Divisible, ScalerAware):
     def grad_norm(self) -> Any:
         """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
         return self._binding and self._binding.grad_norm
-
-    # From torch's groups to the host's
-
-    def _new_group(self, entries: ParamGroup) -> Group | None:
-        """Return a group that has yet to follow `entries`, or None if they are frozen."""
-        return Group(self._source, signed=True, convert=as_number)
-
-    def _follow(self, group: Group | None, entries: ParamGroup) -> bool:
-        """Do as `Group.follow` does, and refuse a key that would have no effect."""
-        if group is None or not group.follow(entries, entries.get("step", 0)):
-            return False
-        # Trainers put this key into the groups of whatever optimizer they are given.
-        decay = entries.get("weight_decay")
-        if decay and not group.accepts("weight_decay") and "weight_decay" not in self.defaults:
-            name = type(group.opt).__name__
-            raise ValueError(f"a group has weight_decay={decay}, but {name} has none")
-        return True
-
-    def _bind(self, groups: list[ParamGroup], named: Mapping[str, Tensor] | None = None) -> Binding:
-        own = list(map(self._new_group, groups))
-        for group, entries in zip(own, groups, strict=True):
-            self._follow(group, entries)
-        return self._bind_to(own, groups, named)
-
-    def _bind_to(self, own: Any, groups: list[ParamGroup], named: Any = None) -> Binding:
-        """Bind the parameters of `groups`, or those that are `named`, to the host's groups."""
-        pairs = zip(own, groups, strict=True)
-        group_of = {id(x): group for group, entries in pairs for x in entries["params"]}
-        aliases = list(named or self._aliases(groups))
-        if not named:
-            named = {}
-            for name, param in zip(names_in(groups), params_in(groups), strict=True):
-                # Two models in one optimizer may both have a "weight".
-                named[f"{name} (number {len(named)})" if name in named else name] = param
-        each = [group_of.get(id(param)) for param in named.values()]
-        mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
-        peers = self._division.peers(self._source, params_in(groups))
-        options: Any = {"storage": self._storage, "mode": mode, "aliases": aliases, "peers": peers}
-        return Binding(self._source, named, groups=each, **options)
-
-    def _aliases(self, groups: list[ParamGroup]) -> list[str]:
-        return list(map(self._tied.get, params_in(groups), names_in(groups)))
-
-    def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Tensor]]:
-        named = {} if params is None else Model.of(params).by_name()
-        return self._bind(self.param_groups, named), [*named.values()] or params_in(
-            self.param_groups
-        )
-
-    def _has_eval_weights(self) -> bool:
-        groups = filter(None, map(self._new_group, self.param_groups))
-        return Group(self._source).has_eval_weights and any(x.has_eval_weights for x in groups)
-
-    def _calls(self) -> int | None:
-        """Return the number of completed steps, if the groups keep it."""
-        if not self._scheduled:
-            return None
-        return max((int(group.get("step", 0)) for group in self.param_groups), default=0)
-
-    def _show(self, groups: list[ParamGroup], calls: int, own: Any = ()) -> None:
-        """Set the count of steps, and the value that each schedule gives the next one."""
-        for group, entries in zip(own or map(self._new_group, groups), groups, strict=True):
-            entries["step"] = calls
-            if group is not None:
-                group.show(entries, calls)
-
-    def _members(self, groups: list[ParamGroup]) -> list[Member]:
-        return self._bind(groups).members(params_in(groups))
 
     # State
 
