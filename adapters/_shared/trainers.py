@@ -1,6 +1,6 @@
 """Having torch's trainers evaluate, select and save the weights to ship, with no extra call."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -35,6 +35,12 @@ class _Made:
 class _InTransformers(_Made):
     """`Trainer` itself calls `eval` before it evaluates, but not before it saves or ends."""
 
+    hooks: Any = ()  # on the model, which outlast only a run that is interrupted
+
+    def on_train_end(self, *args: Any, **keywords: Any) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
     def on_step_begin(self, *args: Any, optimizer: Any, **keywords: Any) -> None:
         _switch([optimizer], "train")
 
@@ -47,11 +53,39 @@ def _save_model(trainer: Any, *args: Any, **keywords: Any) -> Any:
     return type(trainer).save_model(trainer, *args, **keywords)
 
 
+def _after_an_interruption(trainer: Any) -> None:
+    """End the run as it would have ended, before the user saves the model or loads into it."""
+    if running_trainer(TRANSFORMERS) is None:
+        _switch([trainer.optimizer], "eval")
+
+
 def join_trainer() -> None:
     """If transformers' `Trainer` is at work, give it the callback. No event precedes a save."""
-    if (trainer := running_trainer(TRANSFORMERS)) is not None and "save_model" not in vars(trainer):
-        trainer.add_callback(_new_callback("transformers"))
+    if (trainer := running_trainer(TRANSFORMERS)) is None:
+        return
+    if "save_model" not in vars(trainer):
         trainer.save_model = partial(_save_model, trainer)
+    ours = [x for x in trainer.callback_handler.callbacks if isinstance(x, _InTransformers)]
+    callback = ours[0] if ours else _new_callback("transformers")
+    if not ours:
+        trainer.add_callback(callback)
+    if not callback.hooks:
+        hook, model = _Hook(partial(_after_an_interruption, trainer)), trainer.model
+        adders = model.register_state_dict_pre_hook, model.register_load_state_dict_pre_hook
+        callback.hooks = [add(hook) for add in adders]
+
+
+class _Hook:
+    """A copy or a pickle of the model gets one that does nothing, and needs no xpoptim."""
+
+    def __init__(self, action: Callable[..., None]) -> None:
+        self._action = action
+
+    def __call__(self, *args: Any) -> None:
+        self._action()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, ("".format,)
 
 
 class _InLightning(_Made):

@@ -396,7 +396,7 @@ class Binding:
         before = [training.get(i, param) for i, param in enumerate(params)]
         edits = {}
         for i, written in enumerate(self._each_evaluated(members, before, state)):
-            if i not in training:
+            if written is before[i]:  # nothing was swapped, or by the optimizer of a checkpoint
                 continue
             if (is_edited := _edits.find_edits(params[i], written, before[i])) is not None:
                 before[i], edits[i] = _edits.merge(is_edited, params[i], before[i]), is_edited

@@ -28,7 +28,9 @@ def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None
     """Raise for a pattern that matches no name: what it was to freeze would train."""
     for groups in (member for member in walk(opt) if isinstance(member, Groups) and names):
         for problem in groups._unmatched(names):
-            cure = "If its parameters come later, give Groups require_match=False."
+            cure = (
+                "If it need not match, as for parameters that come later, set require_match=False."
+            )
             raise ValueError(
                 f"{problem} The names are {some(names)}. {hint} {cure}".replace("  ", " ")
             )

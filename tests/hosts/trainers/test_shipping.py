@@ -3,6 +3,8 @@
 The loss is w + b, so each step of SGD at 0.1 takes 0.1 off each, and the averages are worked sums.
 """
 
+import pickle
+
 import lightning
 import pytest
 import torch
@@ -179,3 +181,34 @@ def test_a_sharded_resume_in_a_trainer_asks_for_the_training_weights(tmp_path):
     (saved,) = torch.load(saver.best_model_path)["optimizer_states"]
     assert module.asked == set(saved["state"][0]) >= {"training_param"}
     assert module.w.item() == near(mean_of_iterates(12))
+
+
+class Interrupt(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **keywords):
+        if state.global_step == 5:
+            raise KeyboardInterrupt
+
+
+class Interrupted(transformers.Trainer):
+    def train(self, **options):
+        self.add_callback(Interrupt())
+        with pytest.raises(KeyboardInterrupt):
+            super().train(**options)
+
+
+@each_optimizer
+def test_after_an_interruption_the_model_ships_and_takes_loaded_weights(opt, shipped, tmp_path):
+    model = in_transformers(opt, tmp_path, Interrupted).model
+    assert pickle.loads(pickle.dumps(model)).state_dict().keys() == {"w"}
+    assert model.state_dict()["w"].item() == near(shipped(5))
+    trainer = in_transformers(opt, tmp_path, Interrupted)
+    trainer.model.load_state_dict({"w": torch.tensor([7.0])})
+    assert trainer.evaluate()["eval_loss"] == 7
+
+
+def test_a_plain_optimizer_goes_on_from_a_checkpoints_training_weights(tmp_path):
+    in_transformers(xo.EMA(xo.SGD(0.1), 0.5), tmp_path)
+    trainer = in_transformers(
+        xo.SGD(0.1), tmp_path / "again", resume=str(tmp_path / "checkpoint-3")
+    )
+    assert trainer.model.w.item() == near(-0.9)
