@@ -203,6 +203,6 @@ class Graph:
             return xp.astype(x, xp.working)
         x = xp.astype(x, xp.dtype(node.dtype))
         x = xp.pin(x) if node.dtype in ("float16", "bfloat16") else x
-        if source == node.axes:
+        if source == node.axes or None in shape:  # a graph's sparse rows: their user broadcasts
             return x
         return xp.broadcast_to(x, np.broadcast_shapes(tuple(x.shape), shape_of(node.axes, shape)))
