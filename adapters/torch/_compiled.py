@@ -36,7 +36,7 @@ def step(optimizer: Any) -> None:
 
     def encode(value: Any) -> str:
         """Return a Python literal, with `...` for a float and `b''` for a tensor in `numbers`."""
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):  # torch 2.6 cannot trace a union
             return "(" + "".join([encode(item) + "," for item in value]) + ")"
         if isinstance(value, Tensor):
             numbers.append(value)

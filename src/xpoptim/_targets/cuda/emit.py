@@ -377,6 +377,7 @@ def _element(graph: Graph, work: Pass, packed: bool) -> list[str]:
             read = f"static_cast<const {_TYPES[node.dtype]}*>(tensor.sources[{node.value}])[{at}]"
             value = f"x{index}.at[k]" if packed and node.axes == work.axes else read
             value = f"x{index}" if packed and node.dtype == SCALES_DTYPE else value
+            value = f"read_anew({value})" if packed and node.dtype == "int8" else value
         elif index == graph.index:
             value = "tensor.first_index + i + k"
         elif node.op == "int.block_max":

@@ -6,6 +6,13 @@ typedef signed char Byte;
 #define KERNEL(name) extern "C" __global__ void name(const __grid_constant__ Launch launch)
 #define INLINE __device__ __forceinline__
 
+// A block is gone through twice, first for its scale. If the compiler saw that both start from the
+// same codes, it would keep all that lies between, which is more than the registers hold.
+INLINE int read_anew(int code) {
+    asm volatile("" : "+r"(code));
+    return code;
+}
+
 template <class To, class From> INLINE To bits_as(From x) {
     To y;
     memcpy(&y, &x, sizeof y);
