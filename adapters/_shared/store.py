@@ -47,6 +47,7 @@ class Store:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._storage: Storage = saved["precision"]
         self._whole: bool = saved.get("whole", False)
+        self._full_call: Rules | None = None  # those of the last step, if it had every variable
         self.binding: Binding | None = None  # that of the last step
         self._held: Any = saved["state"]  # the binding's list of arrays, while there is a binding
         self._entries = Registry(keeps_alive=self._whole)
@@ -109,9 +110,12 @@ class Store:
             if params[entry.position] is None:
                 params[entry.position] = entry.access.read(entry.reference())
 
+        is_full = len(entries) == len(everyone)
         if have_slots and self.binding is not None:
             binding, held = self.binding, self._held
-            binding.assign(rules.group, rules.of(list(everyone)))
+            # Rules are chosen for the variables of a call, which usually are all, as last time.
+            if not (is_full and self._full_call == rules and not rules.group.has_selector):
+                binding.assign(rules.group, rules.of(list(everyone)))
         else:
             if (state := self._state) is None:
                 host.check_patterns(rules.group.opt, [entry.name for entry in everyone.values()])
@@ -122,11 +126,13 @@ class Store:
 
         def keep(new: Sequence[Array], held: Sequence[Array]) -> None:
             is_new, self.binding, self._held = binding is not self.binding, binding, held
+            self._full_call = rules if is_full else None
             if is_new:
                 self._record_step(entries, variables, groups)
             for entry, variable in zip(entries, variables, strict=True) if values is None else ():
                 entry.access.write(variable, new[entry.position])
 
+        self._full_call = None
         binding.refresh(params)
         new = binding.step_flat(params, given, held, keep)[0]
         return [new[entry.position] for entry in entries[:size]]

@@ -117,7 +117,7 @@ class Group:
         members: Iterator[Any] = self._live._walk()
         return tuple([x._template.key if isinstance(x, Rule) else type(x) for x in members])
 
-    @property
+    @cached_property
     def has_selector(self) -> bool:
         """Whether a function chooses its rules, which are then unknown until it is called."""
         return any(member._takes_any_change() for member in self._live._walk())
@@ -192,7 +192,7 @@ class Group:
         seen = self._seen
         before = map(seen.get, entries, repeat(_ABSENT))
         changed = {}
-        for key in list(compress(entries, map(is_not, entries.values(), before))):
+        for key in compress(entries, map(is_not, entries.values(), before)):
             if self._turn(key, entries[key]):  # what a scheduler does
                 seen[key] = entries[key]
             else:
@@ -277,7 +277,7 @@ class Group:
             if (knob := self._new_knob(plain, values, name)) is not None:
                 knobs[name], live = knob, live.replace(**{name: knob.dial})
         self._values, self._knobs, self._plain, self._live = values, knobs, plain, live
-        for derived in ("settings", "structure"):
+        for derived in ("has_selector", "settings", "structure"):
             vars(self).pop(derived, None)
 
     def _new_knob(self, plain: Optimizer, values: dict[str, Any], name: str) -> _Knob | None:
