@@ -30,6 +30,8 @@ test-hosts: test-host-libraries test-host-cuda test-host-oldest $(HOSTS:%=test-h
 environments: .venv-oldest/ready $(HOSTS:%=.venv-%/ready)
 
 # The backends that are left out have the same versions there as in .venv.
+# conda-forge's torch looks for its headers under CONDA_PREFIX, as in an activated environment.
+test-host-oldest: export CONDA_PREFIX = $(abspath .venv-oldest)
 test-host-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters \
 		--without-backends numpy strict dask
