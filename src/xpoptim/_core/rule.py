@@ -244,6 +244,9 @@ class Rule(PerArray):
     wide_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that `state_dtype` must not narrow, such as those that hold weights."""
 
+    slot_encodings: ClassVar[Mapping[str, str]] = {}
+    """The encoding of some slots in 8 bits: "float", which the others get, or "linear"."""
+
     late_slots: ClassVar[tuple[str, ...]] = ()
     """The slots that may start in the middle of a run, since `t` corrects no bias of theirs."""
 
