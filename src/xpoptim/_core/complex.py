@@ -59,10 +59,13 @@ def _paired(rule: Any, name: str) -> Any:
 
     def marked(member: Optimizer, changes: Any) -> Optimizer:
         copy = member._with(changes)
-        vars(copy).update({"_paired": True} if modes[id(member)] == "modulus" else {})
+        vars(copy).update({"_paired": True} if id(member) in heeding else {})
         return copy
 
-    if "modulus" not in modes.values():
+    heeding = {
+        id(x) for x in rule._walk() if modes[id(x)] == "modulus" or getattr(x, "_names_axes", False)
+    }
+    if not heeding:
         return rule
     return rule._made.get("paired", lambda: map_rules(rule, lambda _: {}, marked))
 

@@ -146,7 +146,7 @@ def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"])
         if rule is None or name not in records:
             continue
         lacking = slots_of(rule, name, param).slots.keys() - rule_slots(records[name].slots)
-        for inner in innermost_rules(rule) if lacking else ():
+        for inner in _innermost_with_layouts(rule) if lacking else ():
             if (lacking - set(inner.late_slots)) & slots_of(inner, name, param).slots.keys():
                 restarted[name] = Record(0, {}, records[name].residual)
     return {**state, **pack(step, records | restarted)} if restarted else state
@@ -155,6 +155,14 @@ def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"])
 def innermost_rules(rule: "Rule") -> list["Rule"]:
     """Return the rules in `rule` that wrap no other, which may be itself."""
     return [x for x in rule._walk() if isinstance(x, Rule) and not any(x._inner())]
+
+
+def _innermost_with_layouts(rule: Any) -> list["Rule"]:
+    """Do the same, but leave each in its `Layout`, without which it would have other slots."""
+    for layout in (x for x in rule._walk() if getattr(x, "_names_axes", False)):
+        inside = _innermost_with_layouts(layout.inner)
+        return [layout._with({"inner": inner}) for inner in inside]
+    return innermost_rules(rule)
 
 
 def _in_scope(rule: "Rule", label: Hashable) -> "Rule":

@@ -41,6 +41,7 @@ class Operand:
     """Routes every operator to `operate`, under the name of the standard's matching function."""
 
     __slots__ = ()
+    outranks = False  # whether it stands for other operands, which must then leave operators to it
     __array_priority__ = 1000  # asks CuPy and NumPy's scalars to let the reflected operator run
 
     def operate(self, function: str, *operands: Any) -> Any:
@@ -61,8 +62,17 @@ class Shaped:
         return math.prod(self.shape)
 
 
+def is_outranked(x: Operand, other: Any) -> bool:
+    return isinstance(other, Operand) and other.outranks and not x.outranks
+
+
 def _forward(function: str) -> Callable[..., Any]:
-    return lambda self, *other: self.operate(function, self, *other)
+    def method(self: Operand, *other: Any) -> Any:
+        if other and is_outranked(self, other[0]):
+            return NotImplemented
+        return self.operate(function, self, *other)
+
+    return method
 
 
 def _reflect_operator(function: str) -> Callable[..., Any]:

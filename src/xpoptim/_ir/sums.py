@@ -4,15 +4,17 @@ They are known before the update runs, and reach it as scalars. To find them, th
 the same update as a *measurement*, which writes only each parameter's terms.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from xpoptim._ir.mapped import MappedNamespace
 from xpoptim._ir.symbol import Symbol
 from xpoptim._util.typing import Array, Namespace
 
+T = TypeVar("T")
 Key = tuple[Hashable, int]
 """Whose sum it is, which is mostly a rule's class, and which of its calls of `model_sum`."""
 
@@ -59,6 +61,29 @@ class Run:
             update()
         return [0.0 if term is None else term for term in self.terms.values()]
 
+    def in_turn(self, updates: Iterable[Callable[[], T]]) -> list[T]:
+        """Run the updates of a parameter's pieces. Each asks for the same sums, and adds a term."""
+        asked, callers, guards = self._asked, len(self.callers), len(self.guards)
+        wanted = [key for key, term in self.terms.items() if term is None]
+        results: list[T] = []
+        totals: dict[Key, Any] = {}
+        is_cut_short = False
+        for update in updates:
+            self._asked = set(asked)
+            self.terms.update(dict.fromkeys(wanted))
+            try:
+                results.append(update())
+            except _Measured:
+                is_cut_short = True
+                del self.callers[callers:], self.guards[guards:]
+            for key in wanted:
+                if (term := self.terms[key]) is not None:
+                    totals[key] = totals[key] + term if key in totals else term
+        self.terms.update(totals)
+        if is_cut_short:
+            raise _Measured
+        return results
+
     @contextmanager
     def branch(self, guard: Any = None) -> Iterator[None]:
         caller = self.callers[-1]
@@ -83,6 +108,9 @@ class Run:
         if key in self.terms:
             for guard in (guard for guard in self.guards if guard is not None):
                 term = xp.cond(guard, lambda x=term: x, lambda x=term: xp.zeros_like(x))
+        if isinstance(xp, MappedNamespace):
+            term = xp.sum_pieces(term)
+        if key in self.terms:
             self.terms[key] = term
             if all(found is not None for found in self.terms.values()):
                 raise _Measured

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from xpoptim._ir.graph import Node
-from xpoptim._ir.operators import BINARY, Operand, Shaped
+from xpoptim._ir.operators import BINARY, Operand, Shaped, is_outranked
 from xpoptim._util.typing import DType, Namespace, Shape
 
 _ON_BOOLEANS = {
@@ -93,8 +93,10 @@ class Symbol(Operand, Shaped):
             )
 
 
-def _make_inplace_operator(function: str) -> Callable[[Symbol, Any], Symbol]:
-    def method(self: Symbol, other: Any) -> Symbol:
+def _make_inplace_operator(function: str) -> Callable[[Symbol, Any], Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        if is_outranked(self, other):
+            return NotImplemented
         result: Symbol = self.operate(function, self, other)
         if not self.node.axes:
             return result
