@@ -14,6 +14,7 @@ from xpoptim._checkpoint import load, save
 from xpoptim._checkpoint import old_names as _old_names
 from xpoptim._compose.clipping import Clipped, all_finite, clip_by_global_norm
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.layout import Layout
 from xpoptim._compose.wrappers import EMA, Accumulate, Cautious, Lookahead
 from xpoptim._core.fields import Scalar
 from xpoptim._core.language import cond, model_sum
@@ -72,6 +73,7 @@ __all__ = [
     "Descent",
     "Fromage",
     "Groups",
+    "Layout",
     "Lion",
     "Lookahead",
     "Muon",
