@@ -82,7 +82,7 @@ class Template:
             self._dials = [
                 x if type(x) is Dial else Dial(0.0 if type(x) is Hand else float(x)) for x in values
             ]
-            self._blank = self._formula((0.0,) * len(values))
+            self._blank = self.make_blank()
         if self._is_frozen and Hand in kinds and kinds <= {float, int, Hand}:
             self.twins = self.key, tuple(values)
         self._hands = [
@@ -137,6 +137,10 @@ class Template:
                 return _new_tuple(Formula, (name, key, scalars, *rest))
         return self._formula(tuple([field.at(x, step, every) for field, x, every in self._scalars]))
 
+    def make_blank(self) -> Formula:
+        """Return the formula with zeros for its scalars."""
+        return self._formula((0.0,) * len(self._scalars))
+
     def has_wide_slots(self, record: Record) -> bool:
         """Tell whether a record has the slots that this never narrows, as those of wrappers are."""
         return self._wide - {STAMP} <= record.slots.keys()
@@ -183,6 +187,7 @@ class Template:
     def fill(self, scalars: Iterator[Any]) -> Any:
         """Return the rule that `update` is called on, with `scalars` in the gaps."""
         values = {key: _filled(value, scalars) for key, value in self._fields.items()}
+        values["_template"] = self  # by which a wrapper can trace it anew
         methods = {"update": partial(in_scope, self._scope, _made(self._kind, values).update)}
         if self._wraps and not is_ours(self._kind):
             methods["slots"] = partial(_unmerged_slots, self._kind, values)

@@ -10,6 +10,7 @@ from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
 from xpoptim._state.layout import Record
 from xpoptim._state.meanings import find_misread
+from xpoptim._state.shapes import name_shape_errors
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Slots, Spec
@@ -55,7 +56,8 @@ def schema(formula: Formula, name: str, param: Array) -> Schema:
     spec = backend.spec(param)
     traced = traced_slots(formula, spec, backend)
     if isinstance(traced, str):  # the reason why it cannot be traced
-        slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
+        with name_shape_errors(name, param):
+            slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
     else:
         slots = traced.specs
     return Schema(formula.name, spec, slots, formula.wide)
