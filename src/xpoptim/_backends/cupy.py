@@ -68,6 +68,12 @@ class CuPy(WithNumPyDtypes):
             "there is no kernel for ROCm devices" if cupy.cuda.runtime.is_hip else int(x.device.id)
         )
 
+    def prefers_float16(self, x: Array) -> bool:
+        return True
+
+    def lacks_products(self, x: Array) -> bool:
+        return self.dtype_name(x) == "bfloat16"  # it has no batched product for that
+
     def stream(self, gpu: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu).ptr)
 

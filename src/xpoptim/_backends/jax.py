@@ -183,6 +183,11 @@ class Jax(Backend):
     scaled = jax.jit(Backend.scaled, static_argnums=0)
     all_finite = jax.jit(Backend.all_finite, static_argnums=0)
 
+    def prefers_float16(self, x: Array) -> bool:
+        if is_traced(x) or not isinstance(x, jax.Array):  # which will go to the default device
+            return bool(jax.default_backend() == "gpu")
+        return all(device.platform == "gpu" for device in x.devices())
+
     def argument(self, x: Array) -> Array:
         return jnp.asarray(x)
 

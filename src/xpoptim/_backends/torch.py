@@ -24,6 +24,7 @@ from xpoptim._util.typing import Array, DType, Shape
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselves
+_GPUS = ("cuda", "xpu", "mps")
 _HUGE = 1 << 22  # bytes
 _LAYOUT = attrgetter("layout")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
@@ -255,6 +256,14 @@ class Torch(Backend):
 
     def row_major(self, x: Array) -> Array:
         return x.contiguous()
+
+    def prefers_float16(self, x: Array) -> bool:
+        return x.device.type in _GPUS or super().prefers_float16(x)
+
+    def lacks_products(self, x: Array) -> bool:
+        if not x.is_cpu or self.prefers_float16(x):
+            return False
+        return x.dtype is torch.float16 or not private.cpu_multiplies_bfloat16()
 
     def add_product(self, x: Array, a: Array, b: Array, beta: Any = 1.0, alpha: Any = 1.0) -> Array:
         if a.shape[:-2] != b.shape[:-2] or {type(beta), type(alpha)} != {float}:

@@ -90,6 +90,17 @@ def raw_stream(gpu: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(gpu))  # as Inductor does, for speed
 
 
+def cpu_multiplies_bfloat16() -> bool:
+    """Tell whether oneDNN has instructions for such products. On x86 it may only emulate them."""
+    backends: Any = torch.backends
+    if not (backends.mkldnn.is_available() and backends.mkldnn.enabled):
+        return False
+    is_x86 = backends.cpu.get_cpu_capability().startswith("AVX")
+    if is_x86 and not torch.cpu._is_avx512_bf16_supported():
+        return False
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def multiply_exactly(undo: ExitStack, on_cuda: bool) -> None:
     """Make products of float32 matrices keep all their bits, until `undo` closes."""
     if _HAS_FP32_PRECISION:

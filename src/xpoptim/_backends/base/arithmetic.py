@@ -8,6 +8,14 @@ from xpoptim._util.typing import Array
 
 
 class ArithmeticMethods(DeviceMethods):
+    def prefers_float16(self, x: Array) -> bool:
+        """Tell whether `x` is on a GPU, which multiplies matrices many times faster in float16."""
+        return not isinstance(self.gpu(x), str)
+
+    def lacks_products(self, x: Array) -> bool:
+        """Tell whether matrices like `x`, of 16 bits, are multiplied faster as float32."""
+        return not self.prefers_float16(x)
+
     def add_product(self, x: Array, a: Array, b: Array, beta: Any = 1.0, alpha: Any = 1.0) -> Array:
         """Return βx + α(ab) for stacks of matrices."""
         return beta * x + alpha * (a @ b)
