@@ -23,7 +23,9 @@ def left_eager(trial: Trial, subject: Optimizer) -> Mapping[str, str]:
     if not is_made_of_rules(opt):
         return dict.fromkeys(params, "it has a step of its own, whose path cannot be seen")
     with blaming(None, f"preparing the {cell.path} path raised "):
-        found = Binding(opt, params)._routes([*params.values()], [*map(grads.get, params)]).items()
+        found = (
+            Binding(opt, params).find_routes([*params.values()], [*map(grads.get, params)]).items()
+        )
     rules = {name: rule for name, (rule, _) in found if rule is not None}
     routes = {name: route for name, (_, route) in found if route is not None}
     eager = {name: reason for name, (path, reason) in routes.items() if path == "eager"}

@@ -10,6 +10,18 @@ _RULES: dict[str, Any] = {
     "SGDScheduleFree": xo.ScheduleFreeSGD,
     "ScalableShampoo": xo.Shampoo,
 }
+_THEIR_WAYS: dict[str, dict[str, Any]] = {
+    "NorMuon": {"any_rank": True, "ns_dtype": None},
+    "SOAP": {"any_rank": True, "blocks": False, "bounded": False},
+    "ScalableShampoo": {
+        "any_rank": True,
+        "max_precondition_dim": 8192,
+        "precondition_frequency": 1000,
+        "refresh_at_start": False,
+    },
+}
+"""The switches for what those packages do, and our rules by default do not."""
+
 _FIELDS = {
     "correct_bias": "debias",
     "diagonal_eps": "graft_eps",
@@ -20,6 +32,7 @@ _FIELDS = {
     "start_preconditioning_step": "start_step",
 }
 _CHOICES: dict[str, tuple[str, Any]] = {
+    "cautious_weight_decay": ("decay_mode", ("decoupled", "cautious")),
     "decouple": ("decay_mode", ("l2", "decoupled")),
     "decoupled_weight_decay": ("decay_mode", ("decoupled", "shrink")),
     "graft_type": ("graft", ("none", "sgd", "adagrad", "rmsprop", "sign")),
@@ -30,7 +43,7 @@ _CHOICES: dict[str, tuple[str, Any]] = {
 
 def translated(name: str, /, caution: bool = False, **arguments: Any) -> xo.Optimizer:
     """Make a call on our rule. What it leaves out takes the rule's default, which is so checked."""
-    fields: dict[str, Any] = {}
+    fields = dict(_THEIR_WAYS.get(name, {}))
     for key, value in arguments.items():
         if key == "betas":
             fields |= {f"beta{i}": beta for i, beta in enumerate(value, 1)}

@@ -27,6 +27,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "FTRL": {"l1": 0.05, "l2": 0.01},
     "LAMB": {"lr": 0.3},
     "LARS": {"lr": 1.0, "trust_coefficient": 0.1},
+    # In float16, which they take on a GPU, these would be a thousand times further off.
+    "Muon": {"ns_dtype": None},
+    "NorMuon": {"ns_dtype": None},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "SGD": {"momentum": 0.9, "nesterov": True},
     "Shampoo": {"start_step": 3, "precondition_frequency": 2, "block_size": 4, "matrix_eps": 0.01},

@@ -31,6 +31,7 @@ LIMITED = {
     "_compat.tracers:_disabled": "one function",
     "_core.fingerprint:_seen": "one look at a rule",
     "_core.optimizer:_fields": "the fields of one class",
+    "_core.rule:slot_encodings": "a default that is never filled",
     "_engine.counters:_CAPTURED": "one for each choice of parameters that a CUDA graph captured",
     "_engine.coupling:_tried": "lasts for one step",
     "_engine.norms:_graph": "three for each dtype",
@@ -48,7 +49,7 @@ LIMITED = {
     "_targets.foreach:_items": "lasts for one step",
     "_targets.jax.tape:_in_table": "the nodes of one graph",
     "_targets.jax.tape:_in_vector": "the nodes of one graph",
-    "_targets.staged:_batches": "one for each piece of a graph and each height of a stack",
+    "_targets.staged.runner:_batches": "one for each piece of a graph and each height of a stack",
     "_util.cache:_young": "its budget",
     "_util.stored:CLASSES": "the names in xpoptim.stored",
 }

@@ -51,7 +51,9 @@ class Grouped(Divisible):
         mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
         peers = self._division.peers(self._source, params_in(groups))
         options: Any = {"storage": self._storage, "mode": mode, "aliases": aliases, "peers": peers}
-        return Binding(self._source, named, groups=each, **options)
+        return Binding(
+            self._source, named, groups=each, replicas=self._division.replicas, **options
+        )
 
     def _aliases(self, groups: list[ParamGroup]) -> list[str]:
         return list(map(self._tied.get, params_in(groups), names_in(groups)))

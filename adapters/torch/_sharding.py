@@ -35,12 +35,14 @@ class Division:
 
     Attributes:
         zero: Returns the `ZeroRedundancyOptimizer` that holds the optimizer, if one does.
-        stages: The process group that the user has given.
+        stages: The process group that the user has given `share_with`.
+        replicas: The one given to `split_work`.
     """
 
     def __init__(self, zero: Any = None, stages: Any = None) -> None:
         self.zero: Callable[[], Any] = weakref.ref(zero) if zero else lambda: None
         self.stages = stages
+        self.replicas: Any = None
         self._pieces: dict[Tensor, private.Piece | None] = {}
         self._peers: dict[tuple[Any, ...], Peers] = {}
 
@@ -80,6 +82,12 @@ class Division:
             return None
         # One object for the whole run: a process may bind anew where the others do not.
         return self._peers.setdefault(tuple(groups), Peers(partial(_gather, groups), self.outline))
+
+
+def _check_group(process_group: Any) -> None:
+    if not isinstance(process_group, dist.ProcessGroup):
+        found = type_name(process_group)
+        raise TypeError(f"process_group must be a ProcessGroup of this process, found {found}")
 
 
 def _gather(groups: Sequence[Any], message: Any) -> list[Any]:
@@ -127,11 +135,25 @@ class Divisible(Base):
         Args:
             process_group: Has one process of each stage of a pipeline. All must step together.
         """
-        if not isinstance(process_group, dist.ProcessGroup):
-            found = type_name(process_group)
-            raise TypeError(f"process_group must be a ProcessGroup of this process, found {found}")
+        _check_group(process_group)
         self._refuse_whole_model("the stages of a pipeline")
         self._division.stages, self._lineup = process_group, ()
+
+    @on_itself
+    def split_work(self, process_group: Any) -> None:
+        """Have each matrix of Muon, SOAP and the like computed by one process, for all.
+
+        Args:
+            process_group: That of `DistributedDataParallel`: its processes have the same
+                parameters and gradients. All must step together.
+        """
+        _check_group(process_group)
+        if self._division.zero() or self._division.pieces(params_in(self.param_groups)):
+            raise ValueError(
+                "split_work is for processes that each step the whole model. ZeRO and FSDP have "
+                "divided the work already"
+            )
+        self._division.replicas, self._lineup = process_group, ()
 
     def __getstate__(self) -> dict[str, Any]:
         has_stages = self._division.stages is not None

@@ -1,4 +1,4 @@
-"""Records HeavyBall's SOAP, for its defaults and its weight decay."""
+"""Records HeavyBall's SOAP, for its defaults and its weight decay, and its cautious decay."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ RUNS = [
     Run("decay", Call("SOAP", lr=0.01, weight_decay=0.5, **COMMON), SQUARE, note=NOTE),
 ]
 RUNS = [run.within(1e-9, LIFT, "float64") for run in RUNS]
+CAUTIOUS = Call(
+    "AdamW", lr=0.01, betas=(0.9, 0.99), eps=1e-30, weight_decay=0.5, cautious_weight_decay=True
+)
+RUNS += [Run("cautious-decay", CAUTIOUS, SQUARE, note="with storage_dtype='float64'")]
 
 
 def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
@@ -29,7 +33,9 @@ def trajectory(run: Run, dtype: str) -> Iterator[Arrays]:
     import heavyball
 
     heavyball.utils.compile_mode = None
-    return stepped(run, dtype, partial(heavyball.SOAP, storage_dtype=dtype, merge_dims=False))
+    options = {"merge_dims": False} if run.call.function == "SOAP" else {}
+    kind = getattr(heavyball, run.call.function)
+    return stepped(run, dtype, partial(kind, storage_dtype=dtype, **options))
 
 
 if __name__ == "__main__":

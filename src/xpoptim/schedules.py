@@ -42,6 +42,7 @@ __all__ = [
     "repeat",
     "table",
     "warmup",
+    "warmup_stable_decay",
 ]
 
 _Piece = float | Callable[[Array], Array]
@@ -447,3 +448,37 @@ class warmup(_Schedule):
     def _at(self, xp: Namespace, step: Array) -> Array:
         value = _piece_at(self.schedule, xp, xp.maximum(step - self.steps, 0.0))
         return _blend(self.start, value, _progress(xp, step, self.steps)) if self.steps else value
+
+
+class warmup_stable_decay(_Schedule):
+    """A line up to `peak`, a plateau, and a fall to `end` in the last `decay_steps` of `steps`.
+
+    After the share x of the fall, x^`power` of the height is gone: 0.5 gives the "1 − sqrt" shape.
+    """
+
+    peak: float
+    steps: int
+    _: KW_ONLY
+    warmup_steps: int
+    decay_steps: int
+    start: float = 0.0
+    end: float = 0.0
+    power: float = 1.0
+
+    def _check(self) -> None:
+        for name in ("warmup_steps", "decay_steps"):
+            if (steps := getattr(self, name)) < 0 or 0 < steps < 1:
+                self._refuse(f"{name} must be a number of steps, found {steps}")
+        if (needed := self.warmup_steps + self.decay_steps) > self.steps:
+            self._refuse(f"warmup_steps and decay_steps make {needed}, over steps={self.steps}")
+        if self.power <= 0:
+            self._refuse(f"power must be positive, found {self.power}")
+
+    def _at(self, xp: Namespace, step: Array) -> Array:
+        value = _number(xp, self.peak)
+        if self.decay_steps:
+            fallen = _progress(xp, step - (self.steps - self.decay_steps), self.decay_steps)
+            value = _blend(value, self.end, fallen**self.power)
+        if self.warmup_steps:
+            value = _blend(self.start, value, _progress(xp, step, self.warmup_steps))
+        return value

@@ -73,7 +73,7 @@ class Whitening(xo.Rule):
         (xo.SM3(), (3, 3), "sum_0"),
         (xo.SOAP(), (3, 3), "statistics_0"),
         (xo.EMA(xo.SOAP()), (1, 3, 3), "statistics_1"),
-        (xo.Shampoo(block_size=2, merge_dims=False), (2, 2, 2), "statistics_0"),
+        (xo.Shampoo(block_size=2, merge_dims=False, any_rank=True), (2, 2, 2), "statistics_0"),
         (Whitening(), (3, 3), "left"),
     ],
     ids=repr,
@@ -90,13 +90,13 @@ def test_slots_that_belong_to_one_axis_cannot_be_permuted(file, opt, shape, slot
     ("opt", "order"),
     [
         *(
-            (rule(0.1, adjust_lr_fn=scale), (2, 3, 1, 0))
+            (rule(0.1, adjust_lr_fn=scale, any_rank=True), (2, 3, 1, 0))
             for rule in (xo.Muon, xo.NorMuon)
             for scale in (None, "match_rms_adamw")
         ),
         (xo.NorMuon(0.1, row_axes=-2, column_axes=-1), (1, 0, 3, 2)),
         (xo.Muon(0.1, column_axes=-1), (3, 0, 1, 2)),
-        (xo.Muon(0.1), (0, 3, 1, 2)),
+        (xo.Muon(0.1, any_rank=True), (0, 3, 1, 2)),
         (xo.CAME(0.1), (1, 0, 2, 3)),
     ],
     ids=repr,
@@ -116,9 +116,16 @@ def test_a_moved_kernel_takes_the_same_steps(file, opt, order):
 
 
 def test_muon_refuses_an_order_that_mixes_its_rows_and_columns(file):
-    params = {"w": np.ones((2, 3, 4))}
-    xo.save(file, xo.Muon(), params, xo.Muon().init(params))
+    params, opt = {"w": np.ones((2, 3, 4))}, xo.Muon(any_rank=True)
+    xo.save(file, opt, params, opt.init(params))
     with pytest.raises(ValueError, match=r"reorders 'w'.*row_axes"):
+        xo.load(file, permute={"w": (1, 0, 2)})
+
+
+def test_a_layout_is_not_left_with_the_old_axes(file):
+    params, opt = {"w": np.ones((2, 2, 2))}, xo.Layout(xo.LAMB(), stack=0)
+    xo.save(file, opt, params, opt.init(params))
+    with pytest.raises(ValueError, match="whose Layout names its old axes"):
         xo.load(file, permute={"w": (1, 0, 2)})
 
 

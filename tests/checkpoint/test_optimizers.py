@@ -26,6 +26,7 @@ SCHEDULES = [
     schedules.product([0.5, schedules.cosine(0.1, 10, power=2.0)], plus=0.01),
     schedules.inverse_sqrt(0.1, 4),
     schedules.one_cycle(0.1, 10, rise=0.2),
+    schedules.warmup_stable_decay(0.1, 10, warmup_steps=2, decay_steps=4, power=0.5),
     schedules.table([0.1, 1 / 3, 5e-324]),
     schedules.piecewise([0.1, 0.01], [5]),
     schedules.join([0.1, schedules.linear(0.1, 0.0, 3)], [2]),

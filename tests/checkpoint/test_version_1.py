@@ -37,7 +37,8 @@ RULES = {
     "LARS": xo.LARS(inner=xo.SGD(0.1)),
     "Lion": xo.Lion(),
 }
-OPT = xo.Clipped(xo.Groups(RULES | {"冻结/*": None}, by_ndim={2: xo.Muon()}), math.inf)
+MUON = xo.Muon(any_rank=True, ns_dtype=None, momentum_encoding="float")  # as it was then
+OPT = xo.Clipped(xo.Groups(RULES | {"冻结/*": None}, by_ndim={2: MUON}), math.inf)
 VALUES = np.arange(1.0, 7.0).reshape(2, 3)
 PARAMS = dict.fromkeys([*RULES, "Muon"], VALUES.astype("float32")) | {
     "AdamW": VALUES.astype(BFLOAT16),

@@ -185,7 +185,7 @@ def test_foreach_stands_for_a_kernel_only_if_asked(fuse, has_kernel, cell, capsy
     monkeypatch.setenv("XPOPTIM_FUSE", fuse)
     monkeypatch.setattr(xo.host.arrays, "has_gpu_kernel", lambda param: has_kernel)
     routes = {"bias": (xo.SGD(), ("foreach", "its fallback"))}
-    monkeypatch.setattr(xo.host.Binding, "_routes", lambda *arguments: routes)
+    monkeypatch.setattr(xo.host.Binding, "find_routes", lambda *arguments: routes)
     assert main([*QUICK, "--optimizer", "SGD", "--path", "fused"]) == (cell == "FAIL")
     assert re.search(rf"(?m)^SGD +{cell}$", capsys.readouterr().out)
 

@@ -16,7 +16,7 @@ AS_OPTAX = xo.Muon(
 TABLE = ((4.0, -6.9, 2.9), (3.7, -5.6, 2.3), (2.8, -3.0, 1.2))
 # A shape, optax's input and output axes, its other arguments, and ours.
 CASES = {
-    "kernel": ((3, 2, 2, 4), (0, 1, 2), 3, {}, {}),
+    "kernel": ((3, 2, 2, 4), (0, 1, 2), 3, {}, {"any_rank": True}),
     "stack": ((2, 3, 5), -2, -1, {}, {"row_axes": -2, "column_axes": -1}),
     "scattered": ((3, 2, 4, 2), (3, 0), 2, {}, {"row_axes": (3, 0), "column_axes": 2}),
     "table": ((5, 3), 0, 1, {"ns_coeffs": TABLE}, {"ns_coefficients": TABLE, "ns_steps": 3}),
@@ -55,10 +55,12 @@ def test_a_kernel_is_flattened_behind_its_first_axis_and_a_stack_is_its_matrices
         return train(opt, "numpy", first, rest)[0]["w"]
 
     flat = run(rule(0.1), lambda x: x.reshape(6, 4))
-    np.testing.assert_allclose(run(rule(0.1), np.array).reshape(6, 4), flat, rtol=1e-12)
+    np.testing.assert_allclose(
+        run(rule(0.1, any_rank=True), np.array).reshape(6, 4), flat, rtol=1e-12
+    )
     stacked = run(rule(0.1, row_axes=0, column_axes=2), np.array)
     np.testing.assert_allclose(stacked[:, 1], run(rule(0.1), lambda x: x[:, 1]), rtol=1e-12)
-    turned = run(rule(0.1, adjust_lr_fn="transposed"), np.transpose)
+    turned = run(rule(0.1, adjust_lr_fn="transposed", any_rank=True), np.transpose)
     np.testing.assert_allclose(turned.T.reshape(6, 4), flat, rtol=1e-12)
 
 
@@ -95,15 +97,81 @@ def test_every_norm_is_blind_to_scale_and_spreads_nan(norm):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"row_axes": 3}, ValueError, r"different axes of the shape \(2, 3, 4\)"),
+        ({"row_axes": 3}, ValueError, r"shape \(2, 3, 4\) must have .* different axes"),
         ({"row_axes": -4}, ValueError, "different axes"),
         ({"row_axes": 2, "column_axes": -1}, ValueError, "different axes"),
         ({"column_axes": 1.0}, TypeError, "column_axes must be an axis"),
         ({"ns_coefficients": TABLE}, ValueError, "3 for each of the 5 ns_steps"),
-        ({"ns_dtype": "float16"}, ValueError, "ns_dtype must be one of"),
-        ({"ns_dtype": "bfloat16"}, ValueError, "has no bfloat16"),
+        ({"ns_dtype": "int8"}, ValueError, "ns_dtype must be one of"),
+        ({"ns_dtype": "bfloat16", "row_axes": 0}, ValueError, "has no bfloat16"),
     ],
 )
 def test_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         xo.Muon(**arguments).init(on("strict", np.ones((2, 3, 4))))
+
+
+def plain_iteration(x, steps):
+    x = x / np.linalg.norm(x)
+    for a, b, c in steps:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+def with_spectrum(shape, rank):
+    """Return a matrix whose singular values span four decades."""
+    rng = np.random.default_rng(0)
+    u, v = (np.linalg.qr(rng.normal(size=(n, rank)))[0] for n in shape)
+    return (u * np.logspace(0, -4, rank)) @ v.T
+
+
+@pytest.mark.parametrize("shape", [(272, 272), (272, 416), (416, 272)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "ns_dtype", "steps", "tolerance"),
+    [
+        ("float64", "auto", 9, 1e-9),
+        ("float64", "auto", 3, 1e-9),
+        ("float32", "auto", 5, 1e-4),
+        ("float32", "float16", 5, 0.03),  # 2⁻¹¹, which the iteration raises 60 times
+    ],
+)
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_the_gram_form_and_triangles_equal_the_plain_iteration(
+    shape, dtype, ns_dtype, steps, tolerance, backend
+):
+    opt = xo.Muon(1.0, weight_decay=0, ns_steps=steps, ns_dtype=ns_dtype, adjust_lr_fn="none")
+    start, grad = {"w": np.zeros(shape)}, with_spectrum(shape, min(shape))
+    expected = -plain_iteration(grad, [opt.ns_coefficients] * steps)
+    found = train(opt, backend, start, [{"w": grad}], dtype)[0]
+    assert displacement_error(start, found, {"w": expected}) < tolerance
+
+
+@pytest.mark.parametrize("rank", [1, 8])
+def test_float16_stays_bounded_on_a_gradient_of_low_rank(rank):
+    opt = xo.Muon(1.0, weight_decay=0, ns_dtype="float16")
+    moved = train(opt, "torch", np.zeros((128, 512)), [with_spectrum((128, 512), rank)], "float32")
+    assert 0.6 < np.linalg.norm(host(moved[0]), 2) < 1.25  # the polynomial peaks at 1.2
+
+
+def test_a_wide_matrix_takes_half_the_plain_iterations_work():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    opt, w = xo.Muon(), torch.ones(512, 2048)
+    with FlopCounterMode(display=False) as counter:
+        opt.step(w, w, opt.init(w))
+    assert 0.3 < counter.get_total_flops() / (5 * 2 * 512**2 * (2 * 2048 + 512)) < 0.5
+
+
+def test_in_8_bits_a_step_points_as_in_float32():
+    """Momentum is mostly a few strong directions, whose rounding the iteration would raise."""
+    w, rng, steps = np.zeros((128, 128), "float32"), np.random.default_rng(0), {}
+    grads = [with_spectrum(w.shape, 8) + rng.normal(0, 2e-3, w.shape) for _ in range(20)]
+    for encoding in (None, "linear", "float"):
+        opt = xo.Muon(momentum_encoding=encoding or "linear")
+        state = opt.init(w, state_dtype=encoding and "int8")
+        for grad in grads:
+            steps[encoding], state = opt.step(w, grad, state)
+    linear, floats = (np.linalg.norm(steps[x] - steps[None]) for x in ("linear", "float"))
+    assert linear < floats / 2
+    assert linear < np.linalg.norm(steps[None]) / 3

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from support import displacement_error, host, on, problem, train
+from support import RULES, displacement_error, host, on, problem, train, visible_steps
 
 import xpoptim as xo
 
@@ -133,3 +133,17 @@ def test_lars_in_front_of_another_rule():
     # ‖w‖ = 5 and ‖g‖ = 10, so the inner rule gets 0.05 g.
     assert opt.step(w, np.array([6.0, 8.0]), opt.init(w))[0] == pytest.approx([2.85, 3.8])
     assert opt.replace(lr=0.25).inner == xo.SGD(0.25)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_cautious_decay_is_decoupled_towards_zero_and_none_away_from_it(rule):
+    w, grad = np.array([[1.0, -2.0], [1.0, -2.0]]), np.array([[1.0, 1.0], [-0.5, -3.0]])
+    opt = rule(**visible_steps(rule)).replace(weight_decay=0.25)
+    opts = [opt.replace(decay_mode=x) for x in ("cautious", "decoupled")]
+    opts.append(opts[1].replace(weight_decay=0))
+    state = opts[2].step(w, grad, opts[2].init(w))[1]  # the first step of some rules is idle
+    cautious, decoupled, plain = (x.step(w, grad, state)[0] for x in opts)
+    is_inward = (plain - w) * w <= 0
+    assert is_inward.any()
+    assert (decoupled != plain).all()
+    np.testing.assert_allclose(cautious, np.where(is_inward, decoupled, plain), rtol=1e-12)

@@ -40,6 +40,10 @@ CASES = [
     (s.one_cycle(0.5, 40), optax.cosine_onecycle_schedule(40, 0.5)),
     (s.warmup(s.cosine(0.5, 25), 5), optax.warmup_cosine_decay_schedule(0.0, 0.5, 5, 30)),
     (s.warmup(0.5, 0), lambda n: 0.5),
+    (
+        s.warmup_stable_decay(0.5, 30, warmup_steps=5, decay_steps=10, end=0.1),
+        lambda n: np.interp(n, [0, 5, 20, 30], [0, 0.5, 0.5, 0.1]),
+    ),
     (s.join([0.1, s.linear(1, 0, 10)], [5]), lambda n: 0.1 if n < 5 else max(0, 1.5 - n / 10)),
     *(
         (

@@ -1,12 +1,15 @@
 """Rules that call the array library, against plain NumPy on the same formula."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 from support import host, on
 
 import xpoptim as xo
-from xpoptim._targets import staged
+from xpoptim._targets.staged import runner as staged
+from xpoptim.adapters import torch as optim
 
 
 def polar(xp, g):
@@ -121,6 +124,42 @@ def test_nothing_is_written_if_a_decomposition_fails():
     with pytest.raises(np.linalg.LinAlgError):
         opt.step(params, [np.eye(2), np.full((2, 3), np.nan)], opt.init(params), inplace=True)
     assert all((x == 1).all() for x in params)
+
+
+@pytest.mark.parametrize("opt", [xo.Muon(), xo.SOAP(), xo.Shampoo(merge_dims=False)], ids=repr)
+def test_scratch_does_not_grow_with_the_depth(opt, monkeypatch):
+    monkeypatch.setitem(staged.STACK_ELEMENTS, True, 1 << 15)
+    grad, peaks = np.random.default_rng(0).normal(size=(32, 1024)), []
+    for layers in (4, 16):
+        params = {f"{opt}.{i}": np.zeros_like(grad) for i in range(layers)}
+        grads, state = dict.fromkeys(params, grad), opt.init(params)
+        for _ in range(2):
+            opt.step(params, grads, state, inplace=True)
+        tracemalloc.start()
+        opt.step(params, grads, state, inplace=True)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert all(x.any() and (x == params[f"{opt}.0"]).all() for x in params.values())
+    assert peaks[1] - peaks[0] < grad.nbytes
+
+
+def test_after_a_late_failure_each_parameter_is_wholly_stepped_or_untouched(monkeypatch):
+    monkeypatch.setitem(staged.STACK_ELEMENTS, True, 4)
+    params = {name: torch.zeros(2, 2) for name in ("first", "second", "bad", "after", "plain")}
+    opt = xo.EMA(xo.Groups({"plain": xo.SGD(1.0)}, default=Formula(name="polar")))
+    optimizer = optim.wrap(opt, params)
+    for x in params.values():
+        x.grad = torch.eye(2)
+    optimizer.step()
+    before = {name: optimizer.state[x]["ema"].clone() for name, x in params.items()}
+    params["bad"].grad[0, 0] = torch.nan
+    with pytest.raises(torch.linalg.LinAlgError, match="left 'bad', 'after' untouched") as caught:
+        optimizer.step()
+    assert caught.value.untouched == ["bad", "after"]
+    for name, x in params.items():
+        steps, entry = 1 if name in caught.value.untouched else 2, optimizer.state[x]
+        assert (entry["step"], abs(x[0, 0])) == (steps, steps)
+        assert torch.equal(entry["ema"], before[name]) == (steps == 1)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])

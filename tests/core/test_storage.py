@@ -442,3 +442,64 @@ def test_a_derivative_is_not_silently_cut():
     w = torch.ones(4096, requires_grad=True)
     with pytest.raises(ValueError, match="cannot be differentiated through 8-bit"):
         opt.step(w, 2 * w, opt.init(w, **INT8))
+
+
+# The linear grid
+
+
+class Linear(xo.Rule):
+    """Keeps an average of the gradient, and steps by what it reads back."""
+
+    beta: xo.Scalar = 0.0
+    slot_encodings = {"m": "linear"}  # noqa: RUF012
+
+    def slots(self, xp, param):
+        return {"m": xp.zeros_like(param)}
+
+    def update(self, xp, param, grad, t, m):
+        return m - param, {"m": self.beta * m + (1 - self.beta) * grad}
+
+
+def read_back(opt, grad, steps=1, convert=np.asarray):
+    w, grad = convert(np.zeros_like(grad)), convert(grad)
+    state = opt.init(w, **INT8)
+    for _ in range(steps):
+        state = opt.step(w, grad, state)[1]
+    assert {"m-linear", "m-grid"} == state["slots"][""].keys()
+    return np.asarray(opt.step(w, grad, state)[0])
+
+
+@pytest.mark.parametrize(("scale", "waste"), [(1e-30, 16), (1e-6, 1.25), (1, 1.25), (1e30, 16)])
+def test_a_linear_slot_is_within_a_unit_of_its_blocks_127_on_every_path(scale, waste, monkeypatch):
+    grad = (scale * np.random.default_rng(0).normal(size=(64, 64))).astype("float32")
+    found = read_back(Linear(), grad)
+    errors, sizes = (abs(x).reshape(-1, 16).max(axis=1) for x in (found - grad, grad))
+    assert (errors <= waste * sizes / 127).all()
+    for convert in (torch.from_numpy, jnp.asarray):
+        assert np.mean(read_back(Linear(), grad, convert=convert) == found) > 0.999
+    monkeypatch.setenv("XPOPTIM_FUSE", "0")
+    np.testing.assert_array_equal(read_back(Linear(), grad), found)
+
+
+def test_a_linear_slot_loses_no_small_element_on_average():
+    grad = np.full((4096, 16), 2e-3, "float32")  # a quarter of a unit, and each step adds a tenth
+    grad[:, 0] = 1
+    found = read_back(Linear(beta=0.9), grad, steps=80)
+    np.testing.assert_allclose([found[:, 0].mean(), found[:, 1:].mean()], [1, 2e-3], rtol=0.05)
+
+
+def test_what_is_not_finite_spoils_only_its_own_element_of_a_linear_slot():
+    grad = np.ones((64, 64), "float32")
+    grad[0, :2] = np.inf, np.nan
+    found = read_back(Linear(), grad)
+    assert np.isnan(found[0, :2]).all()
+    np.testing.assert_allclose(found.flat[2:], 1, rtol=0.01)
+
+
+def test_a_stored_slot_keeps_its_encoding_and_converts_from_it():
+    w, old, new = np.ones((64, 64), "float32"), xo.Muon(momentum_encoding="float"), xo.Muon()
+    for maker, ending in ((old, "-int8"), (new, "-linear")):
+        state = new.step(w, w, maker.init(w, **INT8))[1]
+        assert f"momentum_buffer{ending}" in new.init(w, state=state)["slots"][""]
+        wide = new.init(w, state=state, state_dtype="float32")["slots"][""]
+        assert wide["momentum_buffer"].mean() == pytest.approx(0.05, rel=0.02)

@@ -125,3 +125,25 @@ def test_slots_in_8_bits_are_sharded(kind):
         assert all(x.sharding.is_equivalent_to(places["w"], 2) for x in slots.values() if x.ndim)
     expected = opt.step(start, start, opt.init(start, **options))[0]
     assert np.mean(np.asarray(runs[0][0]) == expected) > 0.999
+
+
+@pytest.mark.parametrize("spec", [(), ("x",), ("x", "y"), (("x", "y"),)], ids=str)
+@pytest.mark.parametrize("opt", [xo.Muon(0.1), xo.SOAP(0.1, precondition_frequency=2)], ids=repr)
+def test_each_matrix_is_computed_by_one_device_of_an_explicit_mesh(opt, spec):
+    place = NamedSharding(shardings(AxisType.Explicit)[0], PartitionSpec(*spec))
+    collectives, step = [], jax.jit(opt.step)
+    for layers in (8, 3):  # the last is padded
+        start, *grads = map(list, np.random.default_rng(0).normal(size=(5, layers, 8, 8)))
+        params = jax.device_put(start, place)
+        state = opt.init(params)
+        for grad in grads:
+            params, state = step(params, jax.device_put(grad, place), state)
+        text = step.lower(params, params, state).compile().as_text()
+        collectives.append(len(re.findall(rf" ({COLLECTIVE.pattern})\(", text)))
+        assert layers == 3 or "f64[2,8,8]" in text  # a quarter of the stack, each matrix whole
+        assert all(x.sharding.is_equivalent_to(place, 2) for x in params)
+        expected, state = start, opt.init(start)
+        for grad in grads:
+            expected, state = opt.step(expected, grad, state)
+        np.testing.assert_allclose(params, expected, rtol=0, atol=1e-9)
+    assert 0 < collectives[0] <= collectives[1]

@@ -1,4 +1,4 @@
-"""Runs a script's table of cases in two gloo processes on loopback, which start once for all."""
+"""Runs a script's table of cases in gloo processes on loopback, which start once for all."""
 
 import json
 import os
@@ -18,7 +18,7 @@ CASES = {}
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(Path(__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3])),
 }
 
 
@@ -38,10 +38,10 @@ def folder():
     return Path(sys.argv[1])
 
 
-def run_cases(rank):
-    store = dist.FileStore(str(folder() / "store"), WORLD)
+def run_cases(rank, world):
+    store = dist.FileStore(str(folder() / "store"), world)
     patience = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=patience)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=patience)
     cases = {label: x for label, x in CASES.items() if label.startswith((*sys.argv[2:],) or "")}
     outcomes = dict.fromkeys(cases, "did not finish")
     for label, function in cases.items():
@@ -53,22 +53,24 @@ def run_cases(rank):
         (folder() / f"{rank}.json").write_text(json.dumps(outcomes))
         # Through the store: after a failure, the other process may still be in a collective.
         store.set(f"{label}/{rank}", "done")
-        store.wait([f"{label}/{other}" for other in range(WORLD)], patience)
+        store.wait([f"{label}/{other}" for other in range(world)], patience)
     dist.destroy_process_group()
 
 
-def main():
+def main(world=WORLD):
     """Serve `python SCRIPT FOLDER [START OF A CASE'S NAME ...]`."""
     # Forking shares the imports, which take about as long as the cases.
-    torch.multiprocessing.start_processes(run_cases, nprocs=WORLD, start_method="fork")
+    torch.multiprocessing.start_processes(run_cases, (world,), world, start_method="fork")
 
 
 def check_script(script, tmp_path, subtests):
     command = [sys.executable, script, tmp_path]
     status = subprocess.run(command, env=os.environ | ENVIRONMENT, timeout=900).returncode
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    first, *others = (json.loads(path.read_text()) for path in tmp_path.glob("?.json"))
     for case in first:
         with subtests.test(case):
-            assert first[case] == second[case] == "passed", f"{first[case]}\n{second[case]}"
+            outcomes = {outcome[case] for outcome in (first, *others)}
+            assert outcomes == {"passed"}, "\n".join(outcomes)
     assert first
+    assert others
     assert status == 0

@@ -13,6 +13,7 @@ WRAPPED = {
     "Lookahead": xo.Lookahead(xo.SGD(0.1), 2),
     "Accumulate": xo.Accumulate(xo.ScheduleFreeSGD(0.1), 2),
     "Cautious": xo.Cautious(xo.AdamW(0.1)),
+    "Layout": xo.Layout(xo.EMA(xo.Cautious(xo.AdamW(0.1)), 0.9), stack=0),
     "Clipped": xo.Clipped(xo.EMA(xo.Lookahead(xo.ScheduleFreeAdamW(0.1), 3), 0.5), 1.0),
 }
 OPTIMIZERS = RULES | WRAPPED

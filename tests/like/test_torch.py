@@ -150,7 +150,8 @@ def test_signature_is_torchs_without_params(name):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_defaults_are_the_rules_own(name):
-    assert getattr(LIKE, name)() == getattr(xo, name)()
+    exact = {"ns_dtype": None} if name == "Muon" else {}  # a dialect has its numbers on any device
+    assert getattr(LIKE, name)() == getattr(xo, name)(**exact)
 
 
 def test_implementation_flags_change_nothing():

@@ -85,7 +85,7 @@ SCHEDULES = st.recursive(
 )
 SWITCHES = {
     "weight_decay": st.just(0.1),
-    "decay_mode": st.sampled_from(["l2", "decoupled", "unscaled", "shrink"]),
+    "decay_mode": st.sampled_from(["l2", "decoupled", "unscaled", "shrink", "cautious"]),
     "momentum": st.sampled_from([0.0, 0.5]),
     "grad_scale": st.just(0.5),
     "clip_norm": st.sampled_from([1.0, math.inf]),
@@ -102,8 +102,9 @@ def _with_switches(rule):
     optional = {key: value for key, value in SWITCHES.items() if key in rule._fields}
     if rule is xo.ScheduleFreeSGD:  # it divides by its momentum, and so refuses 0
         optional["momentum"] = st.just(0.5)
+    fixed = visible_steps(rule) | ({"any_rank": True} if "any_rank" in rule._fields else {})
     return st.fixed_dictionaries({"lr": SCHEDULES}, optional=optional).map(
-        lambda f: rule(**f, **visible_steps(rule))
+        lambda f: rule(**f, **fixed)
     )
 
 

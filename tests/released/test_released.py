@@ -12,7 +12,19 @@ from released.files import HERE, RELEASES, assert_reaches
 OUTCOMES = {release: files.outcomes_in(HERE / release) for release in RELEASES}
 STORED = [(release, name) for release in RELEASES for name in OUTCOMES[release]]
 FRAMEWORKS = ["torch", "optax", "keras"]
-NEW_DEFAULTS = {("xpoptim.EMA", "debias keyword_only=False")}  # each has a row in CHANGELOG.md
+NEW_DEFAULTS = {  # each has a row in CHANGELOG.md
+    ("xpoptim.EMA", "debias keyword_only=False"),
+    ("xpoptim.Muon", "ns_dtype keyword_only=None"),
+    *(
+        (f"{home}.{rule}", argument)
+        for home in ("xpoptim", "xpoptim.adapters.torch")
+        for rule, argument in [
+            ("NorMuon", "ns_dtype keyword_only=None"),
+            ("Shampoo", "precondition_frequency keyword_only=1000"),
+            ("Shampoo", "max_precondition_dim keyword_only=8192"),
+        ]
+    ),
+}
 NO_TENSORFLOW = "ModuleNotFoundError: No module named 'tensorflow'"
 
 

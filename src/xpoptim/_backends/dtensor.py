@@ -4,7 +4,6 @@ It passes for a plain tensor, but its `data_ptr()` is null and `float(x.sum())` 
 process's part. So nothing here reads one except through its local tensor or by a collective.
 """
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from xpoptim._backends.dealing import Cuts
 from xpoptim._compat import torch as private
 from xpoptim._ir.integers import BLOCK, lines, scales_shape
 from xpoptim._util.typing import Array, Shape
@@ -153,48 +153,26 @@ class Shards:
         return [results[row] for row in range(len(ops))]
 
 
-def can_be_stacked(x: Array) -> bool:
-    placements = x.placements if isinstance(x, DTensor) else ()
-    return all(type(p) in (Shard, Replicate, Partial) for p in placements)
+def find_cuts(x: Array, mesh: Any) -> Cuts | None:
+    """Say which part of `x` each process has, or None unless each has one box.
 
-
-class Stacks:
-    """Moves stacks of tensors between their usual shards, and whole tensors in one process each.
-
-    Args:
-        tensors: What a stack may be of, by position. The first is a DTensor.
+    FSDP2 cuts what tensor parallelism has left, though its dimension of the mesh comes first. Its
+    placement then has the number of those earlier parts as a `split_factor`.
     """
-
-    def __init__(self, tensors: Sequence[Array]) -> None:
-        self._mesh, self._shards = tensors[0].device_mesh, Shards(tensors[:1])
-        self.shapes, self.processes = [tuple(x.shape) for x in tensors], self._mesh.size()
-        self._dealt, replicated = [Shard(0)] * self._mesh.ndim, [Replicate()] * self._mesh.ndim
-        self._usual: dict[int | None, list[Any]] = {None: replicated}
-        for position, x in enumerate(tensors):
-            own = getattr(x, "placements", replicated)
-            self._usual[position] = [Shard(p.dim + 1) if type(p) is Shard else p for p in own]
-
-    def shards(self, count: int) -> Shards:
-        shards = copy.copy(self._shards)
-        shards.sizes, shards.firsts = shards.sizes * count, shards.firsts * count
-        return shards
-
-    def _move_stack(self, stack: Array, shape: tuple[int, ...], old: Any, new: Any) -> Array:
-        whole = _whole(stack.contiguous(), self._mesh, old, shape)
-        return local(whole.redistribute(placements=new)).to(stack.device)
-
-    def deal_stack(self, stack: Array, like: int | None) -> Array:
-        """Given this process's part of every tensor, return all of those that it is dealt."""
-        shape = stack.shape if like is None else (len(stack), *self.shapes[like])
-        return self._move_stack(stack, shape, self._usual[like], self._dealt)
-
-    def parts(self, stack: Array, like: int | None, count: int) -> Array:
-        """Undo that, for `count` tensors."""
-        return self._move_stack(stack, (count, *stack.shape[1:]), self._dealt, self._usual[like])
-
-    def share(self, count: int) -> int:
-        """Say how many of `count` tensors this process is dealt."""
-        return len(self.deal_stack(torch.empty(count, device=self._mesh.device_type), None))
+    grid, plain, late = tuple(mesh.shape), [], list[tuple[int, int]]()
+    placements: Any = x.placements if isinstance(x, DTensor) else ()
+    for dimension, placement in enumerate(placements):
+        if type(placement) is Shard:
+            plain.append((dimension, placement.dim))
+        elif hasattr(placement, "split_factor"):
+            later = list(zip(placements, grid, strict=True))[dimension + 1 :]
+            parts = math.prod(n for p, n in later if getattr(p, "dim", None) == placement.dim)
+            if parts != placement.split_factor:
+                return None
+            late.insert(0, (dimension, placement.dim))
+        elif type(placement) not in (Replicate, Partial):
+            return None
+    return Cuts(tuple(x.shape), grid, (*plain, *late))
 
 
 def _all_reduce_parts(x: Array, op: str, split: Split) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 
 from xpoptim._backends import Backend, backend_of, integers
 from xpoptim._backends.facade import LackingError
+from xpoptim._ir.calls import Eigh
 from xpoptim._ir.graph import ELEMENTWISE
 from xpoptim._ir.norm import is_safe, two_norm
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR, Operand, Shaped
@@ -263,6 +264,10 @@ class EagerNamespace:
 
     # What the engine asks of each of its namespaces
 
+    @property
+    def prefers_float16(self) -> bool:
+        return self.backend.prefers_float16(self.like)
+
     def dtype(self, name: str) -> DType:
         return self.backend.dtype(name)
 
@@ -318,6 +323,9 @@ class EagerNamespace:
         zeros = xp.zeros_like(x, **options)
         return self.wrap(self.backend.astype(zeros + fill, zeros.dtype))
 
+    def symmetric_product(self, a: Any, b: Any) -> Any:
+        return a @ b
+
     def norm(self, dtype: str, squares: Callable[[Any], Any]) -> Any:
         """Return a 2-norm, given the sum of squares of its values times a scale, or times None."""
         total = squares(None)
@@ -355,3 +363,14 @@ class _Extension:
 
     def __getattr__(self, name: str) -> Any:
         return self._xp.lookup(getattr(self._xp.backend.xp, self._name, None), name)
+
+    def eigh(self, x: Any, /) -> Any:
+        """Try again in float64 if the library gives up, as LAPACK and cuSOLVER now and then do."""
+        xp, native = self._xp, self.__getattr__("eigh")
+        try:
+            return native(x)
+        except Exception as error:
+            wide = xp.backend.widest_float(xp.like)
+            if "LinAlgError" not in type(error).__name__ or x.dtype == wide:
+                raise
+        return Eigh(*(xp.astype(part, x.dtype) for part in native(xp.astype(x, wide))))

@@ -218,6 +218,11 @@ class Torch(Backend):
             return int(x.get_device())
         return f"there is no kernel for {'ROCm' if x.is_cuda else x.device.type} devices"
 
+    def deal(self, group: Any, count: int, turn: int) -> Any:
+        from xpoptim._backends.dealing import Deal  # some builds have no torch.distributed
+
+        return Deal([group], count, turn)
+
     def stream(self, gpu: int) -> int:
         return private.raw_stream(gpu)
 

@@ -13,13 +13,15 @@ import numpy as np
 from xpoptim._checkpoint.container import Stored
 from xpoptim._checkpoint.manifest import Entry
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.layout import Layout
 from xpoptim._compose.patterns import first_matches
+from xpoptim._core.optimizer import changed
 from xpoptim._core.rule import Rule, slots_of
-from xpoptim._ir.encoding import CODES, SCALES, slot_of
+from xpoptim._ir.encoding import CODES, SCALES, find_encoding, slot_of
 from xpoptim._ir.integers import scales_shape
 from xpoptim._rules.matrices import Axes
 from xpoptim._rules.muon import Muon, NorMuon
-from xpoptim._state.storage import packed, unpacked
+from xpoptim._state.conversion import decode_slot, encode_slot
 from xpoptim._util.messages import parameter, suggest, type_name
 from xpoptim._util.typing import Array, Shape, Slots
 
@@ -86,15 +88,16 @@ def slots(
     """Read a parameter's slots one by one, permuted. Those in 8 bits are cut into new blocks."""
     for name, key in keys.items():
         slot = slot_of(name)
-        if axes is None or not {slot + CODES, slot + SCALES} <= keys.keys():
+        encoding = find_encoding(slot, keys)
+        if axes is None or encoding is None or slot + encoding.scales not in keys:
             x = read(key)
             yield name, x if axes is None or not x.shape else x.transpose(axes)
         elif name.endswith(CODES):
-            codes, scales = read(key), read(keys[slot + SCALES])
+            codes, scales = read(key), read(keys[slot + encoding.scales])
             if not codes.shape or scales.shape != scales_shape(codes.shape):
                 raise ValueError(f"{key!r} has shape {codes.shape}, which its scales do not fit")
-            x = unpacked(codes, scales, codes).transpose(axes)
-            yield from packed(slot, x, x).items()
+            x = decode_slot(codes, scales, codes, encoding).transpose(axes)
+            yield from encode_slot(slot, x, x, encoding).items()
 
 
 def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> None:
@@ -108,6 +111,7 @@ def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> Non
     probed = {}
     if rule is not None:
         with suppress(ValueError):  # the rule may insist on the shape that it has
+            rule = changed(rule, {"any_rank": True})
             probed = slots_of(rule, name, np.broadcast_to(np.float32(0), uneven)).slots
     for slot, x in slots.items():
         fits = tuple(x.shape) in ((), shape) or (
@@ -182,6 +186,13 @@ def muon_flips(
     for name, rule in rules.items():
         shape = tuple(params[name].shape)
         order = axes.get(name, tuple(range(len(shape))))
+        if any(isinstance(member, Layout) for member in rule._walk()):
+            if order != tuple(sorted(order)):
+                raise ValueError(
+                    f"permute reorders {name!r}, whose Layout names its old axes: pass opt= with "
+                    "the layouts of the new model, as for_model finds them"
+                )
+            continue
         before = tuple(shape[order.index(axis)] for axis in range(len(shape)))
         for muon in (member for member in rule._walk() if isinstance(member, Muon)):
             wanted = _roles(muon, before, range(len(shape)))

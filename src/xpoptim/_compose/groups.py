@@ -89,7 +89,10 @@ class Groups(PerArray):
             picks = tuple([i if i < unmatched else by_ndim.get(len(x.shape), i) for i, x in pairs])
         if self.default is UNSET and unmatched in picks:
             what = parameter(names[picks.index(unmatched)])
-            raise ValueError(f"{what} matches no pattern, and Groups has no default")
+            hint = (
+                ". Give the parameters with their names" * names[picks.index(unmatched)].isdigit()
+            )
+            raise ValueError(f"{what} matches no pattern, and Groups has no default{hint}")
         return entries, picks
 
     def _assign(

@@ -20,7 +20,7 @@ from xpoptim._compose.layout_survey import survey_rule
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._compose.wrappers import Cautious
 from xpoptim._core.clips import Clip
-from xpoptim._core.rule import Rule
+from xpoptim._core.rule import Rule, needs_layout
 from xpoptim._ir.pieces import Pieces
 from xpoptim._rules.matrices import Axes, as_axes
 from xpoptim._rules.shared import Update
@@ -81,6 +81,13 @@ class Layout(Wrapper):
                 "a Layout with outputs or split has another Layout inside it, and only one can say "
                 "what a parameter's outputs are: put the two side by side, in Groups"
             )
+        if self.outputs is not None:
+            for member in (x for x in rule._walk() if isinstance(x, Rule) and x._names_own_axes):
+                raise ValueError(
+                    f"{member!r} says which axes are its outputs, and so does its Layout, which "
+                    "shows it (out, in) matrices: leave out row_axes, column_axes and "
+                    "adjust_lr_fn='transposed'"
+                )
         return super()._around(rule)
 
     def _show_pieces(self, params: Sequence[Array]) -> Sequence[Array]:
@@ -141,11 +148,9 @@ class Layout(Wrapper):
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         rule, placement = self._place(xp, param)
-        if placement is None:
-            return cast(Slots, rule.slots(xp, param))
-        slots = placement.run(lambda xp, values: rule.slots(xp, values[PARAM]), {PARAM: param})
-        # A slot that is a view, as one that is repeated for each piece is, could not be written.
-        return {name: _own_memory(xp, x) for name, x in slots.items()}
+        return cast(
+            Slots, placement.make_slots(rule, param) if placement else rule.slots(xp, param)
+        )
 
     def update(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         rule, placement = self._place(xp, param)
@@ -172,6 +177,26 @@ class Layout(Wrapper):
         return placement.run(evaluate_piece, {PARAM: param, **slots})[RESULT]
 
 
+def is_elementwise(opt: Any) -> bool:
+    """Tell whether a rule, in any wrappers, takes the same steps under every `Layout`."""
+
+    def survey_all() -> bool:
+        rules = (x for x in opt._walk() if isinstance(x, Rule | Cautious))
+        found = (survey_rule(x._template, "float32", (256, 384)) for x in rules)
+        return all(survey and survey.elementwise for survey in found)
+
+    return bool(opt._made.get("is elementwise", survey_all))
+
+
+def lay_out(rule: Any, shape: Shape, outputs: Axes) -> Any:
+    """Return `rule` with a `Layout`, if it would otherwise have to guess at such an array."""
+    if not (outputs and needs_layout(rule, shape)):
+        return rule
+    return rule._made.get(
+        ("laid out", outputs), lambda: Layout(rule, outputs=outputs)._around(rule)
+    )
+
+
 class _Piece:
     """A parameter with the shape of its first piece."""
 
@@ -180,13 +205,6 @@ class _Piece:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._param, name)
-
-
-def _own_memory(xp: Namespace, x: Array) -> Array:
-    if not getattr(x, "shape", ()):
-        return x
-    blank = xp.zeros(tuple(x.shape), dtype=x.dtype)
-    return blank | x if xp.dtype_name(x) == "bool" else blank + x
 
 
 def _as_sizes(given: Any) -> tuple[int, ...]:
@@ -211,7 +229,7 @@ def _cut_parts(layouts: Sequence[Layout], shape: Shape, is_paired: bool) -> list
         stack += _take_axes(layout, "stack", seen, left)
     # A scalar has no axes to name, and so goes with the vectors and matrices of any framework.
     outputs = _take_axes(last, "outputs", seen, left) if left else ()
-    groups = [(axis,) for axis in left]
+    groups: list[Axes] = [(axis,) for axis in left]
     if outputs:
         groups = [outputs, tuple(left)] if left else [outputs]
     pair = [(rank,)] if is_paired else []

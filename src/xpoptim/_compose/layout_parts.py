@@ -44,13 +44,37 @@ class Placement:
         self._spaces = [MappedNamespace(xp, part.pieces) for part in parts]
         dtype, template = xp.dtype_name(param), rule._template
         surveys = [survey_rule(template, dtype, part.pieces.piece_shape) for part in parts]
-        self._is_traced = all(surveys)
+        self._surveys, self._is_traced = list(filter(None, surveys)), all(surveys)
         self._shared = {name for _, names in template.make_blank().scopes for name in names}
         self._shapes: list[dict[str, Shape]] = []  # for each part, those of a piece's values
         for part, survey in zip(parts, surveys, strict=True):
             shape = part.pieces.piece_shape
             slots = survey.slots if survey else _find_shapes(xp, rule, shape, param)
             self._shapes.append(slots | dict.fromkeys((PARAM, GRAD, RESULT), shape))
+
+    def make_slots(self, rule: Any, param: Array) -> Slots:
+        """Return the first slots of all pieces.
+
+        Cutting or reshaping a sharded parameter would gather it. So where its values play no part,
+        a plain array stands in for it, and the slots of its shape are made like it afterwards.
+        """
+        xp, shape, constants = self._xp, tuple(param.shape), dict[str, float]()
+        source = param
+        if self._is_traced and not any(survey.needs_param for survey in self._surveys):
+            source = xp.broadcast_to(xp.zeros((), dtype=param.dtype), shape)
+            first, *others = (survey.constants.items() for survey in self._surveys)
+            constants = dict(set(first).intersection(*others))
+        slots = self.run(lambda xp, values: rule.slots(xp, values[PARAM]), {PARAM: source})
+        for name, x in slots.items():
+            if name in constants and tuple(x.shape) == shape:
+                slots[name] = xp.full_like(param, constants[name], dtype=x.dtype)
+            elif own := tuple(getattr(x, "shape", ())):  # a view could not be written
+                is_like = source is param and own == shape
+                blank = (
+                    xp.zeros_like(param, dtype=x.dtype) if is_like else xp.zeros(own, dtype=x.dtype)
+                )
+                slots[name] = blank | x if xp.dtype_name(x) == "bool" else blank + x
+        return slots
 
     def run(self, method: Method, arrays: Values, is_update: bool = False) -> Values:
         """Apply `method` to each piece of `arrays`, and return its results as whole arrays."""

@@ -17,10 +17,14 @@ class Survey(NamedTuple):
 
     Attributes:
         slots: The shape of each.
+        constants: The first value of each slot that has one number throughout.
+        needs_param: Whether another slot is made from the array's values, or has its shape.
         elementwise: All that it computes, unless an element depends on others of its array.
     """
 
     slots: dict[str, Shape]
+    constants: dict[str, float]
+    needs_param: bool
     elementwise: Graph | None
 
 
@@ -45,7 +49,12 @@ def survey_rule(template: Template, dtype: str, shape: Shape) -> Survey | None:
         graph = Graph(tuple(xp.nodes), xp.so_far().inputs, outputs).prune_nodes()
         shapes = {name: x.shape for name, x in first.items()}
         is_plain = set(shapes.values()) <= {shape, ()} and _is_elementwise(graph)
-        return Survey(shapes, graph if is_plain else None)
+        cast = {k: xp.nodes[x.node.args[0]] for k, x in first.items() if x.node.op == "astype"}
+        constants = {name: node.value for name, node in cast.items() if node.op == "constant"}
+        others = [x for name, x in first.items() if name not in constants]
+        sources = xp.so_far().needed_for([x.index for x in others], lambda _: False)
+        needs_param = param.index in sources or any(x.shape == shape for x in others)
+        return Survey(shapes, constants, needs_param, graph if is_plain else None)
 
     return None if formula.unsteady else _SURVEYS.get((formula.key, dtype, shape), trace)
 

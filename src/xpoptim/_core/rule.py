@@ -22,7 +22,8 @@ from xpoptim._state.model import Model
 from xpoptim._state.schema import Schema, schema
 from xpoptim._state.storage import USUAL, Compensate, Storage
 from xpoptim._util.cache import Cache
-from xpoptim._util.typing import Array, DType, Namespace, Slots, State, Tree
+from xpoptim._util.messages import parameter
+from xpoptim._util.typing import Array, DType, Namespace, Shape, Slots, State, Tree
 
 _TERMS = frozenset({"weight_decay", "maximize", "grad_scale", "clip_norm", "clip_value"})
 
@@ -103,8 +104,11 @@ class PerArray(Optimizer):
         self._check_model(model.names, model.params)
         storage = Storage(state_dtype, compensate).in_state(model.params)
         stepper = self._stepper(model.names, model.params, storage)
-        if state is not None:
-            state = _restart_records(state, model, self._assign(model.names, model.params))
+        rules = self._assign(model.names, model.params)
+        if state is None:
+            refuse_kernels(model.names, model.params, rules)
+        else:
+            state = _restart_records(state, model, rules)
         return stepper.hand_out(stepper.init(model.params, state, recycle=True))
 
     def step(
@@ -150,6 +154,26 @@ def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"])
             if (lacking - set(inner.late_slots)) & slots_of(inner, name, param).slots.keys():
                 restarted[name] = Record(0, {}, records[name].residual)
     return {**state, **pack(step, records | restarted)} if restarted else state
+
+
+def needs_layout(rule: Any, shape: Shape) -> bool:
+    """Tell whether a rule, or one inside it, has yet to be told what such an array's axes count."""
+    if rule is None or getattr(rule, "_names_axes", False):
+        return False
+    is_own = isinstance(rule, Rule) and rule._needs_layout(shape)
+    return is_own or any(needs_layout(inner, shape) for inner in rule._inner())
+
+
+def refuse_kernels(names: Sequence[str], params: Sequence[Array], rules: Sequence[Any]) -> None:
+    """Raise where a rule would take for (out, in) what is, by its name, stored as (in, out)."""
+    for name, param, rule in zip(names, params, rules, strict=True):
+        shape = tuple(getattr(param, "shape", ()))
+        if name.endswith("kernel") and len(shape) == 2 and needs_layout(rule, shape):
+            raise ValueError(
+                f"{parameter(name)} is named like a matrix of (in, out), but {rule!r} takes it for "
+                "(out, in). Use xo.for_model(params, opt), or say which it is with "
+                "xo.Layout(opt, outputs=-1) or xo.Layout(opt, outputs=0)"
+            )
 
 
 def innermost_rules(rule: "Rule") -> list["Rule"]:
@@ -295,6 +319,15 @@ class Rule(PerArray):
                 "but not just one rule with its slots under their own names: define eval_param"
             )
         return inner[0].eval_param(xp, param, t, **{name: slots[name] for name in names})
+
+    @property
+    def _names_own_axes(self) -> bool:
+        """Whether its fields say which axes are the outputs, as a `Layout` would."""
+        return False
+
+    def _needs_layout(self, shape: Shape) -> bool:
+        """Tell whether it must be told what such an array's axes count, to step it rightly."""
+        return False
 
     def _has_eval_weights(self) -> bool:
         return type(self).eval_param is not Rule.eval_param or super()._has_eval_weights()

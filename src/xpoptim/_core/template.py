@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -14,6 +14,7 @@ from xpoptim._core.clock import UNTIMED, Hand
 from xpoptim._core.fields import Dial, Field, undialed
 from xpoptim._core.fingerprint import Survey, is_constant, is_ours
 from xpoptim._core.optimizer import Optimizer
+from xpoptim._ir.encoding import ENCODINGS
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import in_scope
 from xpoptim._state.layout import STAMP, Record
@@ -46,6 +47,7 @@ class Template:
         self._shared = _slot_names(rule, "shared_slots")
         self._scopes: dict[Hashable, tuple[str, ...]] = {self._scope: self._shared}
         self._wide = frozenset([*_slot_names(rule, "wide_slots"), *self._shared, STAMP])
+        self._encodings = _read_encodings(rule)
         self._fields: dict[str, Any] = {}
         for key, field in rule._fields.items():
             value = rule.__dict__[key]
@@ -107,6 +109,7 @@ class Template:
         self._is_ours &= inner._is_ours
         self._scopes |= inner._scopes
         self._wide |= inner._wide
+        self._encodings = inner._encodings + self._encodings  # the last for a slot counts
         self._wraps = True
         self.timing, self.calls = inner.timing, inner.calls * every
         return inner
@@ -156,9 +159,8 @@ class Template:
         key = self.key if kinds.count(float) == len(kinds) else (self.key, kinds)
         fill = self._stamped if any(self._scopes.values()) else self.fill
         traits = self._lazy, self._is_ours, self._unsteady, self._wide, tuple(self._scopes.items())
-        return Formula(
-            self._kind.__name__, key, scalars, fill, *traits, is_timed=self.timing != UNTIMED
-        )
+        name, is_timed = self._kind.__name__, self.timing != UNTIMED
+        return Formula(name, key, scalars, fill, *traits, self._encodings, is_timed=is_timed)
 
     def _stamped(self, scalars: Iterator[Any]) -> Any:
         """Return what `fill` does, with one more slot that tells how new the shared ones are."""
@@ -206,6 +208,17 @@ def _slot_names(rule: Optimizer, attribute: str) -> tuple[str, ...]:
             f"{type(rule).__name__}.{attribute} must be a tuple of names, found {names!r}"
         )
     return tuple(names)
+
+
+def _read_encodings(rule: Optimizer) -> tuple[tuple[str, str], ...]:
+    label, given = f"{type(rule).__name__}.slot_encodings", getattr(rule, "slot_encodings", {})
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{label} must be a dict from slots to encodings, found {given!r}")
+    for slot, name in given.items():
+        if not isinstance(name, str) or name not in ENCODINGS:
+            options = " or ".join(map(repr, ENCODINGS))
+            raise ValueError(f"{label} must give {slot!r} {options}, found {name!r}")
+    return tuple(given.items())
 
 
 def _made(kind: type, values: dict[str, Any], **methods: Any) -> Any:

@@ -45,9 +45,8 @@ def checked_leaf(
     leaf = Leaf(name, index, located.updates, size, backend, slot_names, tuple(positions))
     specs = _checked_specs(leaf, job)
     _check_scalars(leaf, job)
-    graph = trace_formula(
-        formula, slot_names, specs, job.mode == "delta", backend, backend.has_float64(param)
-    )
+    device = backend.has_float64(param), backend.prefers_float16(param)
+    graph = trace_formula(formula, slot_names, specs, job.mode == "delta", backend, *device)
     if isinstance(graph, Graph) and graph.unknown:
         raise UnknownSumsError(graph.unknown)
     if isinstance(graph, Graph) and job.inplace and index not in job.sparse:

@@ -31,9 +31,9 @@ class Counters:
         holders = {leaf.backend: leaf for leaf in leaves}
         samples = {b: job.arrays[leaf.index] for b, leaf in holders.items()}
         samples[backend] = job.counters[1]
-        self._mutable = job.inplace and all(b.is_mutable(x) for b, x in samples.items())
+        self.are_overwritten = job.inplace and all(b.is_mutable(x) for b, x in samples.items())
         for label, x in zip(COUNTER_LABELS, job.counters, strict=True):
-            if self._mutable and (refusal := write_refusal(x, label)):
+            if self.are_overwritten and (refusal := write_refusal(x, label)):
                 raise ValueError(refusal)
         foreign = [leaf for b, leaf in holders.items() if b is not backend]
         self._readable = job.counts_on_cpu
@@ -44,7 +44,7 @@ class Counters:
                 f"the state's counts are {backend.name} arrays that are traced or on a device, "
                 f"but {foreign[0].label(foreign[0].index)} is a {foreign[0].backend.name} array"
             )
-        self._addressable = self._in_numpy and self._mutable and self._is_plain(job)
+        self._addressable = self._in_numpy and self.are_overwritten and self._is_plain(job)
         self._increments = self._updated.astype(np.int32)
         self._ceilings = LARGEST - self._increments
         self._mapped: tuple[list[int], Any, Any] = ([], None, None)
@@ -110,7 +110,7 @@ class Counters:
                 new = [backend.xp.where(skip, *pair) for pair in zip(old, new, strict=True)]
 
         def commit() -> None:
-            if self._mutable:
+            if self.are_overwritten:
                 for holder, target, value in zip(self._backends, old, new, strict=True):
                     holder.write(target, value)
             else:
@@ -118,6 +118,14 @@ class Counters:
                 self.note(job)
 
         return commit
+
+    def commit_all_but(self, untouched: Sequence[Leaf], commit: Commit, job: Job) -> None:
+        """Call what `prepare` has returned, but leave the counts of some leaves as they are."""
+        counts = job.counters[1]
+        before = self._backends[1].copy(counts) if untouched else None
+        commit()
+        for leaf in untouched:
+            counts[leaf.count] = before[leaf.count]  # type: ignore[index]
 
     def _prepare_in_memory(self, job: Job) -> Commit:
         """Do the same through addresses, since a library's own calls are slow for a tiny step."""

@@ -11,7 +11,7 @@ from xpoptim._engine.counters import Counters
 from xpoptim._engine.memory import Footprint, Memory
 from xpoptim._ir.symbol import UntraceableError
 from xpoptim._targets.eager import eagerly
-from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Leaf, Route, Runner
+from xpoptim._targets.job import IDLE, NO_MEMORY, Backlog, Commit, Job, Leaf, Route, Runner
 from xpoptim._util.lists import picker
 
 Modes = dict[Backend, Hashable]
@@ -66,6 +66,7 @@ class Selection:
         for (key, _), batch in () if self.densify else batches.items():
             self._add_runner(routes[key], batch, job)
         self._counts = not any(runner.advances_counters for runner in self._runners)
+        self._is_staged = any(route.path == "staged" for route, _ in self.routes)
 
     def _add_runner(self, route: Any, leaves: list[Leaf], job: Job) -> None:
         try:
@@ -108,4 +109,9 @@ class Selection:
         else:
             self._counters.check(job)
             count = partial(self._counters.note, job)
+        if self._is_staged:
+            # A measurement has no caller who could tell of a failure.
+            is_step = not any(formula.terms for formula in job.formulas)
+            job.backlog = Backlog(may_defer=is_step and self._counters.are_overwritten)
+            count = partial(self._counters.commit_all_but, job.backlog.untouched, count, job)
         return [*[runner.prepare(job) for runner in self._runners], count]

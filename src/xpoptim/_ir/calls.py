@@ -163,10 +163,24 @@ class Functions:
             return self.squeeze(self.matmul(x[None], y), -1 - (y.ndim > 1))
         if y.ndim == 1:
             return self.squeeze(self.matmul(x, y[:, None]), -1)
+        return self._multiply(x, y, _is_transpose(x, y) or _is_transpose(y, x))
+
+    def symmetric_product(self, x: Symbol, y: Symbol, /) -> Symbol:
+        """Multiply matrices whose product the rule knows to be symmetric."""
+        return self._multiply(x, y, is_symmetric=True)
+
+    def _multiply(self, x: Symbol, y: Symbol, is_symmetric: bool) -> Symbol:
         if x.shape[-1] != y.shape[-2] or x.node.dtype != y.node.dtype or x.node.dtype not in FLOATS:
             raise UntraceableError("multiplies matrices that do not match")
         shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-        return call(self._xp, "matmul", [x, y], shape, x.node.dtype)
+        return call(self._xp, "matmul", [x, y], shape, x.node.dtype, is_symmetric=is_symmetric)
+
+
+def _is_transpose(x: Symbol, other: Symbol) -> bool:
+    if x.node.op != "call" or x.node.args != (other.index,):
+        return False
+    swapped = (*range(-x.ndim, -2), -1, -2)
+    return bool(x.node.value[:3] == ("permute_dims", (("axes", swapped),), (other.shape,)))
 
 
 class Linalg:

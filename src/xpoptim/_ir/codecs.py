@@ -15,7 +15,7 @@ from xpoptim._util.typing import Namespace
 Dither: TypeAlias = Callable[[int], Word | int]
 """Gives what to add to a number before so many of its low bits are cut off."""
 
-_SIGN, _INFINITY = 1 << 31, 255 << 23
+_SIGN, _INFINITY, _QUIET_NAN = 1 << 31, 255 << 23, 511 << 22
 _ODD = 0x915F77F5  # a multiplier whose powers are far from related (Steele and Vigna, 2021)
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -66,7 +66,7 @@ def _roundable(xp: Namespace, x: Any) -> Word:
     return _bits(xp, xp.where(x == x, x, math.nan))
 
 
-# Slots in 8 bits.
+# Slots in 8 bits, as floats.
 #
 # A value's *level* is its exponent and three bits of mantissa, and its code is how far that is
 # above the block's base. The scale is the base's upper seven bits, then whether the block has a
@@ -134,6 +134,77 @@ def unpack_blocks(xp: Namespace, codes: Any, scales: Any, in_step: bool = False)
         is_bound = (height ^ 1 | sign).at_most(1) ^ 1
         level = level - is_bound * (scale & 254).at_most(1) * _DROP
     return (level.long() << _CUT).to("float")
+
+
+# Slots in 8 bits, on a linear grid.
+#
+# A value is its code times its block's *unit*: the least with which 127 reaches its largest value.
+# The code -128 is NaN. A unit is a float with two bits of mantissa, and its *rung* is those and its
+# exponent. A byte cannot count all rungs, so the scale counts each one where gradients usually lie,
+# and every 16th below and above that.
+
+_LEAST_RUNG, _FIRST_FINE, _LAST_FINE, _RUNG_CUT = 17, 337, 544, 21
+# Added to this, a number within 128 of 0 has its whole part in the mantissa, above its fraction.
+_MIDDLE, _MIDDLE_BITS, _FRACTION = 384.0, 0x43C00000, 15
+
+
+def pack_linear(
+    xp: Namespace, x: Any, dither: Dither, old: tuple[Any, Any] | None = None
+) -> tuple[Any, Any]:
+    """Return the codes and the scales of `x`. What is not finite becomes NaN, and takes no range.
+
+    Args:
+        old: The codes and scales before a step. A block that it leaves alone keeps them, though a
+            finer unit may reach its largest now that this is rounded.
+    """
+    bits = _bits(xp, x)
+    size = bits & ~_SIGN
+    is_finite = (size - _INFINITY >> 31).short()
+    rung = (_bits(xp, size.to("float") / 127) + ((1 << _RUNG_CUT) - 1) >> _RUNG_CUT).short()
+    previous = None if old is None else unpack_linear(xp, *old)
+    change = bits if old is None else bits ^ _bits(xp, previous)
+    has_changed = ((change | change * -1) >> 31).short()
+    tops = Word(xp, "block_max", (_find_scale(rung) * is_finite).value, has_changed.value)
+    scale = tops & 255
+    if old is not None:
+        before = Word(xp, "repeat", old[1], old[0]) & 255
+        scale = before + (scale - before) * (tops >> 8)
+    # With the element's sign, since a kernel spreads a block's value only among integers.
+    unit = _find_unit(scale) | bits & _SIGN
+    exact = _bits(xp, size.to("float") / unit.to("float") + _MIDDLE)
+    nudge = dither(_FRACTION)
+    if old is not None:
+        # Random rounding has twice the variance. Only a move of under two units needs it, since
+        # only that could be rounded away at every step.
+        moved = _bits(xp, xp.astype(x, xp.dtype("float32")) - previous) & ~_SIGN
+        is_slight = moved - ((unit & ~_SIGN) + (1 << 23)) >> 31
+        nudge = is_slight * (nudge - nearest(_FRACTION)) + nearest(_FRACTION)
+    level = (exact + nudge >> _FRACTION) - ((_MIDDLE_BITS >> _FRACTION) - 128)
+    code = level.short().at_least(1).at_most(255) * is_finite - 128
+    return code.to("narrow"), scale.to("scales")
+
+
+def unpack_linear(xp: Namespace, codes: Any, scales: Any) -> Any:
+    """Return the float32 values."""
+    scale, code = Word(xp, "repeat", scales, codes) & 255, Word(xp, "widen", codes)
+    is_nan = (code + 128).at_most(1) ^ 1
+    unit = _find_unit(scale) | is_nan.long() * _QUIET_NAN
+    count = ((code.long() << _FRACTION) + _MIDDLE_BITS).to("float") - _MIDDLE
+    return count * unit.to("float")
+
+
+def _find_scale(rung: Word) -> Word:
+    """Return the least scale whose unit is at this rung or above, or else the largest."""
+    below = rung.at_least(_LEAST_RUNG).at_most(_FIRST_FINE) - _LEAST_RUNG
+    fine = rung.at_least(_FIRST_FINE).at_most(_LAST_FINE) - _FIRST_FINE
+    above = rung.at_least(_LAST_FINE) - _LAST_FINE
+    return ((below + above + 15 >> 4) + fine).at_most(255)
+
+
+def _find_unit(scale: Word) -> Word:
+    """Return the bits of a scale's unit."""
+    fine = (scale - (_FIRST_FINE - _LEAST_RUNG >> 4)).at_least(0).at_most(_LAST_FINE - _FIRST_FINE)
+    return ((scale - fine << 4) + fine + _LEAST_RUNG).long() << _RUNG_CUT
 
 
 # Floats in 16 bits. A value's *position* is its pattern in that format, followed by the bits that

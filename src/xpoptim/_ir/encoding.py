@@ -1,21 +1,54 @@
 """Between the arrays that a state stores for one parameter and the floats that its rule sees.
 
 The names and dtypes of the arrays say all, unless a host's state has no room for a seed. A slot in
-8 bits is two arrays, and neither has the slot's own name, so that nothing can take its codes for
-its values.
+8 bits is two arrays. Their names tell its encoding, and neither is the slot's own, so that nothing
+can take its codes for its values or for those of another encoding.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpoptim._ir import codecs
 from xpoptim._util.dtypes import FLOATS
 from xpoptim._util.typing import Namespace, Slots
 
-CODES, SCALES = "-int8", "-scales"
-"""What is added to the name of a slot in 8 bits. No argument of `update` has such a name."""
+
+class Encoding(NamedTuple):
+    """A way to keep a slot in 8 bits, by what it adds to the slot's name for each of two arrays.
+
+    No argument of `update` has such a name.
+    """
+
+    codes: str
+    scales: str
+
+    def name_arrays(self, slot: str, codes: Any, scales: Any) -> dict[str, Any]:
+        """Return the two by their names, in the order that a state has them in.
+
+        The two encodings have opposite orders. So a host that loads arrays by position, as Keras
+        does, finds wrong shapes where it would misread the codes.
+        """
+        return dict(sorted([(slot + self.codes, codes), (slot + self.scales, scales)]))
+
+    def pack(self, xp: Namespace, x: Any) -> tuple[Any, Any]:
+        """Return the codes that are nearest to `x`, and their scales."""
+        pack = codecs.pack_linear if self is LINEAR else codecs.pack_blocks
+        return pack(xp, x, codecs.nearest)
+
+    def unpack(self, xp: Namespace, codes: Any, scales: Any, in_step: bool = False) -> Any:
+        if self is LINEAR:
+            return codecs.unpack_linear(xp, codes, scales)
+        return codecs.unpack_blocks(xp, codes, scales, in_step)
+
+
+FLOAT, LINEAR = Encoding("-int8", "-scales"), Encoding("-linear", "-grid")
+ENCODINGS = {"float": FLOAT, "linear": LINEAR}
+"""By the names that a rule's `slot_encodings` has for them."""
+
+CODES, SCALES = zip(*ENCODINGS.values(), strict=True)
+"""The endings of the two arrays' names, in any encoding."""
 
 SEED = "rounding-seed"
 """A 0-d float. Where it is among the slots, whatever has 16 bits is rounded at random."""
@@ -25,7 +58,12 @@ _LARGEST = (2 - 2**-23) * 2.0**127  # in float32
 
 def slot_of(name: str) -> str:
     """Return the rule's name for a stored array."""
-    return name.removesuffix(CODES).removesuffix(SCALES)
+    return name.rpartition("-")[0] if name.endswith(CODES + SCALES) else name
+
+
+def find_encoding(slot: str, names: Container[str]) -> Encoding | None:
+    """Return the encoding of a slot among the arrays `names`, or None if it has no codes there."""
+    return next((x for x in ENCODINGS.values() if slot + x.codes in names), None)
 
 
 def rule_slots(names: Iterable[str]) -> tuple[str, ...]:
@@ -77,12 +115,12 @@ class EncodedArrays:
         xp, held, slots = self._xp, self._held, {}
         width = 8 if self._dtype == "float64" else 4
         for slot in rule_slots(held):
-            is_packed = slot + CODES in held
-            x = (
-                codecs.unpack_blocks(xp, held[slot + CODES], held[slot + SCALES], in_step=True)
-                if is_packed
-                else held[slot]
-            )
+            encoding = find_encoding(slot, held)
+            if encoding is None:
+                x = held[slot]
+            else:
+                codes, scales = held[slot + encoding.codes], held[slot + encoding.scales]
+                x = encoding.unpack(xp, codes, scales, in_step=True)
             is_narrow = FLOATS.get(xp.dtype_name(x), 8) < width
             slots[slot] = xp.hand_over(xp.astype(x, xp.working) if is_narrow else x)
         return slots
@@ -105,16 +143,20 @@ class EncodedArrays:
             new = self._cast(exact, param)
         arrays = dict(self._held)
         for slot in rule_slots(arrays):
-            if slot + CODES in arrays:
+            encoding = find_encoding(slot, arrays)
+            if encoding is None:
+                arrays[slot] = self._cast(slots[slot], arrays[slot])
+            elif encoding is LINEAR:
+                old = arrays[slot + LINEAR.codes], arrays[slot + LINEAR.scales]
+                pair = codecs.pack_linear(xp, slots[slot], self._dither, old)
+                arrays |= LINEAR.name_arrays(slot, *pair)
+            else:
                 # An infinity that came from the gradient is cut down. One that a rule's own square
                 # has overflowed to stays, since it may be all that holds a huge step back.
                 largest = xp.where(xp.isfinite(grad), math.inf, xp.full_like(grad, _LARGEST))
-                pair = codecs.pack_blocks(
-                    xp, slots[slot], self._dither, largest, arrays[slot + CODES]
-                )
-                arrays[slot + CODES], arrays[slot + SCALES] = pair
-            else:
-                arrays[slot] = self._cast(slots[slot], arrays[slot])
+                old_codes = arrays[slot + FLOAT.codes]
+                pair = codecs.pack_blocks(xp, slots[slot], self._dither, largest, old_codes)
+                arrays |= FLOAT.name_arrays(slot, *pair)
         return [new, *arrays.values(), *rest]
 
     def _is_dithered(self, old: Any) -> bool:

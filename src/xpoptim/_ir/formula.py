@@ -33,6 +33,7 @@ class Formula(NamedTuple):
         unsteady: Names what it uses that a trace would freeze, such as random numbers, or is "".
         wide: The slots that must keep all their digits.
         scopes: Whose sums over the model it could ask for, each with the slots that it shares.
+        encodings: The slots that name their encoding in 8 bits, each with that name.
         terms: If it is a measurement, how many of its last slots are all that it writes.
         is_timed: Whether it has a wrapper that keeps the run's time, and so heeds a `Feed`.
         is_counted: Whether it advances its parameter's count.
@@ -48,6 +49,7 @@ class Formula(NamedTuple):
     unsteady: str = ""
     wide: frozenset[str] = frozenset()
     scopes: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()
+    encodings: tuple[tuple[str, str], ...] = ()
     terms: int = 0
     is_timed: bool = False
     is_counted: bool = True
@@ -249,13 +251,15 @@ def trace_formula(
     delta: bool = False,
     dtypes: Dtypes | None = None,
     wide: bool = True,
+    prefers_float16: bool = False,
 ) -> Graph | str:
     """Return the graph of `advance` for arrays like `specs`, or the reason why there is none."""
 
     def trace() -> Graph | str:
         if formula.unsteady:
             return explain_unsteady(formula)
-        xp = Tracer(specs[0][1], working(specs[0][0]), len(formula.scalars), dtypes, wide)
+        dtype, shape = specs[0]
+        xp = Tracer(shape, working(dtype), len(formula.scalars), dtypes, wide, prefers_float16)
         names = ["param", "grad", *(f"slots.{name}" for name in slot_names), "residual"]
         try:
             arrays = [
@@ -275,7 +279,9 @@ def trace_formula(
         except Exception as error:
             return f"tracing {formula.name} raised {error!r}"
 
-    return _TRACES.get((formula.key, slot_names, specs, delta, dtypes, wide), trace)
+    return _TRACES.get(
+        (formula.key, slot_names, specs, delta, dtypes, wide, prefers_float16), trace
+    )
 
 
 def _declare_array(xp: Tracer, name: str, dtype: str, shape: Shape) -> Any:

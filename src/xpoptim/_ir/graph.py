@@ -110,6 +110,12 @@ class Graph:
         )
 
     @cached_property
+    def multiplies(self) -> bool:
+        """Whether it has work that grows faster than its arrays: products or decompositions."""
+        names = (node.value.name for node in self.nodes if node.op == "call")
+        return any(x in ("matmul", "add_product") or x.startswith("linalg.") for x in names)
+
+    @cached_property
     def broadcasts(self) -> bool:
         """Whether something varies along some of the parameter's axes and not along others."""
         return any(node.axes > 0 for node in self.nodes)

@@ -235,7 +235,8 @@ class MappedNamespace:
     def cond(self, predicate: Any, *branches: Callable[[], Any]) -> Any:
         """Where the pieces may go different ways, both branches are computed."""
         if isinstance(predicate, Mapped):
-            holds = predicate if self.dtype_name(predicate) == "bool" else predicate != 0
+            is_boolean = self.dtype_name(predicate) == "bool"
+            holds = predicate if is_boolean else self.not_equal(predicate, 0)
             return _map_nest(partial(self.where, holds), *(branch() for branch in branches))
 
         def run(branch: Callable[[], Any]) -> Any:
@@ -320,6 +321,9 @@ class MappedNamespace:
         return self.take_along_axis(x, along, axis=axis)
 
     # Matrices
+
+    def symmetric_product(self, x: Any, y: Any, /) -> Any:
+        return self.from_stacked(self.base.symmetric_product(*map(self.get_stacked, (x, y))))
 
     def matmul(self, x: Any, y: Any, /) -> Any:
         if x.ndim == 1:

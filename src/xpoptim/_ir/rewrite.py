@@ -59,9 +59,9 @@ def with_products_added(graph: Graph) -> Graph:
         for (x, beta), (product, alpha) in (terms, terms[::-1]):
             kinds = {(nodes[i].axes, nodes[i].dtype) for i in (index, x, product)}
             if function(product) == "matmul" and uses[product] == len(kinds) == 1:
-                _, _, shapes, shape = nodes[product].value
+                _, options, shapes, shape = nodes[product].value
                 names = ("beta",) * len(beta) + ("alpha",) * len(alpha)
-                value = Call("add_product", (("factors", names),), (shape, *shapes), shape)
+                value = Call("add_product", (*options, ("factors", names)), (shape, *shapes), shape)
                 args = (x, *nodes[product].args, *beta, *alpha)
                 nodes[index] = Node("call", args, node.dtype, node.axes, value)
                 break

@@ -36,6 +36,7 @@ class Tracer:
     Args:
         dtypes: Without them, dtypes are their names.
         wide: Whether the device has float64 to compute uniform values in.
+        prefers_float16: Whether the device multiplies matrices many times faster in that.
     """
 
     def __init__(
@@ -45,8 +46,10 @@ class Tracer:
         scalars: int,
         dtypes: Dtypes | None = None,
         wide: bool = True,
+        prefers_float16: bool = False,
     ) -> None:
         self._dtypes, self._wide = dtypes, wide
+        self.prefers_float16 = prefers_float16
         self.shape = shape
         self.working = working
         self.nodes: list[Node] = []

@@ -1,7 +1,9 @@
 """A base for rules whose weight decay must go through their own step."""
 
 from xpoptim._rules.shared import DecayMode, Descent
-from xpoptim._util.typing import Array
+from xpoptim._util.typing import Array, Namespace
+
+_INNER = ("decoupled", "cautious")
 
 
 class InnerDecay(Descent):
@@ -15,9 +17,12 @@ class InnerDecay(Descent):
 
     @property
     def _decay_mode(self) -> str | None:
-        return None if self.decay_mode == "decoupled" else super()._decay_mode
+        return None if self.decay_mode in _INNER else super()._decay_mode
 
-    def _decayed(self, direction: Array, param: Array) -> Array:
-        if self.weight_decay is None or self.decay_mode != "decoupled":
+    def _decayed(self, xp: Namespace, direction: Array, param: Array) -> Array:
+        if self.weight_decay is None or self.decay_mode not in _INNER:
             return direction
-        return direction + self.weight_decay * param
+        decay = self.weight_decay * param
+        if self.decay_mode == "cautious":
+            decay = self._cautiously(xp, decay, -direction, param)
+        return direction + decay

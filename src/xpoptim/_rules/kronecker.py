@@ -4,11 +4,31 @@ Here an array's first axis counts blocks, and so does that of its matrices. `axi
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpoptim._rules.matrices import Matrices, finite
 from xpoptim._rules.shared import nonzero
-from xpoptim._util.typing import Array, Namespace
+from xpoptim._util.typing import Array, Namespace, Shape
+
+
+class Run(NamedTuple):
+    """Blocks of one size that follow each other along an axis."""
+
+    span: slice
+    blocks: int
+    size: int
+
+
+def cut_axis(length: int, size: int) -> list[Run]:
+    """Return the blocks of `size`, and then any shorter one that is left."""
+    blocks, rest = divmod(length, size)
+    runs = Run(slice(0, length - rest), blocks, size), Run(slice(length - rest, length), 1, rest)
+    return [run for run in runs if run.blocks and run.size]
+
+
+def may_be_stack(shape: Shape) -> bool:
+    """Tell whether an array is as likely to hold layers or experts as to be one tensor."""
+    return len(shape) == 3 and min(shape) > 1
 
 
 def identities(xp: Namespace, blocks: int, size: int, like: Array) -> Array:
@@ -32,7 +52,7 @@ def transformed(xp: Namespace, x: Array, factors: Mapping[int, Array]) -> Array:
     """Multiply `x` by a factor along each of some axes: AᵀXB for a matrix."""
     for axis, factor in factors.items():
         fibres = _fibres(x, axis)
-        m = fibres.of(xp, x)
+        m = fibres.of(xp, xp.astype(x, factor.dtype))  # `state_dtype` may have widened that
         x = fibres.back(xp, m @ factor if axis + 2 == x.ndim else factor.mT @ m, x.shape)
     return x
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from xpoptim._state.shapes import ShapeError
 from xpoptim._util.typing import Array, Namespace, Shape
 
 Axes: TypeAlias = tuple[int, ...]
@@ -59,3 +60,13 @@ def as_axes(label: str, given: Any) -> Axes | None:
         return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
     except TypeError:
         raise TypeError(f"{label} must be an axis or a tuple of axes, found {given!r}") from None
+
+
+def make_guess_error(rule: object) -> ShapeError:
+    """Return the refusal of an array whose axes nobody has explained."""
+    return ShapeError(
+        f"can be read in several ways, and {type(rule).__name__} does not guess. Use "
+        "xo.for_model(model, opt), or else give it xo.Layout(opt, stack=0, outputs=1) for a stack "
+        "of (out, in) matrices, xo.Layout(opt, outputs=0) for a kernel of (out, in, ...), or "
+        "xo.Layout(opt, outputs=-1) for one of (..., in, out)"
+    )

@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from xpoptim._core.rule import bias_correction
-from xpoptim._rules.matrices import Axes, Matrices, as_axes, finite
+from xpoptim._rules.matrices import Axes, Matrices, as_axes, finite, make_guess_error
+from xpoptim._rules.newton_schulz import Quintic, iterate
 from xpoptim._rules.shared import (
     Beta,
     DecayMode,
@@ -18,9 +19,8 @@ from xpoptim._rules.shared import (
     nonzero,
     zeros,
 )
-from xpoptim._util.typing import Array, Namespace, Shape, Slots
-
-Quintic: TypeAlias = tuple[float, float, float]
+from xpoptim._state.shapes import ShapeError
+from xpoptim._util.typing import Array, DType, Namespace, Shape, Slots
 
 
 class Muon(Descent):
@@ -31,7 +31,8 @@ class Muon(Descent):
         X ← aX + (bA + cA²)X with A = XXᵀ, `ns_steps` times
         w ← w − η (scale·X + λw)
 
-    It takes arrays of two or more axes. Give the others another rule, with `Groups`.
+    It takes (out, in) matrices. `for_model` finds those of a model, and gives the rest another
+    rule. For any other array, say what its axes are with `Layout`.
 
     Args:
         momentum: μ.
@@ -47,13 +48,16 @@ class Muon(Descent):
         debias: Correct m for starting at zero.
         row_axes: The axes that together make the rows. `None` is all that are not `column_axes`.
         column_axes: Likewise. Axes in neither count separate matrices, so `row_axes=-2,
-            column_axes=-1` suits a stack. With both `None`, the first axis makes the rows, as for
-            a kernel of (out, in, h, w). Under "transposed" the last one makes the columns.
-        ns_dtype: With "bfloat16", the iteration runs in it, which is faster where the hardware
-            has it. The default is the parameter's dtype, and at least float32.
+            column_axes=-1` suits a stack.
+        any_rank: With neither given, take an array of three or more axes for one matrix, whose rows
+            are its first axis. Under "transposed" the last one makes the columns.
+        ns_dtype: What the iteration runs in. `None` is the parameter's dtype, and at least float32.
+            "auto" is that too, but on a GPU it takes float16 for float32, many times faster.
         ns_norm: What ‖X‖ is: the "frobenius" or "spectral" norm, or "schatten" for √‖A‖. "aol"
             divides row i by √Σⱼ|Aᵢⱼ|. In those last two, ε is a floor under the root.
         scale_by_dual_norm: Multiply the result by its inner product with the X that it started as.
+        momentum_encoding: How a new m is kept under `state_dtype="int8"`. The iteration raises
+            every direction to one size, and with it the noise that "float" has in large elements.
 
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks", 2024.
 
@@ -76,9 +80,17 @@ class Muon(Descent):
     debias: bool = False
     row_axes: int | Axes | None = None
     column_axes: int | Axes | None = None
-    ns_dtype: Literal[None, "bfloat16"] = None
+    any_rank: bool = False
+    ns_dtype: Literal["auto", None, "float32", "float16", "bfloat16"] = "auto"
     ns_norm: Literal["frobenius", "spectral", "schatten", "aol"] = "frobenius"
     scale_by_dual_norm: bool = False
+    momentum_encoding: Literal["linear", "float"] = "linear"
+
+    _former_defaults = (("momentum_encoding", "float"), ("any_rank", True), ("ns_dtype", None))
+
+    @property
+    def slot_encodings(self) -> dict[str, str]:  # type: ignore[override]
+        return {"momentum_buffer": self.momentum_encoding}
 
     def __post_init__(self) -> None:
         name, given = type(self).__name__, self.ns_coefficients
@@ -97,24 +109,43 @@ class Muon(Descent):
 
     @property
     def _complex_modes(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("modulus",) if self.ns_norm == "frobenius" and self.ns_dtype is None else ()
+        is_usual = self.ns_norm == "frobenius" and self.ns_dtype in ("auto", None)
+        return ("modulus",) if is_usual else ()
+
+    @property
+    def _names_own_axes(self) -> bool:
+        has_axes = self.row_axes is not None or self.column_axes is not None
+        return has_axes or self.adjust_lr_fn == "transposed"
+
+    def _needs_layout(self, shape: Shape) -> bool:
+        if len(shape) < 2 or self._names_own_axes or self.any_rank:
+            return False
+        return len(shape) > 2 or self._heeds_outputs(*shape)
+
+    def _heeds_outputs(self, rows: int, columns: int) -> bool:
+        """Tell whether a matrix takes other steps than its transpose."""
+        if rows == columns:
+            return self.ns_norm == "aol"
+        return self.adjust_lr_fn in (None, "original")
 
     def _matrices(self, shape: Shape) -> Matrices:
         name, rank = type(self).__name__, len(shape)
         if rank < 2:
-            raise ValueError(
-                f"{name} takes only parameters that are at least 2-d, found shape {tuple(shape)}: "
-                "give the others another rule with Groups"
+            raise ShapeError(
+                f"is no matrix, and {name} takes only those. Use xo.for_model(model, opt), which "
+                "gives the other parameters AdamW, or give them a rule with xo.Groups"
             )
         rows, columns = self.__dict__["row_axes"], self.__dict__["column_axes"]
         if rows is None and columns is None:
+            if rank > 2 and not self.any_rank:
+                raise make_guess_error(self)
             rows, columns = (None, (-1,)) if self.adjust_lr_fn == "transposed" else ((0,), None)
         named = [axis + rank * (axis < 0) for axis in (*(rows or ()), *(columns or ()))]
         rest = tuple(axis for axis in range(rank) if axis not in named)
         if len(named) + len(rest) != rank:
-            raise ValueError(
-                f"{name}: row_axes and column_axes must be different axes of the shape "
-                f"{tuple(shape)}, found {rows} and {columns}"
+            raise ShapeError(
+                f"must have {name}'s row_axes and column_axes as different axes, "
+                f"found {rows} and {columns}"
             )
         if rows is None:
             return Matrices((), rest, tuple(named))
@@ -124,7 +155,7 @@ class Muon(Descent):
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         self._matrices(self._shape(param))
-        if self.ns_dtype is not None and not hasattr(xp, self.ns_dtype):
+        if self.ns_dtype not in ("auto", None) and not hasattr(xp, str(self.ns_dtype)):
             raise ValueError(
                 f"{type(self).__name__}: this array library has no {self.ns_dtype}, "
                 "so ns_dtype must be None"
@@ -162,19 +193,22 @@ class Muon(Descent):
 
     def _orthogonalised(self, xp: Namespace, start: Array, matrices: Matrices) -> Array:
         rows, columns = matrices.size(start.shape)
-        # A is the smaller square for a wide matrix. A tall one goes through the same iteration
-        # transposed, which is not worth a copy unless the norm needs it.
-        is_tall = rows > columns and self.ns_norm == "frobenius"
-        if rows > columns and not is_tall:
+        # Only a norm that needs A is worth a transposed copy of a tall matrix.
+        if rows > columns and self.ns_norm != "frobenius":
             matrices = matrices._replace(rows=matrices.columns, columns=matrices.rows)
-        dtype = start.dtype if self.ns_dtype is None else getattr(xp, self.ns_dtype)
+        dtype = self._choose_dtype(xp, start)
         if self.ns_norm == "frobenius":
             size = self._guarded(xp, _norms(xp, start, matrices))
             x, gram = matrices.of(xp, xp.astype(start / nonzero(xp, size), dtype)), None
         else:
             x, gram = (xp.astype(y, dtype) for y in self._normalised_by_gram(xp, start, matrices))
-        x = self._iterated(x, gram, is_tall)
+        x = iterate(xp, x, gram, self._iterations)
         return xp.astype(matrices.back(xp, x, start.shape), start.dtype)
+
+    def _choose_dtype(self, xp: Namespace, x: Array) -> DType:
+        if self.ns_dtype == "auto" and xp.prefers_float16 and xp.dtype_name(x) == "float32":
+            return xp.float16
+        return x.dtype if self.ns_dtype in ("auto", None) else getattr(xp, str(self.ns_dtype))
 
     def _unitary(self, xp: Namespace, start: Array, matrices: Matrices) -> Array:
         """Iterate on P + iQ as on the real matrix [[P, −Q], [Q, P]], which multiplies alike."""
@@ -183,18 +217,14 @@ class Muon(Descent):
         unit = start / nonzero(xp, self._guarded(xp, _norms(xp, start, whole)))
         p, q = matrices.of(xp, unit[..., 0]), matrices.of(xp, unit[..., 1])
         x = xp.concat([xp.concat([p, -q], axis=-1), xp.concat([q, p], axis=-1)], axis=-2)
-        x = self._iterated(x, None, rows > columns)
+        x = iterate(xp, x, None, self._iterations)
         parts = x[..., :rows, :columns], x[..., rows:, :columns]
         return xp.stack([matrices.back(xp, part, shape) for part in parts], axis=-1)
 
-    def _iterated(self, x: Array, gram: Array, is_tall: bool) -> Array:
+    @property
+    def _iterations(self) -> tuple[Quintic, ...]:
         given: Any = self.ns_coefficients
-        for a, b, c in given if isinstance(given[0], tuple) else [given] * self.ns_steps:
-            if gram is None:
-                gram = x.mT @ x if is_tall else x @ x.mT
-            factor = b * gram + c * (gram @ gram)
-            x, gram = a * x + (x @ factor if is_tall else factor @ x), None
-        return x
+        return tuple(given if isinstance(given[0], tuple) else [given] * self.ns_steps)
 
     def _guarded(self, xp: Namespace, size: Array) -> Array:
         return xp.maximum(size, self._ns_eps) if self.eps_mode == "floor" else size + self._ns_eps
@@ -257,6 +287,9 @@ class NorMuon(Muon):
     @property
     def _ns_eps(self) -> Array:
         return self.ns_eps
+
+    def _heeds_outputs(self, rows: int, columns: int) -> bool:
+        return True
 
     def _inputs(self, matrices: Matrices) -> Axes:
         return matrices.rows if self.adjust_lr_fn == "transposed" else matrices.columns

@@ -60,7 +60,7 @@ class NovoGrad(InnerDecay):
         size, largest = norm(xp, grad), math.sqrt(float(xp.finfo(grad.dtype).max)) / 2
         v = average(xp.where(t == 1, 0.0, self.beta2), exp_avg_sq, xp.minimum(size, largest) ** 2)
         scale = clip_factor(xp, size, largest) / root(xp, v, self.eps, self.eps_root)
-        m = self.beta1 * exp_avg + self._decayed(scale * grad, param)
+        m = self.beta1 * exp_avg + self._decayed(xp, scale * grad, param)
         return -self.lr * m, {"exp_avg": m, "exp_avg_sq": v}
 
 

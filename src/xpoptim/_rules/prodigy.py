@@ -123,7 +123,7 @@ class Prodigy(InnerDecay):
             m = new_d * grad
         else:
             m = slots["exp_avg"] = accumulated(self.beta1, exp_avg, 1 - self.beta1, scaled)
-        direction = self._decayed(m / (xp.sqrt(v) + new_d * self.eps), param)
+        direction = self._decayed(xp, m / (xp.sqrt(v) + new_d * self.eps), param)
         return xp.where(idle, 0.0, -rate) * direction, slots
 
     def _correction(self, xp: Namespace, k: Array) -> Array:

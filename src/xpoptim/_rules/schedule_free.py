@@ -85,7 +85,7 @@ class ScheduleFree(InnerDecay):
         c = weight / nonzero(xp, weight_sum)
 
         u, slots = self._direction(xp, grad, t, **slots)
-        u = self._decayed(u, param)
+        u = self._decayed(xp, u, param)
         change = c * (z - param) - lr * (1 - self._beta + self._beta * c) * u
         return change, slots | {"z": z - lr * u, "lr_max": lr_max, "weight_sum": weight_sum}
 

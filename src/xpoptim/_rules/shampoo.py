@@ -3,13 +3,22 @@
 import math
 from functools import partial
 from itertools import count, product
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 from xpoptim._core.fields import Scalar
 from xpoptim._core.language import cond
 from xpoptim._rules.inner_decay import InnerDecay
-from xpoptim._rules.kronecker import check_sizes, gram, identities, normalised, transformed
-from xpoptim._rules.matrices import permuted, reshaped
+from xpoptim._rules.kronecker import (
+    Run,
+    check_sizes,
+    cut_axis,
+    gram,
+    identities,
+    may_be_stack,
+    normalised,
+    transformed,
+)
+from xpoptim._rules.matrices import make_guess_error, permuted, reshaped
 from xpoptim._rules.shared import (
     Beta,
     Fraction,
@@ -26,6 +35,7 @@ from xpoptim._rules.shared import (
 from xpoptim._util.typing import Array, Namespace, Shape, Slots
 
 _MOST_FACTORS = 256
+_FACTORS = [f"{kind}_{i}" for kind in ("statistics", "root") for i in range(_MOST_FACTORS)]
 
 
 class Shampoo(InnerDecay):
@@ -36,10 +46,9 @@ class Shampoo(InnerDecay):
         m ← β₁m + S + λw
         w ← w − η (β₁m + S + λw)
 
-    An array with k axes has a factor for each, to the power −1/2k. The roots are the identity
-    until their first refresh, so lower `precondition_frequency` for a short run. Vectors take the
-    graft's step. A matrix's statistics and roots take 4 elements for each of its own, or fewer,
-    once both of its axes are as long as a block.
+    An array with k axes has a factor for each, to the power −1/2k. Vectors take the graft's step.
+    A matrix's statistics and roots take 4 elements for each of its own, or fewer, once both of its
+    axes are as long as a block.
 
     Args:
         beta1: β₁.
@@ -49,7 +58,11 @@ class Shampoo(InnerDecay):
         start_step: Before this step, the graft's own steps are taken.
         precondition_frequency: The number of steps between refreshes of the roots.
         block_size: Each axis is cut into pieces of at most this length.
+        refresh_at_start: Take the roots at `start_step` too. Without it, they are the identity
+            until the first multiple of `precondition_frequency`.
         max_precondition_dim: An array with a longer axis takes the graft's step.
+        any_rank: Take an array of three axes for one tensor. It might be a stack of matrices, so it
+            otherwise needs a `Layout`.
         merge_dims: Join neighbouring axes while they fit in a block. A small matrix is then a
             vector.
         graft: Whose step gives the norm. With "none", S is not scaled, and G is the graft's step.
@@ -70,30 +83,32 @@ class Shampoo(InnerDecay):
     beta2: Fraction = 0.999
     nesterov: bool = True
     start_step: int = 25
-    precondition_frequency: int = 1000
+    precondition_frequency: int = 20
+    refresh_at_start: bool = True
     block_size: int = 512
-    max_precondition_dim: int = 8192
+    max_precondition_dim: int | None = None
+    any_rank: bool = False
     merge_dims: bool = True
     graft: Literal["sgd", "adagrad", "rmsprop", "sign", "none"] = "sgd"
     graft_eps: NonNegative = 1e-10
     matrix_eps: Annotated[Scalar, "(0, inf)"] = 1e-6
 
-    late_slots = ("graft_momentum",)
+    wide_slots: ClassVar[tuple[str, ...]] = ("graft_sum", *_FACTORS)
+    late_slots = ("graft_momentum", *_FACTORS)
     _complex_modes = ()
-
-    wide_slots: ClassVar[tuple[str, ...]] = (
-        "graft_sum",
-        *(f"{kind}_{i}" for kind in ("statistics", "root") for i in range(_MOST_FACTORS)),
-    )
+    _former_defaults = (("refresh_at_start", False), ("any_rank", True))
 
     def __post_init__(self) -> None:
-        check_sizes(
-            self, "start_step", "precondition_frequency", "block_size", "max_precondition_dim"
-        )
+        check_sizes(self, "start_step", "precondition_frequency", "block_size")
+        if self.max_precondition_dim is not None:
+            check_sizes(self, "max_precondition_dim")
 
-    def _runs(self, shape: Shape) -> list[list["_Run"]]:
+    def _needs_layout(self, shape: Shape) -> bool:
+        return may_be_stack(shape) and not self.any_rank
+
+    def _runs(self, shape: Shape) -> list[list[Run]]:
         """Return how each axis is cut, after merging. An array with no factors has no axes."""
-        if 0 in shape or max(shape, default=0) > self.max_precondition_dim:
+        if 0 in shape or max(shape, default=0) > (self.max_precondition_dim or math.inf):
             return []
         sizes: list[int] = []
         for size in shape:
@@ -105,9 +120,11 @@ class Shampoo(InnerDecay):
                 sizes[-1] *= size
             else:
                 sizes.append(size)
-        return [_cut(size, self.block_size) for size in sizes] if len(sizes) > 1 else []
+        return [cut_axis(size, self.block_size) for size in sizes] if len(sizes) > 1 else []
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
+        if self._needs_layout(param.shape):
+            raise make_guess_error(self)
         slots = zeros(xp, param, "momentum_buffer")
         if self.graft in ("adagrad", "rmsprop"):
             slots |= zeros(xp, param, "graft_sum")
@@ -128,7 +145,7 @@ class Shampoo(InnerDecay):
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
         def pushed(direction: Array, name: str) -> Array:
             change, new = heavy_ball(
-                self._decayed(direction, param),
+                self._decayed(xp, direction, param),
                 slots[name],
                 self.lr,
                 self.beta1,
@@ -161,11 +178,13 @@ class Shampoo(InnerDecay):
         return grad / nonzero(xp, xp.sqrt(slots["graft_sum"]) + self.graft_eps)
 
     def _whitened(
-        self, xp: Namespace, grad: Array, t: Array, runs: list[list["_Run"]], slots: Slots
+        self, xp: Namespace, grad: Array, t: Array, runs: list[list[Run]], slots: Slots
     ) -> Array:
         x = reshaped(xp, grad, [axis[-1].span.stop for axis in runs])
         share = xp.where(self.beta2 == 1, 1.0, 1 - self.beta2)
         due, pieces, numbers = t % self.precondition_frequency == 0, [], count()
+        if self.refresh_at_start:
+            due = (due & (t > self.start_step)) | (t == self.start_step)
         for region in product(*runs):
             blocks, roots = _blocks(xp, x, region), {}
             bounded = squarable(xp, blocks, math.prod(blocks.shape[1:]))
@@ -189,21 +208,7 @@ class Shampoo(InnerDecay):
         return (vectors * (values + ridge) ** (-1 / order)) @ vectors.mT * scale ** (-1 / order)
 
 
-class _Run(NamedTuple):
-    """Blocks of one size that follow each other along an axis."""
-
-    span: slice
-    blocks: int
-    size: int
-
-
-def _cut(length: int, size: int) -> list[_Run]:
-    blocks, rest = divmod(length, size)
-    runs = _Run(slice(0, length - rest), blocks, size), _Run(slice(length - rest, length), 1, rest)
-    return [run for run in runs if run.blocks and run.size]
-
-
-def _blocks(xp: Namespace, x: Array, region: tuple[_Run, ...]) -> Array:
+def _blocks(xp: Namespace, x: Array, region: tuple[Run, ...]) -> Array:
     """Stack the equal blocks that one run of each axis makes."""
     if any(run.blocks * run.size < length for run, length in zip(region, x.shape, strict=True)):
         x = x[tuple(run.span for run in region)]
@@ -212,7 +217,7 @@ def _blocks(xp: Namespace, x: Array, region: tuple[_Run, ...]) -> Array:
     return xp.reshape(x, (math.prod(x.shape[: len(region)]), *x.shape[len(region) :]))
 
 
-def _joined(xp: Namespace, blocks: Array, region: tuple[_Run, ...]) -> Array:
+def _joined(xp: Namespace, blocks: Array, region: tuple[Run, ...]) -> Array:
     x, rank = xp.reshape(blocks, (*(run.blocks for run in region), *blocks.shape[1:])), len(region)
     x = permuted(xp, x, tuple(axis for i in range(rank) for axis in (i, rank + i)))
     return xp.reshape(x, tuple(run.blocks * run.size for run in region))

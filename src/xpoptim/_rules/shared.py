@@ -12,7 +12,7 @@ NonNegative: TypeAlias = Annotated[Scalar, "[0, inf)"]
 Limit: TypeAlias = Annotated[Scalar, "[0, inf]"]
 Beta: TypeAlias = Annotated[Scalar, "[0, 1)"]
 Fraction: TypeAlias = Annotated[Scalar, "[0, 1]"]
-DecayMode: TypeAlias = Literal["l2", "decoupled", "unscaled", "shrink"]
+DecayMode: TypeAlias = Literal["l2", "decoupled", "unscaled", "shrink", "cautious"]
 
 EITHER = ("pairs", "modulus")
 
@@ -30,7 +30,8 @@ class Descent(Rule):
         clip_value: Then clip each element to this magnitude.
         weight_decay: The decay rate λ.
         decay_mode: "l2" is w − S(w, g + λw). "decoupled" is w − S(w, g) − ηλw, and "unscaled" the
-            same without η. "shrink" is w′ − S(w′, g) with w′ = w − ηλw.
+            same without η. "shrink" is w′ − S(w′, g) with w′ = w − ηλw. "cautious" is "decoupled",
+            but for the elements that S takes away from zero, which do not decay.
         complex_mode: "pairs" takes the two parts of a complex number for two numbers.
             "modulus" takes |g|² for g², and g / |g| for its sign.
     """
@@ -73,6 +74,10 @@ class Descent(Rule):
     def _sign(self, xp: Namespace, x: Array) -> Array:
         return x / nonzero(xp, self._abs(xp, x)) if self._paired else xp.sign(x)
 
+    def _cautiously(self, xp: Namespace, decay: Array, change: Array, param: Array) -> Array:
+        """Return `decay` where it does not work against `change` (Chen et al., 2025)."""
+        return xp.where(self._each(xp, change * param) > 0, 0.0, decay)
+
     def update(
         self, xp: Namespace, param: Array, grad: Array, t: Array, *args: Any, **slots: Any
     ) -> Update:
@@ -88,12 +93,14 @@ class Descent(Rule):
         mode = self._decay_mode
         if mode == "l2":
             grad = grad + self.weight_decay * param
-        if mode not in ("decoupled", "unscaled", "shrink"):
+        if mode not in ("decoupled", "unscaled", "shrink", "cautious"):
             return self.descend(xp, param, grad, t, *args, **slots)
         rate = self.weight_decay if mode == "unscaled" else self.lr * self.weight_decay
         decay = rate * param
         start = param - decay if mode == "shrink" else param
         change, slots = self.descend(xp, start, grad, t, *args, **slots)
+        if mode == "cautious":
+            decay = self._cautiously(xp, decay, change, param)
         return change - decay, slots
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from xpoptim._backends import Backend, require_array
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir import codecs
-from xpoptim._ir.encoding import CODES, SCALES, EncodedArrays
+from xpoptim._ir.encoding import FLOAT, EncodedArrays, Encoding
 from xpoptim._ir.integers import BLOCK, scales_shape
 from xpoptim._util.typing import Array, Shape, Slots
 
@@ -41,22 +41,18 @@ def make_seed(name: str, param: Array) -> Array:
     return backend.as_state(seed, param)
 
 
-def encode_slot(slot: str, values: Array, param: Array) -> Slots:
+def encode_slot(slot: str, values: Array, param: Array, encoding: Encoding = FLOAT) -> Slots:
     """Return the two arrays of a slot in 8 bits, with each value at its nearest code."""
-
-    def encode(xp: Any, x: Array) -> Sequence[Array]:
-        return codecs.pack_blocks(xp, x, codecs.nearest)
-
     shapes = [values.shape, scales_shape(values.shape)]
-    codes, scales = _convert(encode, [values], shapes, param)
-    return {slot + CODES: codes, slot + SCALES: scales}
+    codes, scales = _convert(encoding.pack, [values], shapes, param)
+    return encoding.name_arrays(slot, codes, scales)
 
 
-def encode_constant(slot: str, value: float, param: Array) -> Slots:
+def encode_constant(slot: str, value: float, param: Array, encoding: Encoding = FLOAT) -> Slots:
     """Return a slot in 8 bits that has one value throughout, without making its floats."""
-    block = encode_slot(slot, np.full(BLOCK, value, np.float32), np.zeros(BLOCK))
-    code = int(block[slot + CODES][0])
-    scale = int(block[slot + SCALES][0])
+    block = encode_slot(slot, np.full(BLOCK, value, np.float32), np.zeros(BLOCK), encoding)
+    code = int(block[slot + encoding.codes][0])
+    scale = int(block[slot + encoding.scales][0])
 
     def fill_scales(xp: Any, codes: Array) -> Sequence[Array]:
         return [xp.full_like(xp.integer("scales", codes), scale)]
@@ -64,14 +60,14 @@ def encode_constant(slot: str, value: float, param: Array) -> Slots:
     # The scales are derived from the codes so that they are sharded alike.
     codes = fill_like(param, code, "int8")
     (scales,) = _convert(fill_scales, [codes], [scales_shape(param.shape)], param)
-    return {slot + CODES: codes, slot + SCALES: scales}
+    return encoding.name_arrays(slot, codes, scales)
 
 
-def decode_slot(codes: Array, scales: Array, param: Array) -> Array:
+def decode_slot(codes: Array, scales: Array, param: Array, encoding: Encoding = FLOAT) -> Array:
     """Return the float32 values of a slot in 8 bits."""
 
     def decode(xp: Any, codes: Array, scales: Array) -> Sequence[Array]:
-        return [codecs.unpack_blocks(xp, codes, scales)]
+        return [encoding.unpack(xp, codes, scales)]
 
     return _convert(decode, [codes, scales], [codes.shape], param)[0]
 

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import cache
 
 from xpoptim._backends import move_array, require_array, spec_of
-from xpoptim._ir.encoding import CODES, SCALES, SEED, rule_slots, slot_of
+from xpoptim._ir.encoding import SEED, find_encoding, rule_slots, slot_of
 from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
 from xpoptim._state import conversion
 from xpoptim._state.layout import Record
-from xpoptim._state.schema import Schema, check_parameter, fit, new_slots, schema
+from xpoptim._state.schema import Schema, check_parameter, choose_encoding, fit, new_slots, schema
+from xpoptim._state.shapes import name_shape_errors
 from xpoptim._state.storage import Storage, refuse_float16
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
@@ -30,7 +31,8 @@ def complete_record(
     @cache
     def run_rule() -> Slots:
         """Allocate all the slots in full width, which is put off until one is needed."""
-        return new_slots(formula, param)
+        with name_shape_errors(name, param):
+            return new_slots(formula, param)
 
     def make_slot(slot: str) -> Slots:
         refuse_float16(chosen)
@@ -47,7 +49,8 @@ def complete_record(
         if dtype in FLOATS:
             dtype = storage.dtype(param, (dtype, shape), slot in formula.wide)
             if dtype == "int8":
-                return conversion.encode_slot(slot, x, param)
+                encoding = choose_encoding(formula.encodings, slot, shape)
+                return conversion.encode_slot(slot, x, param, encoding)
         return {slot: owner.as_state(owner.astype(x, owner.dtype(dtype)), param)}
 
     with backend.untracked(), backend.on_device(param):
@@ -64,7 +67,8 @@ def complete_record(
 
 def _pick_arrays(slot: str, slots: Slots) -> Slots:
     """Return the arrays that stand for one of a rule's slots: none, itself, or codes and scales."""
-    names = (slot + CODES, slot + SCALES) if slot + CODES in slots else (slot,)
+    encoding = find_encoding(slot, slots)
+    names = [slot] if encoding is None else encoding.name_arrays(slot, None, None)
     return {name: slots[name] for name in names if name in slots}
 
 
@@ -81,7 +85,8 @@ def _fill_narrow_slot(
         return None
     dtype = storage.dtype(param, (found, shape), slot in formula.wide)
     if dtype == "int8":
-        return conversion.encode_constant(slot, value, param)
+        encoding = choose_encoding(formula.encodings, slot, shape)
+        return conversion.encode_constant(slot, value, param, encoding)
     if has_16_bits(dtype):
         return {slot: conversion.fill_like(param, value, dtype)}
     return None
@@ -115,11 +120,13 @@ def recode_slots(
         if dtype != found:
             refuse_float16(dtype)
 
+        # What stays in 8 bits keeps its encoding, whichever the rule names.
         if dtype == "int8" and found != "int8":
-            new |= conversion.encode_slot(slot, place(arrays[0], found), param)
-        elif found == "int8" and dtype != "int8":
-            codes, scales = (place(x, "int8") for x in arrays)
-            values = conversion.decode_slot(codes, scales, param)
+            encoding = choose_encoding(wanted.encodings, slot, shape)
+            new |= conversion.encode_slot(slot, place(arrays[0], found), param, encoding)
+        elif dtype != "int8" and (stored := find_encoding(slot, held)):
+            codes, scales = (place(held[slot + suffix], "int8") for suffix in stored)
+            values = conversion.decode_slot(codes, scales, param, stored)
             new[slot] = move_array(values, param, "a slot", dtype)
         else:
             new |= {name: place(x, dtype) for name, x in held.items()}

@@ -1,11 +1,11 @@
 """Which slots a rule keeps for a parameter, and whether a record has them."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from xpoptim._backends import Backend, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._ir.encoding import CODES, SCALES, SEED
+from xpoptim._ir.encoding import ENCODINGS, FLOAT, SCALES, SEED, Encoding, find_encoding
 from xpoptim._ir.formula import Formula, traced_slots
 from xpoptim._ir.integers import scales_shape
 from xpoptim._state.layout import Record
@@ -13,7 +13,7 @@ from xpoptim._state.meanings import find_misread
 from xpoptim._state.shapes import name_shape_errors
 from xpoptim._util.dtypes import FLOATS, has_16_bits
 from xpoptim._util.messages import parameter
-from xpoptim._util.typing import Array, Slots, Spec
+from xpoptim._util.typing import Array, Shape, Slots, Spec
 
 GROW = "If the model or the rule has grown, use state = opt.init(params, state=state)."
 
@@ -34,6 +34,7 @@ class Schema(NamedTuple):
     param: Spec
     slots: dict[str, Spec]
     wide: frozenset[str] = frozenset()
+    encodings: tuple[tuple[str, str], ...] = ()
 
     def as_in(self, names: Container[str]) -> "Schema":
         """Return the arrays that stand for these slots in a record that has `names`."""
@@ -42,9 +43,8 @@ class Schema(NamedTuple):
             slots[SEED] = "float32", ()
         for slot, (dtype, shape) in self.slots.items():
             can_have_blocks = shape and shape == self.param[1]
-            if can_have_blocks and slot + CODES in names:
-                slots[slot + CODES] = "int8", shape
-                slots[slot + SCALES] = "int8", scales_shape(shape)
+            if can_have_blocks and (encoding := find_encoding(slot, names)):
+                slots |= encoding.name_arrays(slot, ("int8", shape), ("int8", scales_shape(shape)))
             else:
                 slots[slot] = dtype, shape
         return self._replace(slots=slots)
@@ -60,7 +60,15 @@ def schema(formula: Formula, name: str, param: Array) -> Schema:
             slots = {slot: spec_of(x) for slot, x in new_slots(formula, param).items()}
     else:
         slots = traced.specs
-    return Schema(formula.name, spec, slots, formula.wide)
+    return Schema(formula.name, spec, slots, formula.wide, formula.encodings)
+
+
+def choose_encoding(named: Iterable[tuple[str, str]], slot: str, shape: Shape) -> Encoding:
+    """Return the encoding for a slot that is newly put in 8 bits, given those that a rule names."""
+    # Where each element has a scale, no shape would tell the encodings apart in a list of arrays.
+    if scales_shape(shape) == shape:
+        return FLOAT
+    return ENCODINGS[dict(named).get(slot, "float")]
 
 
 def fit(
@@ -83,11 +91,7 @@ def fit(
     if record is None:
         raise ValueError(f"the state has no slots for {what}. {advice}")
     for slot in wanted.slots:
-        if slot in record.slots and slot + CODES in record.slots:
-            raise ValueError(
-                f"the state has slot {slot!r} of {what} twice, in 8 bits and as floats. To go on "
-                f"with the floats, delete {slot + CODES!r} and {slot + SCALES!r}"
-            )
+        _refuse_duplicate(slot, record.slots, what)
     misread = find_misread(record.slots, wanted.slots)
     wanted = wanted.as_in(record.slots)
 
@@ -121,6 +125,19 @@ def fit(
             "is the state of another optimizer: start a new one, as with opt.init(params)."
         )
     return record
+
+
+def _refuse_duplicate(slot: str, names: Container[str], what: str) -> None:
+    found = [x for x in ENCODINGS.values() if slot + x.codes in names]
+    if len(found) + (slot in names) < 2:
+        return
+    forms, kept = "in two encodings", f"{slot + found[-1].codes!r}"
+    if slot in names:
+        forms, kept = "in 8 bits and as floats", "the floats"
+    raise ValueError(
+        f"the state has slot {slot!r} of {what} twice, {forms}. To go on with {kept}, "
+        f"delete {slot + found[0].codes!r} and {slot + found[0].scales!r}"
+    )
 
 
 def _check_array(x: Array, label: str, expected: Spec) -> None:

@@ -7,16 +7,18 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from xpoptim._backends import Backend, require_array, spec_of
+from xpoptim._ir.integers import scales_shape
 from xpoptim._state import conversion
-from xpoptim._util.dtypes import FLOATS, has_16_bits, working
+from xpoptim._state.schema import Schema
+from xpoptim._util.dtypes import FLOATS, has_16_bits, in_numpy, working
 from xpoptim._util.typing import Array, DType, Spec
 
 Compensate: TypeAlias = bool | Literal["int8", "stochastic"] | None
 
 _FEWEST_IN_8_BITS = 4096  # elements. A smaller slot would save next to nothing.
-
-packed, unpacked = conversion.encode_slot, conversion.decode_slot
 
 
 class Storage(NamedTuple):
@@ -126,6 +128,26 @@ class Storage(NamedTuple):
             return usual
         return if_new
 
+    def count_bytes(self, param: Array, wanted: Schema) -> int:
+        """Return the size of a new record."""
+        specs = []
+        for slot, (dtype, shape) in wanted.slots.items():
+            is_float = dtype in FLOATS
+            dtype = self.dtype(param, (dtype, shape), slot in wanted.wide) if is_float else dtype
+            specs.append((dtype, shape))
+            if is_float and dtype == "int8":
+                specs.append((dtype, scales_shape(shape)))
+        if self._dithers and any(has_16_bits(dtype) for dtype, _ in (wanted.param, *specs)):
+            specs.append(("float32", ()))
+        if residual := self._residual_dtype(wanted.param[0]):
+            specs.append((residual, wanted.param[1]))
+        return sum(np.dtype(in_numpy(x)).itemsize * math.prod(shape) for x, shape in specs)
+
+    def _residual_dtype(self, param: str) -> str | None:
+        if not has_16_bits(param) or self.compensate == "stochastic" or not self.compensate:
+            return None
+        return "int8" if self.compensate == "int8" else "float32"
+
     def needs_seed(self, arrays: Iterable[Array]) -> bool:
         """Tell whether one of these, a parameter and its slots, is to be rounded at random."""
         return self._dithers and any(has_16_bits(spec_of(x)[0]) for x in arrays)
@@ -135,14 +157,11 @@ class Storage(NamedTuple):
         backend = require_array(param, "a parameter")
         if not has_16_bits(backend.dtype_name(param)) or self.compensate == "stochastic":
             return None
-        if not self.compensate:
+        if (dtype := self._residual_dtype(backend.dtype_name(param))) is None:
             return old
-        wants_8_bits = self.compensate == "int8"
-        dtype = "int8" if wants_8_bits else "float32"
         if old is None:
             return conversion.fill_like(param, 0, dtype)
-        has_8_bits = backend.dtype_name(old) == "int8"
-        if has_8_bits == wants_8_bits:
+        if (backend.dtype_name(old) == "int8") == (dtype == "int8"):
             return old
         return conversion.convert_residual(param, old, dtype)
 

@@ -15,7 +15,7 @@ from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._state.sparse import RowSparse
-from xpoptim._util.messages import parameter
+from xpoptim._util.messages import parameter, some
 from xpoptim._util.typing import Array
 
 Ints = npt.NDArray[np.int64]
@@ -50,6 +50,8 @@ class Job:
         counts: The vector of counts after this step: a NumPy array if it is on the CPU.
         addresses: A list of int64 that starts with 0, and has the address of every array with one.
         address_indices: Each array's index in that list. It is there while runners are being built.
+        backlog: It is there if a runner calls the array library.
+        replicas: The library's group of processes that all take this very step, if it was given.
     """
 
     arrays: list[Array]
@@ -67,6 +69,8 @@ class Job:
     counts: Array = None
     addresses: bytes = b""
     address_indices: Any = None
+    backlog: "Backlog | None" = None
+    replicas: Any = None
 
     @property
     def inplace(self) -> bool:
@@ -143,6 +147,57 @@ def in_turn(commits: Sequence[Commit]) -> Commit:
             finish()
 
     return commit
+
+
+class Backlog:
+    """Lets a step compute some parameters only when it writes them, and so hold few results.
+
+    After a failure there, whatever else was put off is left untouched, and the step finishes.
+
+    Args:
+        may_defer: Whether the step overwrites its arrays. Otherwise it needs all results anyway.
+
+    Attributes:
+        turn: The parameters dealt out so far, by which processes take turns with a remainder.
+    """
+
+    def __init__(self, may_defer: bool) -> None:
+        self._may_defer, self._is_empty, self._fill = may_defer, True, 0.0
+        self._failure: Exception | None = None
+        self.untouched: list[Leaf] = []
+        self.turn = 0
+
+    def add(self, leaves: Sequence[Leaf], share: float, prepare: Callable[[], Commit]) -> Commit:
+        """Prepare some leaves now or later. Their results take `share` of all the room."""
+        self._fill += share
+        if self._is_empty or self._fill <= 1 or not self._may_defer:
+            self._is_empty = False
+            return prepare()
+
+        def commit() -> None:
+            if self._failure is None:
+                try:
+                    finish = prepare()
+                except Exception as error:
+                    self._failure = error
+                else:
+                    return finish()
+            self.untouched += leaves
+            return None
+
+        return commit
+
+    def raise_failure(self) -> None:
+        """Raise what has failed, if anything has, once the rest of the step is written."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            names = [leaf.name for leaf in self.untouched]
+            failure.add_note(
+                f"The step was taken in part. It left {some(names)} untouched, with their slots "
+                "and counts, and `error.untouched` lists them. All others are wholly stepped."
+            )
+            vars(failure)["untouched"] = names
+            raise failure
 
 
 class Runner:

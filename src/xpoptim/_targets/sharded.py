@@ -4,15 +4,19 @@ Every process must make the same collective calls in the same order. So what dec
 only ever a fact of the whole tensors, never the size or the layout of this process's part.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from xpoptim._backends import dtensor
+from xpoptim._backends.dealing import Cuts, Deal
+from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._backends.torch import TORCH
 from xpoptim._ir import sparsity
 from xpoptim._ir.graph import Graph
@@ -29,6 +33,7 @@ from xpoptim._targets.refusals import (
     kernel_refusal,
     layout_refusal,
 )
+from xpoptim._targets.staged.runner import Results, Stack, Staged, planned
 from xpoptim._util.typing import Array
 
 SEES_SPARSE = True  # to refuse it
@@ -44,8 +49,8 @@ def route(leaf: Leaf, job: Job) -> Route:
         refused = Refusal(f"{leaf.label(slots[0])} is not sharded as its parameter is")
     elif graph is not None and graph.has_integers and (lack := _storage_refusal(leaf, job)):
         refused = lack
-    elif staged.refusal(leaf, job) is None and all(map(dtensor.can_be_stacked, leaf.take(job))):
-        make = staged.planned(leaf, job, dtensor.local(param), "whole")[1]
+    elif staged.refusal(leaf, job) is None and all(_find_cuts(leaf, job)):
+        make = planned(leaf, job, dtensor.local(param), "whole")[1]
         held = tuple((x.shape, dtensor.placement(x)) for x in (param, *leaf.take(job)[2:]))
         summary = f"{staged.summary(make)}, with each parameter in one process"
         return Route(Dealt, "staged", summary, (held, param.device, leaf.graph))
@@ -77,7 +82,7 @@ def _storage_refusal(leaf: Leaf, job: Job) -> Refusal | None:
         return Refusal("it branches")
     like = dtensor.local(param)
     if staged.refusal(leaf, job) is None:
-        make = staged.planned(leaf, job, like, "whole")[1]
+        make = planned(leaf, job, like, "whole")[1]
     else:
         make = batch_maker(leaf, job, like, [graph])
     return None if make else Refusal("there is no kernel for its storage")
@@ -103,6 +108,12 @@ def _check(leaf: Leaf, job: Job) -> None:
             raise ValueError(f"{name} is placed as {place[1]}, expected shards or replicas")
 
 
+def _find_cuts(leaf: Leaf, job: Job) -> list[Any]:
+    """Return how each of a leaf's arrays is cut, once its gradient is placed like the parameter."""
+    param, _, *slots = leaf.take(job)
+    return [dtensor.find_cuts(x, param.device_mesh) for x in (param, param, *slots)]
+
+
 def _find_misplaced(leaf: Leaf, job: Job) -> list[int]:
     """List the arrays of a leaf whose parts do not line up with the parameter's."""
     param = job.arrays[leaf.index]
@@ -112,6 +123,10 @@ def _find_misplaced(leaf: Leaf, job: Job) -> list[int]:
         if x.shape == param.shape or position in leaf.scales
         if dtensor.placement(x) != dtensor.placement(param)
     ]
+
+
+def _describe_shards(leaves: Sequence[Leaf], whole: Job) -> dtensor.Shards:
+    return dtensor.Shards([whole.arrays[leaf.index] for leaf in leaves])
 
 
 class ForeachOnShards(foreach.Foreach):
@@ -138,13 +153,12 @@ class Sharded(Runner):
         self._moved = [
             (leaf.arrays[1], leaf.index) for leaf in leaves if _find_misplaced(leaf, job)
         ]
-        shards = dtensor.Shards([job.arrays[leaf.index] for leaf in leaves])
         local = self._local(job)
         parts = [replace(leaf, size=local.arrays[leaf.index].numel()) for leaf in leaves]
-        self._runner = self._local_runner(parts, local, shards)
+        self._runner = self._local_runner(parts, local, job)
 
-    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
-        return ForeachOnShards(leaves, job, shards)
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, whole: Job) -> Runner:
+        return ForeachOnShards(leaves, job, _describe_shards(leaves, whole))
 
     def _local(self, job: Job) -> Job:
         arrays = list(job.arrays)
@@ -172,49 +186,65 @@ class Sharded(Runner):
 class Fused(Sharded):
     """Prefers a compiled kernel. Both runners make the same collective calls."""
 
-    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, whole: Job) -> Runner:
         if refused := next(filter(None, (layout_refusal(leaf, job) for leaf in leaves)), None):
             if leaves[0].traced.has_integers:  # any other way takes other collective calls
                 raise ValueError(f"in this process's part, {refused.reason}")
-            return super()._local_runner(leaves, job, shards)
+            return super()._local_runner(leaves, job, whole)
         gpu = TORCH.gpu(job.arrays[leaves[0].index])
         make = cpu.Batch if isinstance(gpu, str) else partial(cuda.Batch, gpu)
-        return Kernel(make, leaves, job, shards)
+        return Kernel(make, leaves, job, _describe_shards(leaves, whole))
 
 
-class StagedOnShards(staged.Staged):
-    """Its kernels work on the local parts. In between, each stack is dealt out to the processes."""
+class StagedOnShards(Staged):
+    """Its kernels work on the local parts. In between, each stack is dealt out to the processes.
+
+    Args:
+        whole: The job with the DTensors themselves.
+    """
 
     reach = "whole"
 
-    def __init__(self, leaves: Sequence[Leaf], job: Job, stacks: dtensor.Stacks) -> None:
-        super().__init__(leaves, job, stacks.shapes)
-        self._stacks = stacks
-        self._height *= stacks.processes
+    def __init__(self, leaves: Sequence[Leaf], job: Job, whole: Job) -> None:
+        param = whole.arrays[leaves[0].index]
+        self._mesh, self._first = param.device_mesh, dtensor.Shards([param])
+        self._cuts: list[Cuts] = _find_cuts(leaves[0], whole)
+        super().__init__(leaves, job, [cuts.shape for cuts in self._cuts])
 
     def _shards(self, count: int) -> dtensor.Shards:
-        return self._stacks.shards(count)
+        shards = copy.copy(self._first)
+        shards.sizes, shards.firsts = shards.sizes * count, shards.firsts * count
+        return shards
 
-    def _collected(self, stack: Array, array: int | None) -> Array:
-        return self._stacks.deal_stack(stack, array)
+    def _deal(self, job: Job, count: int, turn: int) -> Deal:
+        return Deal(self._mesh.get_all_groups(), count, turn)
 
-    def _returned(self, stack: Array, array: int | None, count: int) -> Array:
-        return self._stacks.parts(stack, array, count)
+    def _compute_dealt(self, xp: EagerNamespace, stack: Stack, job: Job, deal: Deal) -> Results:
+        home, given = stack.old[0][0].device, self._find_inputs(stack)
 
-    def _share(self, count: int) -> int:
-        return self._stacks.share(count)
+        def move(how: Callable[[Array, Cuts], Array], x: Array, like: int | None) -> Array:
+            cuts = Cuts(x.shape[1:], self._mesh.shape) if like is None else self._cuts[like]
+            x = x if how == deal.collect else x.reshape(len(x), *cuts.shape)
+            return how(x.to(self._mesh.device_type), cuts).to(home)  # a part may be offloaded
+
+        for index in given:
+            node = self._cut.graph.nodes[index]
+            like = node.value if node.op == "array" else 0 if node.axes else None
+            given[index] = move(deal.collect, given[index], like)
+        count, each = deal.span.stop - deal.span.start, []
+        for start in range(0, max(count, 1), self._height):  # with none, for the results' shapes
+            some = {index: x[start : start + self._height] for index, x in given.items()}
+            each.append(self._run_library(xp, stack, some, min(self._height, count - start)))
+        given.clear()
+        results = {index: torch.cat([x.pop(index) for x in each]) for index in self._cut.results}
+        return lambda index, like: move(deal.give_back, results[index], like)
 
 
 class Dealt(Sharded):
     """For a rule that needs whole tensors: one process does that part of each parameter."""
 
-    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
-        param, _, *slots = leaves[0].take(job)
-        self._stacks = dtensor.Stacks([param, param, *slots])
-        super().__init__(leaves, job)
-
-    def _local_runner(self, leaves: Sequence[Leaf], job: Job, shards: dtensor.Shards) -> Runner:
-        return StagedOnShards(leaves, job, self._stacks)
+    def _local_runner(self, leaves: Sequence[Leaf], job: Job, whole: Job) -> Runner:
+        return StagedOnShards(leaves, job, whole)
 
 
 class Gathered(Runner):

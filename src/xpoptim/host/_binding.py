@@ -11,11 +11,12 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._compose.clipping import Clipped
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.layout import lay_out
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.complex import stepper_for
 from xpoptim._core.evaluation import evaluated
 from xpoptim._core.optimizer import Optimizer, hashable
-from xpoptim._core.rule import is_made_of_rules, is_per_array
+from xpoptim._core.rule import is_made_of_rules, is_per_array, refuse_kernels
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
 from xpoptim._core.windows import WINDOWS, record_windows
@@ -53,6 +54,8 @@ class Binding:
         groups: For each parameter, the group that gives it its rule, or None to freeze it. Of
             `opt`, only what spans the model then counts, which is the norm of `Clipped`.
         factors: For each parameter, what to multiply some scalars by, as in `{"lr": 0.1}`.
+        outputs: For each parameter, the axes that count its outputs, or none if that is unknown.
+            A rule that must know them, and has not been told, then gets that `Layout`.
         storage: How new state is stored.
         mode: "inplace" overwrites what it can and donates the rest, "pure" returns new
             parameters, and "delta" returns what to add to them.
@@ -62,6 +65,8 @@ class Binding:
             ties all together then raises `PartOfModelError`.
         peers: The processes that step the rest of the model at the same time. Norms and sums over
             the model then span them all.
+        replicas: A torch process group whose members all take the same steps on the same values.
+            Each matrix's products are then computed by only one of them.
 
     Attributes:
         is_whole: Whether the optimizer has a step of its own, and so a state of any layout.
@@ -83,12 +88,14 @@ class Binding:
         *,
         groups: Sequence[Group | None] | None = None,
         factors: Sequence[Mapping[str, float]] | None = None,
+        outputs: Sequence[tuple[int, ...]] | None = None,
         storage: Storage = USUAL,
         mode: Mode = "inplace",
         aliases: Sequence[str] | None = None,
         cpu_counts: bool = False,
         is_part: bool = False,
         peers: Peers | None = None,
+        replicas: Any = None,
     ) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, found {mode!r}")
@@ -100,7 +107,7 @@ class Binding:
             self.names, values = tuple(map(str, range(len(params)))), list(params)
         self.storage, self.mode = storage, mode
         self.training: dict[int, Array] | None = None
-        self._aliases, self._factors = aliases or self.names, factors
+        self._aliases, self._factors, self._outputs = aliases or self.names, factors, outputs
         group = opt if isinstance(opt, Group) else Group(opt)
         self.is_whole = not is_per_array(group._live)
         self._stepper: Stepper
@@ -113,7 +120,7 @@ class Binding:
         else:
             self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
             self._stepper.is_part = is_part
-        self._is_part = is_part
+        self._stepper.replicas, self._is_part = replicas, is_part
         self._evaluated_by: list[Any] = []
         self._lacks_slots = False
         self._structures: list[Hashable] | None = None
@@ -155,7 +162,7 @@ class Binding:
             opt = self._distinct[-1].opt
             self._stepper.assign(multiply(opt, self._factors[0]) if self._factors else opt, params)
         else:
-            is_simple = self._groups is None and self._factors is None
+            is_simple = self._groups is None and self._factors is None and self._outputs is None
             rules = None if is_simple else self._rules(params, _LIVE)
             self._stepper.assign(self._group._live, params, rules)
         self._assigned = list(map(_LIVE, self._distinct))
@@ -193,6 +200,8 @@ class Binding:
             by_position = dict(zip(asked, chosen, strict=True))
             for i in share:
                 rules[i] = by_position[i]
+        for i in present if self._outputs else ():
+            rules[i] = lay_out(rules[i], tuple(params[i].shape), self._outputs[i])  # type: ignore[index]
         return rules if self._factors is None else list(map(_multiplied, rules, self._factors))
 
     def members(self, params: Arrays) -> list[Member]:
@@ -215,7 +224,7 @@ class Binding:
             return self._distinct[-1].opt
         source: Any = self._group.opt
         rules = self._rules(params, _PLAIN)
-        if source._assign(self.names, params) == rules:
+        if tuple(self._aliases) == self.names and source._assign(self.names, params) == rules:
             return self._group.opt
         inner = source.inner if isinstance(source, Clipped) else source
         if any(isinstance(member, Clipped) for member in inner._walk()):
@@ -239,6 +248,8 @@ class Binding:
             check_patterns(self._group.opt, self._aliases)
         stepper = self._stepper
         if start is None:
+            if not self.is_whole:
+                refuse_kernels(self._aliases, params, self._rules(params, _PLAIN))
             return stepper.hand_out(stepper.init(params))
         state = self.copy(params, start)
         for name, residual in state.get("residuals", {}).items():
@@ -419,14 +430,15 @@ class Binding:
         opt = self._distinct[-1].opt if self.is_whole else self._group.opt
         if not is_made_of_rules(opt):
             return f"{type(opt).__name__} takes the whole model through a step of its own"
-        return _explain.table(self._routes(params, grads, state))
+        return _explain.table(self.find_routes(params, grads, state))
 
     def __xpoptim_bind__(self, params: Any) -> tuple["Binding", list[Array]]:
         return self, Model.of(params).params
 
-    def _routes(
+    def find_routes(
         self, params: Arrays, grads: Arrays | None = None, state: State | None = None
     ) -> _explain.Routes:
+        """Return what `explain` prints: each parameter's rule, and its path with the reason."""
         stepper = stepper_for(self.names, params, self.storage, self._aliases)
         rules = self._rules(params, _PLAIN)
         stepper.storages = self._own_storages()

@@ -38,6 +38,10 @@ class Member(NamedTuple):
         """
         return self._schema().as_in(() if record is None else record.slots).slots
 
+    def count_bytes(self, storage: Storage) -> int:
+        """Return the size of the arrays that `complete` would make, without making them."""
+        return storage.count_bytes(as_pairs(self.param), self._schema())
+
     def complete(self, storage: Storage, record: Record | None = None) -> Record:
         """Return the record that the rule needs: what `record` has of that, and the rest new."""
         rule, param = viewed(self.rule, self.name, self.param)
@@ -66,7 +70,9 @@ class Member(NamedTuple):
         fit(wanted, self.name, record, may_lack=may_lack, may_keep=may_stay)
 
     def _is_optional(self, slot: str) -> bool:
-        """Tell whether `slot` belongs to a term, such as momentum, that can be off."""
+        """Tell whether `slot` may start late, or is of a term such as momentum that can be off."""
+        if any(slot in getattr(rule, "late_slots", ()) for rule in self.rule._walk()):
+            return True
         fields = (pair for rule in self.rule._walk() for pair in rule._fields.items())
         for term in {key for key, field in fields if field.optional}:
             try:

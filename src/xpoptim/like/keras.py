@@ -284,6 +284,7 @@ def Muon(
         eps_mode="add",
         adjust_lr_fn="none" if rms_rate is None else "match_rms_adamw",
         rms=0.2 if rms_rate is None else rms_rate,
+        ns_dtype=None,
     )
     if not adam_lr_ratio > 0:
         raise ValueError(f"keras.Muon: adam_lr_ratio must be positive, found {adam_lr_ratio}")

@@ -652,6 +652,7 @@ def muon(
         eps_mode="add",
         debias=True,
         adjust_lr_fn="transposed",
+        ns_dtype=None,
     )
     if consistent_rms is not None:
         rule = rule.replace(adjust_lr_fn="match_rms_adamw", rms=consistent_rms)

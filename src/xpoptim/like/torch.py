@@ -251,4 +251,4 @@ def Muon(
             "Muon: adjust_lr_fn must be None, 'original' or 'match_rms_adamw', "
             f"found {adjust_lr_fn!r}"
         )
-    return forwarded(xo.Muon, locals())
+    return forwarded(xo.Muon, locals(), ns_dtype=None)

@@ -14,7 +14,7 @@ class ArithmeticMethods(DeviceMethods):
 
     def lacks_products(self, x: Array) -> bool:
         """Tell whether matrices like `x`, of 16 bits, are multiplied faster as float32."""
-        return not self.prefers_float16(x)
+        return True
 
     def add_product(self, x: Array, a: Array, b: Array, beta: Any = 1.0, alpha: Any = 1.0) -> Array:
         """Return βx + α(ab) for stacks of matrices."""

@@ -96,3 +96,7 @@ class DeviceMethods(DtypeMethods):
     ) -> list[Array]:
         """Call `function` on this process's parts of `arrays`, which gives parts of `shapes`."""
         return function(*arrays)
+
+    def deal(self, group: Any, count: int, turn: int) -> Any:
+        """Return a `Deal` of `count` arrays among a group of processes that each have them all."""
+        raise TypeError(f"processes cannot divide the work on {self.name} arrays")

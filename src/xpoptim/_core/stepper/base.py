@@ -38,10 +38,12 @@ class Stepper:
     Attributes:
         grad_norm: The norm by which the last step clipped all gradients, if it did: a float or 0-d.
         is_timed: Whether a step may change a parameter, or its state, that has no gradient.
+        replicas: As a `Job` has them.
     """
 
     grad_norm: Any = None
     is_timed = False
+    replicas: Any = None
 
     def __init__(self, names: Sequence[str], storage: Storage) -> None:
         self.names, self.storage = tuple(names), storage

@@ -66,6 +66,8 @@ class RuleStepper(StateMethods):
                 params, arrays = self._collect_results(job)
             if then is not None:
                 then(params, arrays)
+            if job.backlog is not None:
+                job.backlog.raise_failure()
             return params, arrays
         finally:
             if held is not None:
@@ -95,6 +97,7 @@ class RuleStepper(StateMethods):
             formulas[choice] = formulas[choice].with_dither()
         fuse = os.environ.get("XPOPTIM_FUSE", "1")
         job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
+        job.replicas = self.replicas
         if scaler is not None:
             _obey_scaler(job, scaler)
         # Usually the gradients are all there and as before, which one guard can tell.

@@ -9,7 +9,7 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX
 from xpoptim._ir.formula import explain_unsteady
-from xpoptim._targets.jax.program import Program
+from xpoptim._targets.jax.program import Member, Program
 from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
 from xpoptim._targets.refusals import fusion_refusal
 from xpoptim._util.cache import Cache
@@ -28,6 +28,10 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
 
 def _build(leaves: Sequence[Leaf], job: Job) -> Runner:
     return Jitted(leaves, job) if job.recurs else Bundled(leaves, job)
+
+
+def _multiplies(leaf: Leaf) -> bool:
+    return not isinstance(leaf.graph, str) and leaf.graph.multiplies
 
 
 class Jitted(Runner):
@@ -56,7 +60,7 @@ class Jitted(Runner):
             local = dict(zip(distinct, range(len(distinct)), strict=True))
             order = rows if self.advances_counters else range(len(rows))
             members = [
-                (local[choice], leaf.slot_names, len(leaf.arrays) - 1, row)
+                Member(local[choice], leaf.slot_names, len(leaf.arrays) - 1, row, _multiplies(leaf))
                 for leaf, choice, row in zip(leaves, choices, order, strict=True)
             ]
             blank = np.zeros(len(job.counters[1]), np.int32)

@@ -1,5 +1,6 @@
 """The function that `jax.jit` compiles: the updates of a fixed list of parameters."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, islice
@@ -14,6 +15,7 @@ from xpoptim._backends.namespace import EagerNamespace, Number
 from xpoptim._ir.formula import Formula, advance
 from xpoptim._ir.symbol import UntraceableError
 from xpoptim._state.layout import advance_counters
+from xpoptim._targets.jax.dealing import find_mesh, step_dealt
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode
 from xpoptim._util.lists import pick
@@ -23,18 +25,31 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableE
 """What tracing raises for a rule that works, but only on concrete arrays."""
 
 
+class Member(NamedTuple):
+    """One parameter of a program.
+
+    Attributes:
+        formula: The position of its formula.
+        size: How many arrays it has besides its gradient.
+        row: The position of its count.
+        multiplies: Whether its rule has matrix products.
+    """
+
+    formula: int
+    slot_names: tuple[str, ...]
+    size: int
+    row: int
+    multiplies: bool
+
+
 class Program:
     """Making one traces it.
 
     Args:
-        members: For each parameter: the position of its formula, the names of its slots, how many
-            arrays it has besides its gradient, and the position of its count.
         arguments: Any that `prepare` will take.
     """
 
-    def __init__(
-        self, members: Sequence[tuple[int, tuple[str, ...], int, int]], mode: Mode, *arguments: Any
-    ) -> None:
+    def __init__(self, members: Sequence[Member], mode: Mode, *arguments: Any) -> None:
         formulas, written, grads, counters = arguments
         self._members, self._delta = members, mode == "delta"
         self._advances = not counters[0].shape
@@ -78,25 +93,43 @@ class Program:
         counts = counters[1] if self._advances else counters[0][counters[1]]
         unknown = jnp.ravel(counters[0])[0].astype(np.int32)  # to XLA: any input would do
 
-        remaining, calls, kinds = iter(written), [], {}
-        for (formula, slot_names, size, row), grad in zip(self._members, grads, strict=True):
-            param, *slots = islice(remaining, size)
-            arrays = [param, grad, *slots]
-            calls.append(
-                (formula, slot_names, arrays, traced[formula], _HiddenRow.of(row, unknown))
-            )
-            kinds[formula, *((x.shape, x.dtype) for x in arrays)] = calls[-1]
+        remaining, calls, kinds = iter(written), list[Any](), defaultdict(list)
+        for member, grad in zip(self._members, grads, strict=True):
+            param, *slots = islice(remaining, member.size)
+            arrays, row = [param, grad, *slots], _HiddenRow.of(member.row, unknown)
+            kinds[member[:2], *(x.aval for x in arrays)].append(len(calls))
+            calls.append((member.formula, member.slot_names, arrays, traced[member.formula], row))
 
         # One trace for each shape. Taking the vector apart in there would give XLA that work to
         # do again for every parameter.
         items = jnp.unstack(vector)
         one = jax.jit(partial(self._update_one, items), static_argnums=(0, 1))
         blank = np.zeros((len(calls), len(items)), vector.dtype)
-        for arguments in kinds.values():  # finds out what the table has to hold
-            one.trace(*arguments, blank)
-        table = self._tape.table(counts, items)
-        new = [x for arguments in calls for x in one(*arguments, table)]
-        return new, counters if self._advances else []
+        for first, *_ in kinds.values():  # finds out what the table has to hold
+            one.trace(*calls[first], blank)
+        table, new = self._tape.table(counts, items), dict[int, list[Array]]()
+        for alike in kinds.values():
+            some, member = pick(calls, alike), self._members[alike[0]]
+            mesh = find_mesh(some[0][2][0], len(some)) if member.multiplies else None
+            if mesh is None:
+                results = [one(*arguments, table) for arguments in some]
+            else:
+                results = self._update_dealt(mesh, some, items, table)
+            new.update(zip(alike, results, strict=True))
+        return [x for i in range(len(calls)) for x in new[i]], counters if self._advances else []
+
+    def _update_dealt(
+        self, mesh: Any, calls: Sequence[Any], vector: Sequence[Array], table: Array
+    ) -> list[list[Array]]:
+        formula, slot_names, arrays, traced, _ = calls[0]
+        olds = pick(arrays, self._fills[formula].outputs(len(slot_names), len(arrays)))
+
+        def step(own: Any, shared: Any) -> list[Array]:
+            vector, traced, table = shared
+            return self._advance_one(formula, slot_names, vector, own[0], traced, own[1], table)
+
+        each = [(arrays, row) for _, _, arrays, _, row in calls]
+        return step_dealt(mesh, step, each, (vector, traced, table), olds)
 
     def _update_one(
         self, vector: Sequence[Array], formula: int, slot_names: tuple[str, ...], *inputs: Any

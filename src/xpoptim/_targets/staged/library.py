@@ -14,20 +14,22 @@ from xpoptim._ir.graph import ELEMENTWISE, REDUCTIONS, Node
 from xpoptim._ir.operators import SPELLED_AS_OPERATOR
 from xpoptim._ir.rewrite import without_arrays
 from xpoptim._ir.shapes import OTHER, pad_shape, shape_of
+from xpoptim._targets.staged.products import multiply
 from xpoptim._util.dtypes import FLOATS
-from xpoptim._util.typing import Array, Shape
+from xpoptim._util.typing import Array, DType, Shape
 
 
 class Library:
-    """Computes the middle of a cut, for parameters of `shape`.
+    """Computes the middle of a cut, for parameters whose arrays have `shapes`.
 
     Attributes:
         scalars: The nodes that it reads which need no array.
         needs_count: Whether one of those depends on the count of updates.
     """
 
-    def __init__(self, cut: Cut, shape: Shape) -> None:
-        self._cut, self._shape, self._nodes = cut, shape, cut.graph.nodes
+    def __init__(self, cut: Cut, shapes: Sequence[Shape]) -> None:
+        self._cut, self._nodes = cut, cut.graph.nodes
+        self._shapes, self._shape = shapes, shapes[0]
         self._is_scalar = without_arrays(cut.graph)
         self._uses = Counter(arg for step in cut.middle for arg in self._reads(step))
         self._uses.update(cut.results)
@@ -44,6 +46,16 @@ class Library:
     def shape(self, index: int) -> Shape:
         """Return the shape in which a node that has a set of axes is held."""
         return pad_shape(shape_of(self._nodes[index].axes, self._shape), len(self._shape))
+
+    def describe(self, xp: EagerNamespace, index: int) -> tuple[Shape, DType]:
+        """Return the shape and the dtype that a result has for one parameter."""
+        node = self._nodes[index]
+        if node.axes == OTHER:
+            shape = node.value.shape if node.op == "call" else self._shapes[node.value]
+        else:
+            shape = self.shape(index)
+        is_uniform = node.dtype in FLOATS and not node.axes
+        return shape, xp.backend.widest_float(xp.like) if is_uniform else xp.dtype(node.dtype)
 
     def run(
         self,
@@ -136,9 +148,11 @@ def _apply(xp: EagerNamespace, name: str, args: Sequence[Any], options: dict[str
         return x[(..., *(slice(r.start, r.stop, r.step) for r in options["ranges"]))]
     if name == "concat":
         return xp.concat(args, **options)
-    if name == "add_product":
-        factors = dict(zip(options["factors"], xp.operand(args[3:]), strict=True))
-        return xp.wrap(xp.backend.add_product(*xp.operand(args[:3]), **factors))
+    if name in ("matmul", "add_product"):
+        first = int(name == "add_product")  # the position of the product's first factor
+        arrays = xp.operand([*args[first : first + 2], *args[:first]])
+        factors = dict(zip(options.get("factors", ()), xp.operand(args[3:]), strict=True))
+        return xp.wrap(multiply(xp.backend, options["is_symmetric"], *arrays, **factors))
     module, _, function = name.rpartition(".")
     found = SPELLED_AS_OPERATOR.get(name) or getattr(xp.linalg if module else xp, function)
     return found(*args, **options)
