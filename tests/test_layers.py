@@ -23,6 +23,7 @@ LAYERS = [
     "_compose",
     "_checkpoint _minimize",
     "host",
+    "_models",
     "_explain",
     "xpoptim like",
     "adapters",

@@ -11,10 +11,11 @@ import xpoptim as xo
 from xpoptim import host
 from xpoptim._compat import keras as private
 from xpoptim._compat import versions
+from xpoptim._compat.module_names import name_variables
 from xpoptim._util.messages import refuse, type_name
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
-from xpoptim.adapters.keras._base import Stepped, decay_factors, names_of
+from xpoptim.adapters.keras._base import Stepped, decay_factors
 from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.adapters.keras._named import (
     LOOP_OPTIONS,
@@ -84,7 +85,7 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
             raise ValueError("adopt found no trainable variables: build the model first")
         optimizer.build(model.trainable_variables)
     trained = private.trainables(optimizer)
-    variables = dict(zip(names_of(trained), trained, strict=True))
+    variables = dict(zip(name_variables(trained), trained, strict=True))
     refuse(
         "adopt",
         use_ema=optimizer.use_ema,
@@ -103,9 +104,10 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     else:
         undecayed = frozenset(n for n, v in variables.items() if not private.decays(optimizer, v))
     params = {name: arrays.copy(x.value, label=x.path) for name, x in variables.items()}
-    if undecayed:
-        binding = host.Binding(opt, params, factors=decay_factors(params, undecayed))
-        opt = binding.to_optimizer(list(params.values()))
+    described = optimizer._describe(params) if kind is Wrapped else {}
+    factors = decay_factors(params, undecayed) if undecayed else None
+    binding = host.Binding(opt, params, factors=factors, **described)
+    opt = binding.to_optimizer(list(params.values()))
     opt = _clipped(opt, optimizer)
     tree = host.flatten(state)
     if kind is not Wrapped:  # Keras's own float16 slots would underflow from here on too

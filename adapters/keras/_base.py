@@ -11,6 +11,7 @@ import keras
 import xpoptim as xo
 from xpoptim._compat import keras as private
 from xpoptim._compat.keras import Variable, trainables
+from xpoptim._compat.module_names import name_variables
 from xpoptim._compat.tracers import unconverted
 from xpoptim._util.lists import pick
 from xpoptim._util.typing import Array, State
@@ -20,15 +21,6 @@ Source = tuple[Callable[..., xo.Optimizer], dict[str, Any]]
 """A function of `lr` and of some more arguments, and the values of those."""
 
 _BACKENDS = ("jax", "tensorflow", "torch")
-
-
-def names_of(variables: Sequence[Variable]) -> list[str]:
-    """Return each variable's path with dots. A path met before gets its position in front."""
-    names: dict[str, None] = {}
-    for position, variable in enumerate(variables):
-        name = variable.path.replace("/", ".")
-        names[f"{position}.{name}" if name in names else name] = None
-    return list(names)
 
 
 def store(variable: Variable, value: Array) -> None:
@@ -46,6 +38,8 @@ class _Memo:
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.saved_names: list[str] = []  # by which patterns knew the variables, before a load
+        self.aliases: dict[str, str] = {}
         self.stepped: list[int] = []  # the positions of the variables that the optimizer steps
         self.undecayed: frozenset[str] = frozenset()
         self.saved_undecayed: list[list[Any]] = []
@@ -93,8 +87,12 @@ class Stepped(private.Hooked):
         mode: Mode = "pure" if is_pure else "inplace"
         params = {name: variable.value for name, variable in variables.items()}
         options = {"storage": memo.storage, "mode": mode, "is_part": alone and len(params) > 1}
-        binding = Binding(group, params, factors=factors, **options)  # type: ignore[arg-type]
+        binding = Binding(group, params, factors=factors, **options, **self._describe(params))  # type: ignore[arg-type]
         return binding, list(params.values())
+
+    def _describe(self, params: Mapping[str, Array]) -> dict[str, Any]:
+        """Return what a `Binding` is to know of these variables, besides their names."""
+        return {}
 
     def _stepped(self) -> dict[str, Variable]:
         every = zip(self._memo.names, trainables(self), strict=True)
@@ -105,7 +103,7 @@ class Stepped(private.Hooked):
             return
         super().build(variables)
         memo = self._memo
-        memo.names = names_of(variables)
+        memo.names = name_variables(variables)
         memo.stepped = [i for i, v in enumerate(variables) if not private.is_overwritten(v)]
         memo.undecayed = frozenset(
             name
@@ -154,7 +152,7 @@ class Stepped(private.Hooked):
 
     def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Array]]:
         variables = trainables(self) if params is None else list(params)
-        return self._bind(dict(zip(names_of(variables), variables, strict=True)), 0.0)
+        return self._bind(dict(zip(name_variables(variables), variables, strict=True)), 0.0)
 
     @property
     def learning_rate(self) -> Any:

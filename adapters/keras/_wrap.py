@@ -15,10 +15,12 @@ import xpoptim as xo
 from xpoptim import host
 from xpoptim._compat import keras as private
 from xpoptim._compat.keras import Variable
+from xpoptim._compat.module_names import name_variables
 from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
-from xpoptim.adapters.keras._base import Source, Stepped, names_of, store
+from xpoptim._util.words import read_kernel_name
+from xpoptim.adapters.keras._base import Source, Stepped, store
 from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.host import Binding, Compensate, Group, Storage
 from xpoptim.like import keras as dialect
@@ -42,6 +44,12 @@ def _rescale(opt: xo.Optimizer, reference: float | None, lr: Any) -> xo.Optimize
         return lr if setting.value == reference else lr * (setting.value / reference)
 
     return opt if reference is None else host.map_scalars(opt, change)
+
+
+def _find_outputs(name: str, rank: int) -> tuple[int, ...]:
+    """Keras has the outputs of a matrix last. What has more axes must be a kernel to be read."""
+    is_known = rank == 2 or (rank > 2 and name.endswith("kernel"))
+    return read_kernel_name(name.split("."), rank) if is_known else ()
 
 
 class _Variables:
@@ -132,10 +140,13 @@ class Wrapped(Swapping):
                 self._build(variables)
 
     def _build(self, variables: Sequence[Variable]) -> None:
-        pairs = zip(names_of(variables), variables, strict=True)
+        names = name_variables(variables)
+        if len(self._memo.saved_names) == len(names):  # Keras numbers unnamed layers anew
+            self._memo.aliases = dict(zip(names, self._memo.saved_names, strict=True))
+        pairs = zip(names, variables, strict=True)
         owners = {n: v for n, v in pairs if not private.is_overwritten(v)}
         memo, params = self._memo, {name: x.value for name, x in owners.items()}
-        binding = Binding(self.opt, params, storage=self._memo.storage)
+        binding = Binding(self.opt, params, storage=memo.storage, **self._describe(params))
         state = binding.init(list(params.values()), memo.start)
         super().build(variables)
         if self._memo.undecayed and binding.is_whole:
@@ -146,6 +157,11 @@ class Wrapped(Swapping):
             if self._swaps:  # a state does not say which of its weights the variables hold
                 self._mode.given_at = self._calls()
         memo.start = None
+
+    def _describe(self, params: Mapping[str, Array]) -> dict[str, Any]:
+        aliases = [self._memo.aliases.get(name, name) for name in params]
+        pairs = zip(aliases, params.values(), strict=True)
+        return {"aliases": aliases, "outputs": [_find_outputs(x, y.ndim) for x, y in pairs]}
 
     def current(self) -> tuple[xo.Optimizer, State]:
         """Return the optimizer at its present learning rate, and its state."""
@@ -236,11 +252,13 @@ class Wrapped(Swapping):
             schedules[key] = keras.optimizers.schedules.serialize(code)
             return key
 
-        data = host.to_json(self.opt, name_code)
+        data, memo = host.to_json(self.opt, name_code), self._memo
+        names = [memo.aliases.get(name, name) for name in memo.names]
         return super().get_config() | {
             # As text, so that Keras does not take its dicts for objects of its own.
             "opt": json.dumps(data),
             "schedules": schedules,
+            "names": names or memo.saved_names,
             "state_dtype": self._memo.storage.state_dtype,
             "compensate": self._memo.storage.compensate,
         }
@@ -249,7 +267,7 @@ class Wrapped(Swapping):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
         opt = keras.saving.get_registered_object("xpoptim", custom_objects)
         config = dict(config)
-        schedules = config.pop("schedules", {})
+        schedules, names = config.pop("schedules", {}), config.pop("names", [])
         if config.get("state_dtype") == "float16":  # no slot is made so: the saved ones are widened
             config["state_dtype"] = "float32"
 
@@ -263,4 +281,6 @@ class Wrapped(Swapping):
 
         if opt is None:
             opt = host.from_json(json.loads(config["opt"]), find_code)
-        return super().from_config({**config, "opt": opt}, custom_objects)
+        optimizer = super().from_config({**config, "opt": opt}, custom_objects)
+        optimizer._memo.saved_names = list(names)
+        return optimizer

@@ -23,6 +23,7 @@ from xpoptim._core.rule import Rule, bias_correction
 from xpoptim._explain import explain
 from xpoptim._minimize.driver import minimize
 from xpoptim._minimize.lbfgs import LBFGS
+from xpoptim._models.for_model import for_model
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.adagrad import Adadelta, Adagrad
 from xpoptim._rules.adam import Adam, Adamax, AdamW, NAdam, RAdam
@@ -98,6 +99,7 @@ __all__ = [
     "clip_by_global_norm",
     "cond",
     "explain",
+    "for_model",
     "host",
     "like",
     "load",

@@ -21,6 +21,7 @@ Variable = Any
 Around = Callable[[Any, dict[str, Any]], AbstractContextManager[None]]
 """Takes a model, and a call's arguments by name, which it may change."""
 
+_ALL_LAYERS = {"_layers", "_modules", "_operations", "_self_tracked_trackables", "_tracked"}
 _MOMENTS = {"exp_avg": "_momentums", "exp_avg_sq": "_velocities"}
 SLOTS = {
     "SGD": {"momentum_buffer": "momentums"},
@@ -133,3 +134,20 @@ class Hooked(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def _apply_weight_decay(self, variables: Any) -> None:
         """Leave the decay to the rule, so that it shares the update's one pass and one rounding."""
+
+
+def find_sublayers(layer: Any) -> list[tuple[tuple[str, ...], Any]]:
+    """List the layers that one holds itself, in order, each with any attribute that leads to it."""
+    labels: dict[int, tuple[str, ...]] = {}
+    held = vars(layer) | vars(layer).get("_modules", {})  # where torch keeps its modules
+    for key, value in held.items():
+        if key in _ALL_LAYERS:
+            continue
+        labels.setdefault(id(value), (key,))
+        if isinstance(value, list | tuple | dict):
+            for position, item in value.items() if isinstance(value, dict) else enumerate(value):
+                labels.setdefault(id(item), (key, str(position)))
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    if isinstance(layer, keras.Sequential):  # which also holds the same as a Functional model
+        children = layer.layers
+    return [(labels.get(id(child), ()), child) for child in children]

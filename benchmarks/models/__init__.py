@@ -1,0 +1,1 @@
+"""How `xo.for_model` reads real architectures: `python -m benchmarks.models`."""

@@ -1,0 +1,78 @@
+"""The table of what each parameter of a model gets."""
+
+import glob
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xpoptim._backends import backend_of
+from xpoptim._models.roles import read_model
+from xpoptim._models.walk import is_module
+from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.typing import Array
+from xpoptim.host import Binding, Group, Member, Storage
+from xpoptim.host._explain import name_rule
+
+_COLUMNS = ("Name", "Shape", "Role", "Rule", "Rate", "Decay", "State", "Path")
+
+
+def make_report(model: Any, binding: Binding, arrays: Sequence[Array]) -> str:
+    """Describe a model, given a binding of its trained parameters.
+
+    Only one parameter's state ever exists, which is needed to find its path.
+    """
+    members = {x.name: (i, x) for i, x in enumerate(binding.members(arrays))}
+    # Only the optimizer still knows what a plain tree was said to have stacked.
+    layouts = (
+        (name, x) for name, (_, own) in members.items() if own.rule for x in own.rule._walk()
+    )
+    stacked = [glob.escape(name) for name, x in layouts if getattr(x, "stack", None) == 0]
+    rows, paths = list[tuple[str, ...]]([_COLUMNS]), dict[Any, str]()
+    counts, sizes = Counter[str](), Counter[str]()
+    for weight in read_model(model, () if is_module(model) else stacked).weights:
+        i, member = members.get(weight.name, (0, Member(weight.name, None, None)))
+        shape = "×".join(map(str, weight.shape)) or "()"
+        start = (weight.name or "(array)", shape, weight.role or "?")
+        if member.rule is None:
+            rows.append((*start, "-", "-", "-", "0", "frozen"))
+            counts["frozen"] += math.prod(weight.shape)
+            continue
+        has_values = backend_of(member.param) and not getattr(member.param, "is_meta", False)
+        dtype = str(member.param.dtype).rpartition(".")[2]
+        stand_in = np.broadcast_to(np.zeros((), in_numpy(dtype)), weight.shape)
+        storage = binding.storage_of(i)
+        size = (member if has_values else member._replace(param=stand_in)).count_bytes(storage)
+        kind = (member.rule, weight.shape, dtype, storage)
+        if kind not in paths:
+            paths[kind] = _find_path(member, storage, binding) if has_values else "has no device"
+        rates = (_show_setting(member.rule, key) for key in ("lr", "weight_decay"))
+        rows.append((*start, name_rule(member.rule), *rates, f"{size:,}", paths[kind]))
+        rule = type(list(member.rule._walk())[-1]).__name__
+        counts[rule] += math.prod(weight.shape)
+        sizes[rule] += size
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(_pad, _COLUMNS, row, widths)).rstrip() for row in rows]
+    counts["In all"], sizes["In all"] = counts.total(), sizes.total()
+    totals = [f"{x}: {n:,} parameters, {sizes[x]:,} bytes of state" for x, n in counts.items()]
+    return "\n".join([*lines, "", *totals])
+
+
+def _pad(column: str, text: str, width: int) -> str:
+    return text.rjust(width) if column == "State" else text.ljust(width)
+
+
+def _find_path(member: Member, storage: Storage, binding: Binding) -> str:
+    alone = Binding(member.rule, {member.name: member.param}, storage=storage, mode=binding.mode)
+    route = alone.find_routes([member.param])[member.name][1]
+    assert route is not None
+    return route[0] if route[0] in ("fused", "staged", "jit") else ": ".join(route)
+
+
+def _show_setting(rule: Any, key: str) -> str:
+    setting = Group(rule).settings.get(key)
+    if setting is None or not setting.is_on:
+        return "0" if setting else "-"
+    return "schedule" if setting.is_schedule else f"{float(setting.value):.3g}"
