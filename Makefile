@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow gpu gpu-kit gpu-rehearsal record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow sweep-models gpu gpu-kit gpu-rehearsal record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -51,16 +51,20 @@ check-install: .venv/ready  ## every way to install, in clean environments outsi
 
 bench: .venv/bench-ready  ## the benchmarks; SUITES="adamw rules" picks some
 	$(BIN)/python -m benchmarks $(SUITES)
-	$(if $(SUITES),,for part in foreach traffic launch; do $(BIN)/python -m benchmarks.$$part || exit; done)
+	$(if $(SUITES),,for part in foreach traffic launch ranks; do $(BIN)/python -m benchmarks.$$part || exit; done)
 
 bench-quality: .venv-trainers/ready  ## what 8-bit state and stochastic rounding do to training
 	.venv-trainers/bin/python -m pip install -q -c requirements/bench.txt -c requirements/dev.txt \
 		bitsandbytes matplotlib
-	for part in encodings "quality scratch" "quality distilgpt2"; do \
+	for part in encodings "quality scratch" "quality distilgpt2" "quality muon" "quality soap"; do \
 		.venv-trainers/bin/python -m benchmarks.$$part || exit; done
 
 bench-tensorflow: .venv-libraries/ready  ## apply_gradients in tf.function against Keras
 	.venv-libraries/bin/python -m benchmarks.in_tensorflow
+
+sweep-models: .venv-zoo/ready  ## for_model on the language models of transformers, and some of timm
+	.venv-zoo/bin/python -m benchmarks.models causal
+	.venv-zoo/bin/python -m benchmarks.models vision
 
 gpu-kit:  ## build/gpu.pyz, one file that checks and times xpoptim on an offline GPU machine
 	$(PYTHON) tools/gpu_kit.py build/gpu.pyz
@@ -85,6 +89,11 @@ clean:
 
 .venv/bench-ready: requirements/bench.txt .venv/ready
 	$(BIN)/python -m pip install -q --no-deps -r $<
+	touch $@
+
+.venv-zoo/ready: requirements/zoo.txt $(PROJECT)
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/python $(INSTALL) -r $< -e .
 	touch $@
 
 .venv-oldest/ready: tests/hosts/oldest/environment.yml $(PROJECT)

@@ -24,7 +24,8 @@ from benchmarks.contenders import (
 )
 from benchmarks.floor import floor
 from benchmarks.growth import experts, nesting, structure
-from benchmarks.references import adafactor, muon, prodigy, schedule_free, soap
+from benchmarks.matrices import muon, scratch, soap
+from benchmarks.references import adafactor, prodigy, schedule_free
 from benchmarks.storage import eight_bits, in_backward, resuming
 from benchmarks.timing import Contender, Result, Timing, extra_memory, once, race, sample, summary
 from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS
@@ -281,6 +282,7 @@ SUITES = {
         prodigy,
         muon,
         soap,
+        scratch,
         pure,
         on_jax,
         clipping,

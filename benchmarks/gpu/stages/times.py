@@ -76,9 +76,24 @@ RACES = {
         partial(optim.wrap, xo.Clipped(xo.AdamW(), 1.0)), 1, "clip + fused", _fused_after_clipping
     ),
     "Muon": Race(optim.Muon, 1, "Muon", _torch_muon, takes_matrices=True),
+    "xo.Muon": Race(partial(optim.wrap, xo.Muon()), 1, "Muon", _torch_muon, takes_matrices=True),
     "LAMB": Race(optim.LAMB, 1),
     "Prodigy": Race(optim.Prodigy, 1),
     "Adafactor": Race(optim.Adafactor, 1, "foreach", partial(torch.optim.Adafactor, foreach=True)),
+    "xo.Muon 8-bit": Race(
+        partial(optim.wrap, xo.Muon(), state_dtype="int8"),
+        2,
+        "Muon",
+        _torch_muon,
+        takes_matrices=True,
+    ),
+    "xo.Muon float32": Race(
+        partial(optim.wrap, xo.Muon(ns_dtype="float32")),
+        2,
+        "Muon",
+        _torch_muon,
+        takes_matrices=True,
+    ),
     "SOAP": Race(partial(optim.wrap, _SOAP), 2, period=_SOAP.precondition_frequency),
 }
 

@@ -13,13 +13,12 @@ from benchmarks.gpu import checks
 from benchmarks.gpu.rows import Figures, Row, Setting, require
 from benchmarks.quality import from_scratch
 from benchmarks.workloads import MODES
-from examples.char_transformer import Transformer
 from xpoptim.adapters import torch as optim
 
 _TOLERANCE = 0.01  # on a CPU, narrow storage ends within 0.2%
 _LEARNT = math.log(128) - 1  # a guess among the 128 characters costs log 128
 
-_Params = Iterable[torch.Tensor]
+_Params = Iterable[tuple[str, torch.Tensor]]
 _Make = Callable[..., list[torch.optim.Optimizer]]
 
 
@@ -27,21 +26,29 @@ def _adamw(library: ModuleType, params: _Params, **options: Any) -> list[torch.o
     return [library.AdamW(params, **options)]
 
 
-def _muon(library: ModuleType, params: _Params, **options: Any) -> list[torch.optim.Optimizer]:
-    """Muon takes the hidden matrices, and AdamW the rest."""
+def _muon(
+    library: ModuleType, params: _Params, is_default: bool = False, **options: Any
+) -> list[torch.optim.Optimizer]:
+    """Muon takes the hidden matrices, and AdamW the rest.
+
+    Args:
+        is_default: Take `xo.Muon`, which a GPU iterates in float16, and not the drop-in class.
+    """
     checks.require_muon()
     hidden, others = [], []
-    for (name, _), param in zip(Transformer().named_parameters(), params, strict=True):
+    for name, param in params:
         is_hidden = name.startswith("blocks") and param.ndim == 2
         (hidden if is_hidden else others).append(param)
-    muon = library.Muon(hidden, adjust_lr_fn="match_rms_adamw", **options)
+    kind = optim.as_class(xo.Muon()) if is_default else library.Muon
+    muon = kind(hidden, adjust_lr_fn="match_rms_adamw", **options)
     return [muon, library.AdamW(others, **options)]
 
 
-RUNS: dict[str, tuple[_Make, str, dict[str, str]]] = {
+RUNS: dict[str, tuple[_Make, str, dict[str, Any]]] = {
     "AdamW": (_adamw, "float32", {}),
     "AdamW bfloat16 8-bit": (_adamw, *MODES["int8, stochastic"]),
     "Muon": (_muon, "float32", {}),
+    "xo.Muon": (_muon, "float32", {"is_default": True}),
     "AdamW bfloat16": (_adamw, *MODES["bfloat16, stochastic"]),
     "AdamW 8-bit": (_adamw, *MODES["int8"]),
 }
@@ -81,7 +88,7 @@ def _loss_by_torch(make: _Make, setting: Setting) -> float:
     return _train(partial(make, torch.optim), "float32", setting)[0]
 
 
-def _run(make: _Make, dtype: str, storage: dict[str, str], setting: Setting) -> Iterator[Figures]:
+def _run(make: _Make, dtype: str, storage: dict[str, Any], setting: Setting) -> Iterator[Figures]:
     theirs = _loss_by_torch(make, setting)
     ours, optimizers = _train(partial(make, optim, **storage), dtype, setting)
     gap = ours / theirs - 1
