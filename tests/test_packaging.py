@@ -33,8 +33,8 @@ def test_the_public_names():
     functions = "all_finite bias_correction clip_by_global_norm explain save load"
     rules += " ScheduleFreeAdamW ScheduleFreeSGD Prodigy SOAP Shampoo NorMuon AdEMAMix ADOPT CAME"
     rules += " AdaBelief Adan NovoGrad Yogi SM3 Fromage Signum"
-    others += " Descent EMA Cautious Lookahead Accumulate LBFGS Layout"
-    functions += " cond model_sum minimize for_model"
+    others += " Descent EMA Cautious Lookahead Accumulate LBFGS Layout Guarded Monitored"
+    functions += " cond model_sum minimize for_model stats"
     assert sorted(xo.__all__) == sorted(f"{rules} {others} {functions}".split())
     assert all(hasattr(xo, name) for name in xo.__all__)
 

@@ -37,6 +37,10 @@ class Keeper(Watchful):
         """Return a copy of the state in the core's format, named by the tree `variables`."""
         return self._store.export(self._rules(), variables)
 
+    def stats(self, variables: Tree) -> dict[str, Any]:
+        """Return what `xo.stats` does, with the names of the tree `variables`."""
+        return self._store.stats(self._rules(), variables)
+
     def load_state_dict(self, variables: Tree, state: State) -> None:
         """Copy in a state in the core's format, whose names are those of the tree `variables`."""
         self._store.load(self._rules(), variables, state)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import xpoptim as xo
 from xpoptim import host
 from xpoptim._util.messages import parameter
 from xpoptim._util.stored import stored
@@ -211,6 +212,15 @@ class Store:
         if not self._whole or state is None or len(entries) > len(self._entries):
             state = binding.complete(params, state)
         return binding.copy(params, state)
+
+    def stats(self, rules: Rules, tree: Tree) -> dict[str, Any]:
+        binding, entries, _ = self._open(rules, _variables.by_name(tree), cpu_counts=False)
+        names = {entry.key: name for entry, name in zip(entries, binding.names, strict=True)}
+        found = xo.stats(rules.group.opt, self._state or {})
+        for key, norms in found.items():
+            if isinstance(norms, dict):
+                found[key] = {names[own]: x for own, x in norms.items() if own in names}
+        return found
 
     def load(self, rules: Rules, tree: Tree, state: State) -> None:
         """Copy `state` in for the variables in `tree`, once all of it has been checked."""

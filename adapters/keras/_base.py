@@ -152,7 +152,8 @@ class Stepped(private.Hooked):
 
     def __xpoptim_bind__(self, params: Any) -> tuple[Binding, list[Array]]:
         variables = trainables(self) if params is None else list(params)
-        return self._bind(dict(zip(name_variables(variables), variables, strict=True)), 0.0)
+        named = dict(zip(name_variables(variables), variables, strict=True))
+        return self._bind(named, float(keras.ops.convert_to_numpy(self.learning_rate)))
 
     @property
     def learning_rate(self) -> Any:

@@ -174,10 +174,15 @@ class Wrapped(Swapping):
                 opt = _rescale(opt, self._reference, float(rate))
         return opt, self._state()
 
+    def stats(self) -> dict[str, Any]:
+        """Return what `xo.stats` does, for `xo.Guarded` and `xo.Monitored`."""
+        return xo.stats(self.opt, self._state() if self.built else {})
+
     def _state(self) -> State:
         """Return the state, with schedules at `iterations`, which a user may have assigned."""
         state: State = host.flatten(self._held.skeleton).rebuild(self._held.read())
-        if not host.needs_whole_model(self.opt):
+        # Keras also counts the calls that a guard has skipped.
+        if not host.needs_whole_model(self.opt) and not Group(self.opt).is_guarded:
             state["step"] = keras.ops.cast(self.iterations, "int32") + 0
         return state
 
@@ -219,10 +224,10 @@ class Wrapped(Swapping):
     def _rate_now(self) -> Any:
         if self._reference is not None:
             return super()._rate_now()
-        rate, step = (
-            Group(self.opt).settings.get("lr"),
-            keras.ops.convert_to_tensor(self.iterations),
-        )
+        group, step = Group(self.opt), keras.ops.convert_to_tensor(self.iterations)
+        if group.is_guarded and self.built:
+            step = self._state()["step"]
+        rate = group.settings.get("lr")
         return keras.ops.convert_to_tensor(math.nan if rate is None else rate.at(step))
 
     def _check_rate(self, rate: Any, signed: bool = False) -> None:

@@ -15,7 +15,7 @@ from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
-from xpoptim.adapters.torch._base import ParamGroup, params_in
+from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -27,7 +27,7 @@ from xpoptim.adapters.torch._entries import (
 )
 from xpoptim.adapters.torch._groups import Grouped
 from xpoptim.adapters.torch._view import StateView
-from xpoptim.host import Binding, LossScale, Member, Storage, arrays, pack
+from xpoptim.host import Binding, Group, LossScale, Member, Record, Storage, arrays, pack
 
 _GRAD = attrgetter("grad")
 _UNCLIPPED = xo.Rule()
@@ -111,12 +111,18 @@ class ByGroup(Grouped, ScalerAware):
         is_spread = len({x.device for x in params}) != 1 or any(map(arrays.is_sharded, params))
         if self._scheduled or is_spread or self.defaults.get("differentiable"):
             return False
-        return arrays.has_gpu_kernel(params[0])
+        return not Group(self._source).is_guarded and arrays.has_gpu_kernel(params[0])
 
     @property
     def grad_norm(self) -> Any:
         """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
         return self._binding and self._binding.grad_norm
+
+    def stats(self) -> dict[str, Any]:
+        """Return what `xo.stats` does, for `xo.Guarded` and `xo.Monitored`."""
+        pairs = zip(names_in(self.param_groups), params_in(self.param_groups), strict=True)
+        entries = {name: self.state[x] for name, x in pairs if self.state.get(x)}
+        return xo.stats(self._source, pack(0, {k: Record(1, x) for k, x in entries.items()}))
 
     # State
 
@@ -210,6 +216,8 @@ class ByGroup(Grouped, ScalerAware):
                 self._view = None
             capturable = params_in([group for group in groups if group.get("capturable")])
             first = next(chain(capturable, filter(is_fake, self._params[:1])), None)
+            if first is None and not self._scheduled:  # or the groups would have to read the step
+                first = self._binding.find_device_for_counts(self._params)
             self._device = None if first is None else first.device
             storages = [group and group.storage for group in self._groups]
             if is_known and storages != self._storages:

@@ -180,6 +180,8 @@ class Divisible(Base):
             self._refuse_whole_model("the processes of ZeRO or FSDP")
         if not pieces:
             return
+        if any(isinstance(x, xo.Guarded) for x in host.walk(self._source)):
+            raise ValueError(f"FSDP1 cannot save the history that Guarded keeps. {_USE_FSDP2}")
         trained = [x for x in self._members(self.param_groups) if x.rule and x.param.requires_grad]
         has_shapes = all(piece.shape is not None for piece in pieces.values())
         if not has_shapes and any(getattr(x, "by_ndim", None) for x in host.walk(self._source)):

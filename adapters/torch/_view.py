@@ -49,6 +49,7 @@ class StateView:
         # For each name, the parameter and what its entry lacks. None once that is published.
         self._additions: dict[str, tuple[Tensor, Entry]] | None = {}
         records: dict[str, Record] = {}
+        owners: dict[str, Tensor] = {}
         for i, (member, is_needed) in enumerate(zip(binding.members(params), needed, strict=True)):
             name, param, rule = member
             entry = entries.get(param, {})
@@ -61,8 +62,13 @@ class StateView:
                 if len(params) == 1 and name == "0" and storage.is_random:
                     member = member._replace(name="")  # or all lone parameters would share a seed
                 records[name] = member.complete(storage, old)
-                whole = _entries.make_entry(records[name], param).items()
-                self._additions[name] = param, {k: x for k, x in whole if entry.get(k) is None}
+                owners[name] = param
+        binding.complete_records(params, records)
+        for name, param in owners.items():
+            entry, whole = entries.get(param, {}), _entries.make_entry(records[name], param)
+            # A guard's history may be one of another length.
+            added = {k: x for k, x in whole.items() if _is_lacking(entry.get(k), x)}
+            self._additions[name] = param, added
         self.covers_all = all(self.covered)
         self._is_packed = any(
             x.dtype is torch.int8 for r in records.values() for x in r.slots.values()
@@ -151,6 +157,10 @@ class StateView:
         as_read += [(key, name) for key, names in columns.items() for name in names]
         places = {cell: place for place, cell in enumerate(as_read)}
         self._put_in_order = picker([places[cell] for cell in cells])
+
+
+def _is_lacking(held: Any, wanted: Tensor) -> bool:
+    return held is None or held.shape != wanted.shape
 
 
 def _cell_of(path: tuple[str, ...]) -> tuple[str, str | None]:

@@ -54,7 +54,7 @@ class Wrapped(ByGroup):
 
     def __init__(self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup) -> None:
         self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
-        defaults = dict(flags)
+        self._is_new, defaults = True, dict(flags)
         for rule in host.walk(opt):
             defaults = (Group(rule).scalars(0) if isinstance(rule, xo.Rule) else {}) | defaults
         params, ties = untie(params)
@@ -64,6 +64,7 @@ class Wrapped(ByGroup):
         host.check_patterns(opt, names, "Pass the model or its named_parameters() to wrap.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._is_new = False
         vars(self).setdefault("_bases", {})  # LAMB and the like were once pickled without
         super().__setstate__(state)  # loading a state_dict comes through here too
         self._link_momenta()
@@ -146,6 +147,8 @@ class Wrapped(ByGroup):
 
     def _update(self, params: Any = None, grads: Any = None) -> None:
         if self.state or not self._is_priming():
+            if self._is_new:
+                self._check_first_rates()
             super()._update(params, grads)
             return
         # Only make the state: a real step could still decay weights, and shift a schedule.
@@ -155,6 +158,27 @@ class Wrapped(ByGroup):
         self._make_state(groups, [x.grad is not None for x in params_in(groups)])
         if running_trainer(TRANSFORMERS, *LIGHTNING):  # whose checkpoints have eval mode's keys
             self.eval()
+
+    def _check_first_rates(self) -> None:
+        """Refuse at once a scheduler that would undo what the optimizer says of the rates."""
+        given, rates = set(), {float(entries.get("lr") or 0) for entries in self.param_groups}
+        for entries in self.param_groups:
+            if (group := self._new_group(entries)) is None or "lr" not in group.settings:
+                continue
+            given.add(group.settings["lr"].at(0))
+            if group.settings["lr"].is_schedule and "initial_lr" in entries:
+                raise ValueError(
+                    "lr follows its own schedule, and a scheduler drives it too. Use either that "
+                    "schedule or the framework's scheduler. transformers' Trainer always has one: "
+                    "give it a number for lr, and choose lr_scheduler_type"
+                )
+        if len(rates) == 1 < len(given) and any(rates) and host.is_for_model(self._source):
+            raise ValueError(
+                f"for_model gave the groups {len(given)} different rates, and all have now been "
+                f"set to {min(rates)}. Multiply each group's own, as LambdaLR does, or give a "
+                "scheduler a list, as in max_lr=[g['lr'] for g in optimizer.param_groups]"
+            )
+        self._is_new = not any(rates) and not self._scheduled
 
     def _finish(self, view: StateView) -> None:
         # Once every parameter has missed a call, their counts no longer tell a wrapper the time.

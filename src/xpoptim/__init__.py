@@ -14,7 +14,9 @@ from xpoptim._checkpoint import load, save
 from xpoptim._checkpoint import old_names as _old_names
 from xpoptim._compose.clipping import Clipped, all_finite, clip_by_global_norm
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.guarded import Guarded
 from xpoptim._compose.layout import Layout
+from xpoptim._compose.monitored import Monitored, stats
 from xpoptim._compose.wrappers import EMA, Accumulate, Cautious, Lookahead
 from xpoptim._core.fields import Scalar
 from xpoptim._core.language import cond, model_sum
@@ -74,9 +76,11 @@ __all__ = [
     "Descent",
     "Fromage",
     "Groups",
+    "Guarded",
     "Layout",
     "Lion",
     "Lookahead",
+    "Monitored",
     "Muon",
     "NAdam",
     "NorMuon",
@@ -107,6 +111,7 @@ __all__ = [
     "model_sum",
     "save",
     "schedules",
+    "stats",
 ]
 
 for _public in map(globals().get, __all__):

@@ -4,7 +4,6 @@ from typing import Any
 
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import is_made_of_rules
-from xpoptim._models.for_model import is_for_model
 from xpoptim._models.report import make_report
 from xpoptim._models.walk import is_module, list_weights
 from xpoptim._models.weight import Weight
@@ -12,7 +11,7 @@ from xpoptim._state.model import Model
 from xpoptim._util.messages import type_name
 from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array, DType, State, Tree
-from xpoptim.host import Binding, Compensate, Storage, choose_name
+from xpoptim.host import Binding, Compensate, Storage, choose_name, is_for_model
 
 
 def explain(

@@ -27,7 +27,20 @@ def hidden(outputs, **axes):
 
 
 def read(model, **options):
-    return xo.for_model(model, MUON, rest=REST, **options).members
+    members = dict(xo.for_model(model, MUON, rest=REST, **options).members)
+    assert members.pop("(as given)") == MUON
+    return members
+
+
+def module(**parts):
+    return nn.ModuleDict(parts)
+
+
+def count_halvings(model):
+    """Return how often `layer_decay=0.5` halves the rate of each matrix."""
+    members = xo.for_model(model, xo.SGD(1.0), layer_decay=0.5).members
+    matrices = [name for name in members if "weight" in name or name.endswith(("kernel", "ding"))]
+    return {name: round(-np.log2(members[name].lr)) for name in matrices}
 
 
 def assert_has(members, expected):
@@ -79,7 +92,7 @@ def test_convolutions_and_recurrent_layers():
     expected = {
         "0.weight": hidden(0),
         "1.weight": VECTOR,
-        "2.weight": hidden(0),
+        "2.weight": hidden(1),
         "3.weight_hh_l0": hidden(0, split=(6,) * 4),
         "4.parametrizations.weight.original0": VECTOR,
         "4.parametrizations.weight.original1": hidden(0),
@@ -313,3 +326,81 @@ def test_explain_shows_what_each_parameter_got():
         "1.bias    2      vector  -                -       -          0  frozen",
     ]
     np.testing.assert_equal(host(list(model.parameters())), before)
+
+
+def test_an_image_of_one_channel_is_read_by_a_hidden_layer():
+    assert read(nn.Sequential(nn.Conv2d(1, 8, 3), nn.Linear(8, 3)))["0.weight"] == hidden(0)
+
+
+def test_output_layers_that_no_name_gives_away():
+    sizes = {"fc1": (4, 16), "fc2": (16, 16), "mu": (16, 4), "value": (16, 1)}
+    agent = read(module(**{name: nn.Linear(*x) for name, x in sizes.items()}))
+    assert_has(agent, {"fc2.weight": hidden(0), "mu.weight": REST})
+    blocks = nn.ModuleList([nn.TransformerEncoderLayer(8, 2, 16)])
+    early = module(embed=nn.Embedding(50, 8), fc=nn.Linear(8, 3), blocks=blocks)
+    assert read(early)["fc.weight"] == REST
+    x = keras.layers.Dense(16, name="body")(given := keras.Input((16,)))
+    ends = [keras.layers.Dense(n, name=f"end_{n}")(x) for n in (16, 3)]
+    both = read(keras.Model(given, [keras.layers.Softmax()(ends[0]), ends[1]]))
+    assert_has(both, {"body.kernel": hidden(1), "end_16.kernel": REST, "end_3.kernel": REST})
+
+
+def test_a_tree_is_read_in_the_order_of_its_definition():
+    shapes = {"first": (8, 32), "narrow": (32, 16), "back": (16, 32), "end": (32, 8)}
+    tree = {name: {"kernel": np.ones(shape)} for name, shape in shapes.items()}
+    assert_has(read(tree), {"narrow.kernel": hidden(1), "end.kernel": REST})
+    assert [count_halvings(tree)[f"{name}.kernel"] for name in shapes] == [3, 2, 1, 0]
+
+
+def test_layer_decay_on_a_tree_that_jax_has_sorted():
+    block = {"Dense_0": {"kernel": np.ones((8, 16))}, "Dense_1": {"kernel": np.ones((16, 8))}}
+    tree = {"Embed_0": {"embedding": np.ones((50, 8))}, "LayerNorm_0": {"scale": np.ones(8)}}
+    tree |= {"encoder_0": block, "decoder_0": block, "Dense_0": {"kernel": np.ones((8, 50))}}
+    found = count_halvings(jax.tree.map(np.array, tree))
+    names = "Embed_0.embedding", "encoder_0.Dense_1.kernel", "decoder_0.Dense_0.kernel"
+    assert [found[name] for name in (*names, "Dense_0.kernel")] == [3, 2, 1, 0]
+
+
+def test_layer_decay_counts_towers_apart_and_recurrent_layers_once():
+    def tower(width):
+        return nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, width))
+
+    assert [*count_halvings(module(actor=tower(4), critic=tower(1))).values()] == [2, 1, 0] * 2
+    recurrent = module(embed=nn.Embedding(50, 8), rnn=nn.LSTM(8, 8, 2), out=nn.Linear(8, 50))
+    assert [*count_halvings(recurrent).values()] == [3, 2, 2, 1, 1, 0]
+
+
+def test_the_rest_shares_wrappers_and_the_way_to_decay():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 3))
+    wrapped = xo.for_model(model, xo.EMA(xo.Accumulate(MUON, 4)), rest=REST)
+    assert wrapped.members["1.weight"] == xo.EMA(xo.Accumulate(REST, 4))
+    for options in ({"weight_decay": 0.0}, {"decay_mode": "cautious"}):
+        assert xo.for_model(model, xo.Muon(**options)).members["1.weight"] == xo.AdamW(**options)
+
+
+def test_keras_shows_and_drives_the_rate_that_was_given():
+    layers = keras.layers.Embedding(20, 8), keras.layers.Dense(16), keras.layers.Dense(3)
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    optimizer = in_keras.wrap(xo.for_model(model, MUON, layer_decay=0.5))
+    assert float(optimizer.learning_rate) == pytest.approx(0.02)
+    optimizer.learning_rate = 0.04
+    rates = [row.split()[4] for row in xo.explain(optimizer, model).splitlines()[1:5]]
+    assert rates == ["0.0005", "0.02", "0.001", "0.002"]
+
+
+def test_a_scheduler_that_would_undo_the_rates_is_refused_at_the_first_step():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 3))
+    model(torch.ones(8)).sum().backward()
+    one_cycle = torch.optim.lr_scheduler.OneCycleLR
+    optimizer = optim.wrap(xo.for_model(model, MUON), model)
+    one_cycle(optimizer, 0.02, total_steps=10)
+    with pytest.raises(ValueError, match="2 different rates"):
+        optimizer.step()
+    optimizer = optim.wrap(xo.for_model(model, MUON), model)
+    one_cycle(optimizer, [group["lr"] for group in optimizer.param_groups], total_steps=10)
+    optimizer.step()
+    rate = xo.schedules.warmup_stable_decay(0.1, 100, warmup_steps=0, decay_steps=10)
+    optimizer = optim.wrap(xo.SGD(rate), model)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    with pytest.raises(ValueError, match="its own schedule"):
+        optimizer.step()

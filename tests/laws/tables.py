@@ -14,6 +14,8 @@ WRAPPED = {
     "Accumulate": xo.Accumulate(xo.ScheduleFreeSGD(0.1), 2),
     "Cautious": xo.Cautious(xo.AdamW(0.1)),
     "Layout": xo.Layout(xo.EMA(xo.Cautious(xo.AdamW(0.1)), 0.9), stack=0),
+    "Guarded": xo.Guarded(xo.EMA(xo.AdamW(0.1), 0.9)),
+    "Monitored": xo.Monitored(xo.ScheduleFreeAdamW(0.1)),
     "Clipped": xo.Clipped(xo.EMA(xo.Lookahead(xo.ScheduleFreeAdamW(0.1), 3), 0.5), 1.0),
 }
 OPTIMIZERS = RULES | WRAPPED

@@ -17,7 +17,7 @@ from xpoptim._compose.layout import Layout
 from xpoptim._compose.patterns import first_matches
 from xpoptim._core.optimizer import changed
 from xpoptim._core.rule import Rule, slots_of
-from xpoptim._ir.encoding import CODES, SCALES, find_encoding, slot_of
+from xpoptim._ir.encoding import CODES, GUARD_SLOTS, SCALES, find_encoding, slot_of
 from xpoptim._ir.integers import scales_shape
 from xpoptim._rules.matrices import Axes
 from xpoptim._rules.muon import Muon, NorMuon
@@ -25,6 +25,7 @@ from xpoptim._state.conversion import decode_slot, encode_slot
 from xpoptim._util.messages import parameter, suggest, type_name
 from xpoptim._util.typing import Array, Shape, Slots
 
+_AXISLESS = (*SCALES, *GUARD_SLOTS)  # the arrays whose axes are not their parameter's
 _TRANSPOSED: dict[str | None, Any] = {
     None: "transposed",
     "original": "transposed",
@@ -74,7 +75,9 @@ def checked_axes(
             raise ValueError(
                 f"permute gives {name!r} the axes {given}, expected an order of its {len(shape)}"
             )
-        scales = [key for slot, key in (entries[name].slots or {}).items() if slot.endswith(SCALES)]
+        scales = [
+            key for slot, key in (entries[name].slots or {}).items() if slot.endswith(_AXISLESS)
+        ]
         for key in entries[name].arrays():
             if len(stored[key].shape) not in (0, len(shape)) and key not in scales:
                 raise _unpermutable(name, key)
@@ -91,7 +94,10 @@ def slots(
         encoding = find_encoding(slot, keys)
         if axes is None or encoding is None or slot + encoding.scales not in keys:
             x = read(key)
-            yield name, x if axes is None or not x.shape else x.transpose(axes)
+            yield (
+                name,
+                x if axes is None or not x.shape or name in GUARD_SLOTS else x.transpose(axes),
+            )
         elif name.endswith(CODES):
             codes, scales = read(key), read(keys[slot + encoding.scales])
             if not codes.shape or scales.shape != scales_shape(codes.shape):
@@ -118,7 +124,7 @@ def check_slots(rule: Rule | None, name: str, param: Array, slots: Slots) -> Non
             slot in wanted and wanted[slot][1] == tuple(x.shape)
         )
         sizes = probed[slot][1] if slot in probed else ()
-        if not (fits or slot.endswith(SCALES)) or any(
+        if not (fits or slot.endswith(_AXISLESS)) or any(
             n not in (1, own) for n, own in zip(sizes, uneven, strict=False)
         ):
             raise _unpermutable(name, slot)

@@ -151,3 +151,18 @@ def find_sublayers(layer: Any) -> list[tuple[tuple[str, ...], Any]]:
     if isinstance(layer, keras.Sequential):  # which also holds the same as a Functional model
         children = layer.layers
     return [(labels.get(id(child), ()), child) for child in children]
+
+
+def find_output_layers(model: Any) -> list[Any]:
+    """Return the last layer with weights before each output, if the model has a graph."""
+    found = []
+    for tensor in getattr(model, "outputs", None) or ():
+        layer, call, _ = tensor._keras_history
+        while not getattr(layer, "weights", None) or hasattr(layer, "gamma"):
+            inputs = layer._inbound_nodes[call].input_tensors
+            if len(inputs) != 1:
+                break
+            layer, call, _ = inputs[0]._keras_history
+        else:
+            found += find_output_layers(layer) or [layer]
+    return found

@@ -145,24 +145,23 @@ class Clipped(Wrapper):
         names: Sequence[str],
         grads: list[Any],
         step: Array,
-        last: bool,
+        clip: Clip,
         loss_scale: Array,
-        whole: float | None = None,
+        whole: Any,
     ) -> tuple[list[Any], Any, Any]:
         limit = self._limit(step)
         is_read = type(limit) is float and type(self.max_norm) not in (int, float, type(None))
         if is_read and require_array(step, "the step").is_capturing(step):
             raise ValueError("a CUDA graph would freeze max_norm, which is read on the host")
         limit = limit if loss_scale is None else limit * loss_scale
-        factor: Any
-        if whole is not None:
-            factor, norm = float(clip_factor(np, whole, float(limit))), whole
-            if not last:
-                factor, grads = None, _clipped(names, grads, limit, widen=True, whole=whole)[0]
-        elif last and (found := _measured(grads, limit)) is not None:
+        factor: Any = None
+        if whole is None and clip.last and (found := _measured(grads, limit)) is not None:
             factor, norm = found.factor, found.norm
+        elif clip.last and (whole is not None or clip.is_watched):
+            norm = measure_norm(names, grads) if whole is None else whole
+            factor = _find_factor(norm, limit)
         else:
-            factor, (grads, norm) = None, _clipped(names, grads, limit, widen=True)
+            grads, norm = _clipped(names, grads, limit, widen=True, whole=whole)
         return grads, factor, norm if loss_scale is None else norm / loss_scale
 
     def _steps_itself(self) -> bool:
@@ -254,14 +253,20 @@ def _measured(leaves: Sequence[Any], limit: Any) -> _Measured | None:
         return None
     if (norm := kernels.norm(arrays)) is None:
         return None
-    if type(norm) is float:
-        factor = 1.0 if norm <= limit else limit / norm
-        return _Measured(kernels, arrays, norm, factor) if math.isfinite(norm) else None
-    xp = EagerNamespace(kernels.backend, norm, "float64")
-    with xp.backend.on_device(norm):
-        return _Measured(
-            kernels, arrays, norm, xp.array(clip_factor(xp, xp.wrap(norm), xp.number(limit)))
-        )
+    if type(norm) is float and not math.isfinite(norm):
+        return None
+    return _Measured(kernels, arrays, norm, _find_factor(norm, limit))
+
+
+def _find_factor(norm: Any, limit: Any) -> Any:
+    """Return a float for floats, and otherwise a 0-d array."""
+    if type(norm) is float and type(limit) is float:
+        return 1.0 if norm <= limit else limit / norm
+    like = limit if type(norm) is float else norm
+    backend = require_array(like, "max_norm")
+    xp = EagerNamespace(backend, like, backend.name_of(backend.widest_float(like)))
+    with backend.on_device(like):
+        return xp.array(clip_factor(xp, xp.number(norm), xp.number(limit)))
 
 
 def _clipped(
@@ -293,17 +298,22 @@ def _clipped(
     return clipped, backend.astype(xp.array(norm), xp.working)
 
 
-def gradient_norm(names: Sequence[str], leaves: Sequence[Any]) -> float:
-    """Return the norm that `Clipped` would take. This waits for the device."""
-    if (measured := _measured(leaves, math.inf)) is not None:
-        return float(measured.norm)
+def measure_norm(names: Sequence[str], leaves: Sequence[Any]) -> Any:
+    """Return the norm that `Clipped` takes: a float, or a 0-d array if it is on a device."""
+    arrays = [leaf for leaf in leaves if leaf is not None]
+    if (kernels := norms_for(arrays)) and (norm := kernels.norm(arrays)) is not None:
+        return norm
     backend, found = _present(names, leaves)
     summed = [_merged(backend, g) if isinstance(g, RowSparse) else g for g in found.values()]
     if not summed:
         return 0.0
     working = max(map(backend.working_dtype, summed))
+    xp = EagerNamespace(backend, summed[0], working)
     with np.errstate(all="ignore"), backend.on_device(summed[0]):
-        return float(_norm(EagerNamespace(backend, summed[0], working), working, summed))
+        norm = xp.array(_norm(xp, working, summed))
+    # No kernel on shards takes a scalar that is on the device, so those are better off waiting.
+    is_read = backend.numpy_view(norm) is not None or backend.any_sharded(summed)
+    return float(norm) if is_read else norm
 
 
 def _norm(xp: EagerNamespace, working: str, arrays: Sequence[Array]) -> Array:

@@ -24,6 +24,8 @@ class _Unset:
 
 
 UNSET: Any = _Unset()
+# The first entry of what `for_model` makes. No parameter gets it, but Keras shows the first rate.
+AS_GIVEN = "(as given)"
 _Selector = Callable[[str, Array], Optimizer | None]
 
 
@@ -224,3 +226,5 @@ def _check_member(member: Any, label: str) -> None:
         )
     if member is not None and not is_per_array(member):
         raise TypeError(f"Groups: {label} defines its own step, which a group would skip")
+    if member is not None and member._guard is not None:
+        raise ValueError(f"Groups: {label} is Guarded, which skips whole steps: put it outside")

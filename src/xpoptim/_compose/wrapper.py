@@ -74,6 +74,10 @@ class Wrapper(PerArray):
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         self.inner._check_model(names, params)
 
+    @property
+    def _guard(self) -> Any:
+        return self.inner._guard
+
     def _watcher(self) -> Rule | None:
         return self.inner._watcher() if isinstance(self.inner, PerArray) else None
 
@@ -196,7 +200,7 @@ class Timed(Wrapper):
         self, xp: Namespace, param: Array, grad: Array, t: Array, slots: Slots
     ) -> Update:
         """Update `inner`. The innermost such wrapper holds it still where it has no gradient."""
-        has_gradient, _, rows = FEED.get()
+        has_gradient, rows = FEED.get().has_gradient, FEED.get().rows
         if any(isinstance(member, Timed) for member in self.inner._walk()):
             return cast(Update, self.inner.update(xp, param, grad, t, **slots))
         if has_gradient is False:

@@ -192,6 +192,14 @@ class Accumulate(Timed):
     _positional: ClassVar[tuple[str, ...]] = ("inner", "every")
     _stem: ClassVar[str] = ACCUMULATED
 
+    def _check(self) -> None:
+        super()._check()
+        if self.inner._guard is not None:
+            raise ValueError(
+                "Guarded must be outside Accumulate, or a bad gradient would spoil the whole "
+                "window: xo.Guarded(xo.Accumulate(opt))"
+            )
+
     def _list_hands(self) -> dict[str, Hand]:
         return {"_closes": Hand(self.every, self.every - 1)}
 

@@ -12,13 +12,14 @@ class Clip(NamedTuple):
     """A norm that some parameters' gradients share.
 
     Attributes:
-        apply: Takes their names and gradients, the step, `last`, and any loss scale. It returns the
+        apply: Takes their names and gradients, the step, this, and any loss scale. It returns the
             gradients, a factor for them if it may leave that to the rules, and their norm.
-            If other processes have some of the gradients, it is given the norm of all as `whole`.
+            If their norm is known, it is given that as `whole`.
         last: Whether no other clip follows for any of them.
         formulas: The positions of the formulas that only these parameters have. A factor goes into
             those, which saves a pass over the gradients.
         scope: Its place in the nest of optimizers, which is the same for any part of the model.
+        is_watched: Whether a wrapper around it must learn its factor.
     """
 
     apply: Callable[..., tuple[list[Any], Any, Any]]
@@ -26,6 +27,7 @@ class Clip(NamedTuple):
     last: bool
     formulas: Sequence[int] = ()
     scope: tuple[Hashable, ...] = ()
+    is_watched: bool = False
 
     def run(
         self,
@@ -34,15 +36,16 @@ class Clip(NamedTuple):
         step: Array,
         formulas: list[Formula],
         loss_scale: Array,
+        whole: Any = None,
     ) -> tuple[Sequence[Any], Any]:
         """Return all the gradients, and the norm. Either its own or `formulas` are now scaled."""
         own_names, own_grads = names, list(grads)
         if len(self.positions) < len(grads):
             own_names, own_grads = pick(names, self.positions), pick(grads, self.positions)
-        clipped, factor, norm = self.apply(own_names, own_grads, step, self.last, loss_scale)
+        clipped, factor, norm = self.apply(own_names, own_grads, step, self, loss_scale, whole)
         if factor is not None:
             for choice in self.formulas:
-                formulas[choice] = formulas[choice].scaled(factor)
+                formulas[choice] = formulas[choice].scaled(factor, self.is_watched)
             return grads, norm
         grads = list(grads)
         for position, grad in zip(self.positions, clipped, strict=True):

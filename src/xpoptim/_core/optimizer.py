@@ -176,6 +176,11 @@ class Optimizer:
         """Return how many of its steps make one for the schedules of the optimizers inside."""
         return 1
 
+    @property
+    def _guard(self) -> Any:
+        """What decides whether a step is taken, if anything does."""
+        return None
+
     def _hands(self) -> dict[str, Hand]:
         """Return the attributes in which its `update` finds the run's time."""
         return {}

@@ -8,6 +8,7 @@ A step finds its `Selection` in the first of these ways that works:
 """
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import compress, count
 from operator import attrgetter
 
@@ -16,9 +17,10 @@ from xpoptim._backends import backend_of, describe, guard, require_array
 from xpoptim._engine.checks import checked_leaf
 from xpoptim._engine.memory import footprint
 from xpoptim._engine.selection import Known, Modes, Selection
+from xpoptim._ir.encoding import GUARD_SLOTS
 from xpoptim._ir.formula import term_slots
 from xpoptim._state import sparse
-from xpoptim._state.layout import COUNTER_LABELS, Record, StateLayout, check_counters
+from xpoptim._state.layout import COUNTER_LABELS, Record, StateLayout, check_counters, find_keeper
 from xpoptim._state.schema import Schema
 from xpoptim._targets.job import IDLE, NO_MEMORY, Commit, Job, Route
 from xpoptim._util.cache import Cache
@@ -68,6 +70,12 @@ class Plan:
         self._recent: list[Selection] = []  # the latest first
         self._first_choices: tuple[int, ...] | None = None
         self._seen_choices: set[int] = set()
+
+    @cached_property
+    def history(self) -> list[int]:
+        """Where a guard's arrays are in a job, if the state has them."""
+        keeper = find_keeper(self.positions)
+        return [] if keeper is None else [self.positions[keeper].slots[x] for x in GUARD_SLOTS]
 
     def for_measuring(self, terms: int) -> "Plan":
         return plan_for(self.names, self._layout, terms)

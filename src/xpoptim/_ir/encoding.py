@@ -53,6 +53,10 @@ CODES, SCALES = zip(*ENCODINGS.values(), strict=True)
 SEED = "rounding-seed"
 """A 0-d float. Where it is among the slots, whatever has 16 bits is rounded at random."""
 
+GUARD_SLOTS = ("guard-norms", "guard-streak", "guard-skipped")
+"""What `Guarded` keeps for the whole run, in float32. One parameter's record holds it for all, so
+that every host stores it, and no rule or target sees it."""
+
 _LARGEST = (2 - 2**-23) * 2.0**127  # in float32
 
 
@@ -67,7 +71,8 @@ def find_encoding(slot: str, names: Container[str]) -> Encoding | None:
 
 
 def rule_slots(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(slot_of(name) for name in names if name != SEED))
+    own = (name for name in names if name != SEED and name not in GUARD_SLOTS)
+    return tuple(dict.fromkeys(map(slot_of, own)))
 
 
 class EncodedArrays:

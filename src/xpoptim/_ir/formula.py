@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._ir import integers
 from xpoptim._ir.encoding import CODES, SCALES, EncodedArrays
-from xpoptim._ir.feed import Feed, feeding
+from xpoptim._ir.feed import FEED, Feed, feeding
 from xpoptim._ir.graph import REDUCTIONS, Graph, Node
 from xpoptim._ir.sums import RUN, Key, running
 from xpoptim._ir.symbol import ImpureRuleError, UntraceableError
@@ -59,18 +59,24 @@ class Formula(NamedTuple):
         # Every step of a drop-in class comes here, and `_replace` takes four times as long.
         return tuple.__new__(Formula, (self[0], ("dithers", self[1]), *self[2:-1], True))
 
-    def scaled(self, factor: Any) -> "Formula":
-        """Return the formula that multiplies its gradient first, so that no copy need be stored."""
+    def scaled(self, factor: Any, is_watched: bool = False) -> "Formula":
+        """Return the formula that multiplies its gradient first, so that no copy need be stored.
+
+        Args:
+            is_watched: Let its wrappers know the factor.
+        """
 
         def fill(scalars: Iterator[Any]) -> Any:
             scale, rule = next(scalars), self.fill(scalars)
 
             def update(xp: Namespace, param: Any, grad: Any, t: Any, /, **slots: Any) -> Any:
-                return rule.update(xp, param, grad * scale, t, **slots)
+                feed = FEED.get()
+                with feeding(feed._replace(clipped_by=scale) if is_watched else feed):
+                    return rule.update(xp, param, grad * scale, t, **slots)
 
             return SimpleNamespace(slots=rule.slots, update=update)
 
-        key: Any = ("scaled", type(factor), self.key)
+        key: Any = ("scaled", type(factor), is_watched, self.key)
         return Formula(self.name, key, (factor, *self.scalars), fill, *self[4:])
 
     def unless(self, skip: Any) -> "Formula":

@@ -2,7 +2,8 @@
 
 A reduction must finish before anything uses it, so each level of reductions takes one pass. Those
 passes only read. The last pass writes every output, computing again what earlier ones computed:
-that costs less than storing it, needs no temporaries, and leaves nothing half written.
+that costs less than storing it, needs no temporaries, and leaves nothing half written. A reduction
+that only 0-d outputs need, as a statistic is, *trails*: that last pass takes it too.
 
 What varies along only some axes, as a row's mean does, is computed in small passes of its own, and
 kept for the larger ones. Each shape of output is then written by its own pass.
@@ -66,7 +67,7 @@ class Pass(NamedTuple):
 
     @property
     def writes(self) -> bool:
-        return not (self.reductions or self.kept)
+        return bool(self.outputs) or not (self.reductions or self.kept)
 
 
 def gather(graph: Graph, axes: int, results: Sequence[int], outputs: Sequence[int] = ()) -> Pass:
@@ -89,10 +90,26 @@ def gather(graph: Graph, axes: int, results: Sequence[int], outputs: Sequence[in
     )
 
 
-@lru_cache(maxsize=256)
-def split(graph: Graph) -> tuple[Pass, ...]:
-    """Return passes that evaluate `graph`, with the fewest over all axes. The last ones write."""
+def find_trailing(graph: Graph) -> list[int]:
+    """List the reductions over all elements that can wait for the pass that writes them all."""
     nodes = graph.nodes
+    varying = [index for _, index in graph.outputs if nodes[index].axes]
+    if not any(nodes[index].axes == ALL_AXES for index in varying):
+        return []
+    terms = [node.args[0] for node in nodes if node.op in REDUCTIONS]
+    early = set(graph.needed_for([*varying, *terms], lambda _: False))
+    return [
+        index
+        for index, node in enumerate(nodes)
+        if node.op in REDUCTIONS and index not in early
+        if (node.axes, nodes[node.args[0]].axes) == (NO_AXES, ALL_AXES)
+    ]
+
+
+@lru_cache(maxsize=256)
+def split(graph: Graph, may_trail: bool = True) -> tuple[Pass, ...]:
+    """Return passes that evaluate `graph`, with the fewest over all axes. The last ones write."""
+    nodes, trailing = graph.nodes, find_trailing(graph) if may_trail else []
     # A time is a number of full passes, and then a number of small ones.
     ready: list[tuple[int, float]] = []
     due: dict[tuple[int, float, int], set[int]] = defaultdict(set)
@@ -105,8 +122,10 @@ def split(graph: Graph) -> tuple[Pass, ...]:
         times: list[tuple[int, float]] = [(0, 0)]
         for arg in node.args:
             axes = nodes[arg].axes
-            if node.op in REDUCTIONS:
+            if node.op in REDUCTIONS and index not in trailing:
                 times.append(after(index, axes, *ready[arg]))
+            elif node.op in REDUCTIONS:
+                continue
             elif axes not in (NO_AXES, node.axes) and nodes[arg].op != "array":
                 times.append(after(arg, axes, *ready[arg]))
             else:
@@ -117,7 +136,10 @@ def split(graph: Graph) -> tuple[Pass, ...]:
     # An array is overwritten only after the larger passes, which may read it. 0-d ones go last.
     written = [nodes[index].axes for _, index in graph.outputs]
     order = [ALL_AXES, *sorted({axes for axes in written if axes > 0}, reverse=True)]
+    scalars = [k for k, own in enumerate(written) if not own]
     for axes in order:
-        columns = [k for k, own in enumerate(written) if (own or order[-1]) == axes]
-        passes.append(gather(graph, axes, (), columns))
-    return tuple(passes)
+        columns = [k for k, own in enumerate(written) if own == axes]
+        if axes == order[-1] and not trailing:
+            columns = sorted(columns + scalars)
+        passes.append(gather(graph, axes, trailing if axes == ALL_AXES else (), columns))
+    return (*passes, gather(graph, ALL_AXES, (), scalars)) if trailing else tuple(passes)

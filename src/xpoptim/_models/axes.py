@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from xpoptim._models.weight import Weight
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Shape
 from xpoptim._util.words import is_for_attention, read_kernel_name, split_words
 
 Axes: TypeAlias = tuple[int, ...]
 
 _VECTOR_WORDS = {"bias", "biases", "scale", "gamma", "beta", "gain", "log", "time", "decay"}
+_VECTOR_WORDS |= {"alpha"}
 _TABLE_WORDS = {"emb", "embed", "embeds", "embedding", "embeddings", "wte", "wpe", "table"}
 _TABLE_WORDS |= {"pos", "position", "positions", "positional", "token", "tokens", "latents"}
 _TABLE_WORDS |= {"codebook", "codevectors", "prompt", "queries"}
@@ -57,8 +59,12 @@ def _read_weight(weight: Weight, by_path: Mapping[tuple[str, ...], Weight]) -> N
         weight.role = "vector"
     elif any(_is_of_kind(x, "Embed|Embedding|EmbeddingBag") for x in weight.owners):
         weight.role = "embedding"
-    elif own_words & _VECTOR_WORDS and not own_words & _TABLE_WORDS:
+    elif (own_words & _VECTOR_WORDS and not own_words & _TABLE_WORDS) or (
+        "experts" in weight.words and re.fullmatch(r"b_?\d", weight.leaf)
+    ):
         weight.role = "vector"
+    elif any(x.startswith("lora_embedding_") for x in weight.path):
+        weight.role = "embedding"
     elif outputs := _find_outputs(weight, by_path.get((*weight.path[:-1], _bias_for(weight)))):
         weight.role, weight.outputs = "hidden", tuple(x % len(weight.shape) for x in outputs)
     elif split_words(weight.layer[-1]) & _TABLE_WORDS or _is_of_kind(weight.owner, ".*Embed.*"):
@@ -85,7 +91,7 @@ def _find_outputs(weight: Weight, bias: Weight | None) -> Axes:
         return _find_dense_outputs(weight)
     if owner is None:
         return _find_outputs_in_tree(weight, bias)
-    if len(shape) == 2 and _is_of_kind(owner, "Linear|MultiheadAttention|RNN.*|LSTM|GRU"):
+    if len(shape) == 2 and _is_of_kind(owner, "Linear|MultiheadAttention|(RNN|LSTM|GRU).*"):
         return (first,)
     if weight.leaf == "weight" and len(shape) == 2:  # a layer of the user's own
         sizes = [getattr(owner, key, None) for key in ("out_features", "nf")]
@@ -95,15 +101,14 @@ def _find_outputs(weight: Weight, bias: Weight | None) -> Axes:
 
 
 def _find_kernel_outputs(weight: Weight) -> Axes:
-    """A transposed convolution is read as the one that it transposes, in every framework."""
-    is_transposed = _is_of_kind(weight.owner, ".*Transpose.*")
-    if weight.leaf.endswith("kernel"):
-        if weight.leaf == "depthwise_kernel" or _is_of_kind(weight.owner, "Depthwise.*"):
-            return (-2, -1)
-        has_own_order = is_transposed and not getattr(weight.owner, "transpose_kernel", True)
-        return (-2,) if has_own_order else (-1,)
-    is_channels_last = type(weight.owner).__module__.startswith("mlx.")
-    return (-1,) if is_transposed and is_channels_last else (weight.stack,)
+    owner = weight.owner
+    is_transposed = _is_of_kind(owner, ".*Transpose.*")
+    if not weight.leaf.endswith("kernel"):
+        has_inputs_first = is_transposed and is_a(owner, "torch.nn.Module")
+        return (weight.stack + has_inputs_first,)
+    if weight.leaf == "depthwise_kernel" or _is_of_kind(owner, "Depthwise.*"):
+        return (-2, -1)
+    return (-2,) if is_transposed and getattr(owner, "transpose_kernel", True) else (-1,)
 
 
 def _find_dense_outputs(weight: Weight) -> Axes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpoptim import schedules
-from xpoptim._compose.groups import UNSET, Groups
+from xpoptim._compose.groups import AS_GIVEN, Groups
 from xpoptim._compose.layout import Layout, is_elementwise
 from xpoptim._compose.patterns import matches
 from xpoptim._compose.wrapper import Wrapper
@@ -19,9 +19,8 @@ from xpoptim._models.depth import count_layers_above
 from xpoptim._models.roles import read_model
 from xpoptim._models.weight import Weight
 from xpoptim._rules.adam import AdamW
-from xpoptim._rules.muon import Muon
 from xpoptim._util.messages import some, suggest, type_name
-from xpoptim.host import Setting, map_scalars
+from xpoptim.host._settings import Setting, map_scalars
 
 _GRADIENT_TERMS = ("maximize", "grad_scale", "clip_norm", "clip_value", "lazy")
 
@@ -44,7 +43,7 @@ def for_model(
         model: A torch, Keras, Flax NNX or MLX model, or a tree of arrays. It need have no values.
         opt: A rule, in any wrappers but `Clipped`, which belongs around the result.
         rest: The default is `opt`. For Muon it is `AdamW(1e-3)`, or under "match_rms_adamw" an
-            `AdamW` with Muon's rate and decay.
+            `AdamW` with Muon's rate and decay. A bare rule goes into the wrappers of `opt`.
         layer_decay: Multiply each rate by this, once for each block between it and the head.
         stacked: Patterns for the parameters whose first axis counts layers.
         override: Patterns with their optimizers, as in `Groups`. They win, and are used as given.
@@ -61,7 +60,7 @@ def for_model(
     if isinstance(model, Optimizer):
         raise TypeError("for_model takes the model first, and then the optimizer")
     _check_member(opt, "opt")
-    rest = _choose_rest(opt) if rest is None else _check_member(rest, "rest")
+    rest = _choose_rest(opt) if rest is None else _wrap_like(opt, _check_member(rest, "rest"))
     listing = read_model(model, [stacked] if isinstance(stacked, str) else stacked)
     overridden = _find_overridden(listing.weights, override)
     weights = [x for x in listing.weights if x not in overridden]
@@ -74,7 +73,7 @@ def for_model(
     above = dict.fromkeys(weights, 0)
     if layer_decay is not None and layer_decay != 1:
         _check_layer_decay(layer_decay, weights)
-        above = dict(zip(listing.weights, count_layers_above(*listing[:2]), strict=True))
+        above = dict(zip(listing.weights, count_layers_above(listing), strict=True))
 
     @cache  # equal members are then one object, which is stepped and stored once
     def make_member(role: str | None, layers: int, **axes: Any) -> Optimizer:
@@ -85,7 +84,7 @@ def for_model(
             member = _scale_rate(member, float(layer_decay or 1) ** layers)
         return Layout(member, **axes) if axes else member
 
-    members = dict(override or {})
+    members = {AS_GIVEN: opt, **(override or {})}
     for weight in listing.weights:
         if weight in overridden:
             member = overridden[weight]
@@ -98,12 +97,6 @@ def for_model(
     return Groups(members, require_match=False)
 
 
-def is_for_model(opt: Optimizer) -> bool:
-    """Tell whether `opt` has in it what `for_model` returns."""
-    found = (x for x in opt._walk() if isinstance(x, Groups))
-    return any(x.default is UNSET and not x.require_match for x in found)
-
-
 def _check_member(opt: Any, label: str) -> Optimizer:
     if not is_per_array(require_optimizer(opt)):
         raise TypeError(f"for_model: {label} steps the whole model itself, and takes no groups")
@@ -111,7 +104,7 @@ def _check_member(opt: Any, label: str) -> Optimizer:
         raise TypeError(f"for_model: {label} has Groups of its own. Pass its patterns as override=")
     if opt._may_clip:
         raise ValueError(
-            f"for_model: Clipped in {label} would take a norm for each parameter. Put it around "
+            f"for_model: Clipped or Guarded in {label} would span no whole model. Put it around "
             "the result: xo.Clipped(xo.for_model(model, opt), max_norm)"
         )
     for member in opt._walk():
@@ -124,6 +117,13 @@ def _check_member(opt: Any, label: str) -> Optimizer:
     return checked
 
 
+def _wrap_like(opt: Optimizer, rest: Optimizer) -> Optimizer:
+    """Give a bare rule the wrappers of `opt`, or only part of the model would be averaged."""
+    if not isinstance(opt, Wrapper) or isinstance(rest, Wrapper):
+        return rest
+    return opt._with({"inner": _wrap_like(opt.inner, rest)})
+
+
 def _choose_rest(opt: Optimizer) -> Optimizer:
     """Return `opt`, with AdamW in place of a rule that takes only matrices."""
     try:
@@ -134,16 +134,18 @@ def _choose_rest(opt: Optimizer) -> Optimizer:
         return opt
     if isinstance(opt, Wrapper):
         return opt._with({"inner": _choose_rest(opt.inner)})
-    kept = list(_GRADIENT_TERMS)
-    if isinstance(opt, Muon) and opt.adjust_lr_fn == "match_rms_adamw":
+    kept, values = list(_GRADIENT_TERMS), vars(opt)
+    kept += ["decay_mode"] * (values.get("decay_mode") == "cautious")
+    kept += ["weight_decay"] * (not opt._is_on("weight_decay") and "weight_decay" in values)
+    if values.get("adjust_lr_fn") == "match_rms_adamw" or values.get("update_scale") == "match_rms":
         kept += ["lr", "weight_decay", "decay_mode"]
-    elif "lr" in opt._fields and opt._fields["lr"].is_schedule(vars(opt)["lr"]):
+    elif "lr" in opt._fields and opt._fields["lr"].is_schedule(values["lr"]):
         raise ValueError(
             f"for_model: {type(opt).__name__}'s rate has a schedule, which is not on AdamW's "
             "scale. Pass rest=xo.AdamW(its own schedule), or share one with "
             "adjust_lr_fn='match_rms_adamw'"
         )
-    return AdamW(**{key: vars(opt)[key] for key in kept if key in opt._fields})
+    return AdamW(**{key: values[key] for key in kept if key in opt._fields})
 
 
 def _find_overridden(weights: list[Weight], override: Any) -> dict[Weight, Optimizer | None]:
@@ -179,8 +181,12 @@ def _refuse_unread(weights: list[Weight], opt: Optimizer, rest: Optimizer) -> No
     shapes = [f"{x.name} {x.shape}" for x in {_generalise(x.name): x for x in unread}.values()]
     if len(first.own_shape) == 2:
         axes = "outputs=0)} if it is an (out, in) matrix, with outputs=1 for (in, out)"
+    elif first.leaf.endswith("kernel"):
+        axes = "stack=0, outputs=2)} if it is a stack of (in, out) matrices"
     else:
-        axes = "stack=0, outputs=1)} if it is a stack of (out, in) matrices"
+        axes = (
+            "stack=0, outputs=1)} if it is a stack of (out, in) matrices, or outputs=2 of (in, out)"
+        )
     layers = " If first axes count layers, name those parameters with stacked=."
     raise ValueError(
         f"for_model cannot tell what these parameters are: {'; '.join(shapes)}. Add "

@@ -38,7 +38,9 @@ def _find_sizes(weight: Weight, others: list[Weight]) -> tuple[int, ...]:
         return (width,) * (total // width)
     # A layer that makes twice what the next one takes has a gate.
     is_gated = len(others) == 1 and total == 2 * others[0].fan_in and weight.is_dense
-    is_gated = is_gated and label in ("input_linear", "fc1") and weight.fan_in == others[0].fan_out
+    is_gated = (
+        is_gated and label in ("input_linear", "fc1", "Wi") and weight.fan_in == others[0].fan_out
+    )
     return (total // 2,) * 2 if is_gated else ()
 
 

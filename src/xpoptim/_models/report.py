@@ -75,4 +75,7 @@ def _show_setting(rule: Any, key: str) -> str:
     setting = Group(rule).settings.get(key)
     if setting is None or not setting.is_on:
         return "0" if setting else "-"
-    return "schedule" if setting.is_schedule else f"{float(setting.value):.3g}"
+    if not setting.is_schedule:
+        return f"{float(setting.value):.3g}"
+    factor = getattr(setting.value, "schedules", [None])[-1]  # as `layer_decay` adds
+    return f"schedule×{factor:.3g}" if isinstance(factor, float) else "schedule"

@@ -16,7 +16,7 @@ from xpoptim._util.messages import parameter, suggest
 from xpoptim._util.words import split_words
 
 _HEAD_WORDS = {"head", "heads", "classifier", "logits", "score", "unembed", "readout"}
-_ROUTER_WORDS = {"router", "gate", "gating", "wg"}
+_ROUTER_WORDS = {"router", "gate", "gating", "wg", "switch"}
 _DOWN = re.compile(r"down|out|wo\b|w_?2|fc2|c_proj")
 
 
@@ -35,9 +35,10 @@ def read_model(model: Any, stacked: Sequence[str] = ()) -> Listing:
         is_stem = "patch" in weight.words if weight.is_dense else _count_channels(weight) <= 4
         if weight.role == "hidden" and is_stem and any("embed" in x for x in weight.words):
             weight.role = "embedding"
+    first = next((x for x in weights if x.role == "hidden"), None)
     _find_heads(listing)
     for weight in (x for x in weights if x.role == "hidden"):
-        if _mixes_nothing(weight):
+        if _mixes_nothing(weight, is_first=weight is first):
             weight.role = "vector"
     find_splits(weights)
     return listing
@@ -55,18 +56,23 @@ def _mark_stacks(weights: list[Weight], patterns: Sequence[str]) -> None:
         weight.stack = 1
 
 
-def _mixes_nothing(weight: Weight) -> bool:
+def _mixes_nothing(weight: Weight, is_first: bool) -> bool:
     """Tell whether it has one input or one output, or is a filter for each channel apart."""
-    if weight.is_dense:
+    if min(weight.fan_in, weight.fan_out) == 1 or weight.is_dense:
         return min(weight.fan_in, weight.fan_out) == 1
-    return 1 in (_count_channels(weight), weight.fan_out) or len(weight.outputs) > 1
+    # In a plain tree, only the first layer is taken to read an image that has one channel.
+    groups = getattr(weight.owner, "feature_group_count", 1 if is_first else weight.fan_out)
+    is_grouped = getattr(weight.owner, "groups", groups) > 1
+    return len(weight.outputs) > 1 or (is_grouped and _count_channels(weight) == 1)
 
 
 def _count_channels(weight: Weight) -> int:
     """Count those that one filter of a convolution reads."""
-    if weight.outputs != (weight.stack,):
-        return weight.shape[-2]
-    return weight.own_shape[-1 if type(weight.owner).__module__.startswith("mlx.") else 1]
+    if type(weight.owner).__module__.startswith("mlx."):
+        return weight.shape[-1]
+    is_kernel = weight.leaf.endswith("kernel") or weight.outputs[0] == len(weight.shape) - 1
+    first = len(weight.shape) - 2 if is_kernel else weight.stack
+    return weight.shape[first + (weight.outputs[0] == first)]
 
 
 # Mixtures of experts
@@ -144,7 +150,10 @@ def _find_heads(listing: Listing) -> None:
             heads.append(weight)
     is_tied = any(len(x.owners) > 1 and not declared.isdisjoint(map(id, x.owners)) for x in tables)
     if not heads and not is_tied:
-        heads = _find_last_layers(matrices, listing.is_ordered)
+        heads = _find_last_layers(matrices, listing.is_ordered, listing.is_ordered and not tables)
+    # Two towers end in projections to one space.
+    ends = {x.fan_out for x in heads if "projection" in x.words}
+    heads += [x for x in matrices if x.fan_out in ends and x.layer[-1].endswith("_projection")]
     for weight in heads:
         weight.role = "head"
 
@@ -168,10 +177,15 @@ def _are_adapters(*weights: Weight) -> bool:
     return any("lora" in x.words for x in weights)
 
 
-def _find_last_layers(matrices: list[Weight], is_ordered: bool) -> list[Weight]:
-    """Find output layers that no name gives away. They come last, or no other takes their size."""
+def _find_last_layers(matrices: list[Weight], is_ordered: bool, reads_input: bool) -> list[Weight]:
+    """Find output layers that no name gives away. They come last, or no other takes their size.
+
+    Args:
+        reads_input: Whether the first matrix takes the model's input, and so no layer's output.
+    """
     matrices = [x for x in matrices if not _are_adapters(x) and not x.stack]
-    taken = {x.fan_in for x in matrices} | {n for x in matrices if not x.is_dense for n in x.shape}
+    taken = {x.fan_in for x in matrices[reads_input:]}
+    taken |= {length for x in matrices if not x.is_dense for length in x.shape}
     kinds = {x: re.sub(r"\d+", "", x.name) for x in matrices}
     repeats = Counter((kinds[x], x.shape) for x in matrices)
     ends = [
@@ -185,7 +199,7 @@ def _find_last_layers(matrices: list[Weight], is_ordered: bool) -> list[Weight]:
     if outputs := [x for x in ends if split_words(x.layer[-1]) & {"out", "output", "final"}]:
         return outputs
     if len(matrices) < 2 or not _is_outside_blocks(matrices[-1]):
-        return []
+        return [x for x in ends if x.fan_in == matrices[-1].fan_out]
     if is_ordered or len(set(kinds.values())) == 1:  # numbers tell
         return matrices[-1:]
     last = split_words(matrices[-1].layer[-1]) & {"out", "output", "final"}

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xpoptim._compat.module_names import name_variables, unwrap_names, unwrap_path
@@ -38,7 +38,7 @@ def list_weights(model: Any) -> Listing:
     if not listing.weights:
         raise TypeError(
             "expected a torch, Keras, Flax NNX or MLX model that has been built, or a tree of "
-            f"arrays, found {type_name(model)} with no parameters"
+            f"arrays, found {type_name(model)}{' with no parameters' * is_module(model)}"
         )
     if not listing.is_ordered:
         listing.weights.sort(key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(9), x.name))
@@ -104,8 +104,39 @@ def _walk_tree(tree: Any) -> Listing:
         if _has_shape_and_no_value(leaf):
             # Haiku has slashes in its keys, and Flax puts an annotated array in a box.
             path = re.split(r"[./]", re.sub(r"(?<=kernel|..bias|.scale|edding)\.value$", "", name))
-            weights.append(Weight([name], leaf, tuple(path)))
-    return Listing(weights, False)
+            weights.append(Weight([name], leaf, tuple(path), _find_equinox_layer(tree, path)))
+    places = {name: i for i, name in enumerate(_list_names(tree))}
+    # JAX sorts a dict whenever it rebuilds one. Any other order is that of the definitions.
+    is_ordered = places.keys() == leaves.keys() and not _is_sorted(tree)
+    if is_ordered:
+        weights.sort(key=lambda x: places[x.name])
+    return Listing(weights, is_ordered)
+
+
+def _list_names(tree: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if not isinstance(tree, Mapping):
+        yield from (".".join(filter(None, (*path, x))) for x in flatten(tree).by_name())
+    for key, branch in tree.items() if isinstance(tree, Mapping) else ():
+        yield from _list_names(branch, (*path, str(key)))
+
+
+def _is_sorted(tree: Any) -> bool:
+    if not isinstance(tree, Mapping):
+        return True
+    inner = [str(key) for key, x in tree.items() if isinstance(x, Mapping) or "." in str(key)]
+    return inner == sorted(inner) and all(map(_is_sorted, tree.values()))
+
+
+def _find_equinox_layer(tree: Any, path: list[str]) -> list[Any]:
+    """Return the layer that holds a leaf, if it is one of Equinox's own."""
+    for label in path[:-1]:
+        if isinstance(tree, Mapping):
+            tree = tree.get(label)
+        elif isinstance(tree, list | tuple) and label.isdigit():
+            tree = tree[int(label)]
+        else:
+            tree = getattr(tree, label, None)
+    return [tree] if type(tree).__module__.startswith("equinox.nn") else []
 
 
 def _walk_keras(model: Any) -> Listing:
@@ -123,8 +154,10 @@ def _walk_keras(model: Any) -> Listing:
             weights.setdefault(id(variable), new).owners.append(layer)
         return set(map(id, layer.weights))
 
+    from xpoptim._compat.keras import find_output_layers
+
     visit(model, None, ())
-    return Listing(list(weights.values()), True)
+    return Listing(list(weights.values()), True, tuple(find_output_layers(model)))
 
 
 def _label_layers(layer: Any) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpoptim._backends import NUMPY, require_array, spec_of
+from xpoptim._ir.encoding import GUARD_SLOTS
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, Namespace, Slots, State
 
@@ -45,6 +46,11 @@ class Record(NamedTuple):
         slots = {slot: change(x) for slot, x in self.slots.items()}
         residual = None if self.residual is None else change(self.residual)
         return Record(self.updates, slots, residual)
+
+
+def find_keeper(records: Mapping[str, Record]) -> str | None:
+    """Name the parameter whose record has a guard's history."""
+    return min((name for name, x in records.items() if GUARD_SLOTS[0] in x.slots), default=None)
 
 
 def check_keys(state: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from xpoptim._backends import move_array, require_array, spec_of
-from xpoptim._ir.encoding import SEED, find_encoding, rule_slots, slot_of
+from xpoptim._ir.encoding import GUARD_SLOTS, SEED, find_encoding, rule_slots, slot_of
 from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
 from xpoptim._state import conversion
 from xpoptim._state.layout import Record
@@ -62,6 +62,7 @@ def complete_record(
             if seed is None:
                 seed = conversion.make_seed(name, param)
             slots = {SEED: seed, **slots}  # first, as in `Schema.as_in`
+        slots |= {slot: old.slots[slot] for slot in GUARD_SLOTS if slot in old.slots}
         return Record(old.updates, slots, storage.residual(param, old.residual))
 
 
@@ -130,7 +131,7 @@ def recode_slots(
             new[slot] = move_array(values, param, "a slot", dtype)
         else:
             new |= {name: place(x, dtype) for name, x in held.items()}
-    return new
+    return new | {slot: place(slots[slot], "float32") for slot in GUARD_SLOTS if slot in slots}
 
 
 def recycle_record(

@@ -5,8 +5,17 @@ from typing import NamedTuple
 
 from xpoptim._backends import Backend, require_array, spec_of
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._ir.encoding import ENCODINGS, FLOAT, SCALES, SEED, Encoding, find_encoding
-from xpoptim._ir.formula import Formula, traced_slots
+from xpoptim._ir.encoding import (
+    ENCODINGS,
+    FLOAT,
+    GUARD_SLOTS,
+    SCALES,
+    SEED,
+    Encoding,
+    find_encoding,
+)
+from xpoptim._ir.formula import Formula, trace_formula, traced_slots
+from xpoptim._ir.graph import Graph
 from xpoptim._ir.integers import scales_shape
 from xpoptim._state.layout import Record
 from xpoptim._state.meanings import find_misread
@@ -63,6 +72,13 @@ def schema(formula: Formula, name: str, param: Array) -> Schema:
     return Schema(formula.name, spec, slots, formula.wide, formula.encodings)
 
 
+def trace_rule(formula: Formula, name: str, param: Array) -> Graph | str:
+    """Return the graph of an update with new float slots, or the reason why there is none."""
+    wanted = schema(formula, name, param)
+    specs = (wanted.param, wanted.param, *wanted.slots.values())
+    return trace_formula(formula, tuple(wanted.slots), specs, dtypes=check_parameter(name, param))
+
+
 def choose_encoding(named: Iterable[tuple[str, str]], slot: str, shape: Shape) -> Encoding:
     """Return the encoding for a slot that is newly put in 8 bits, given those that a rule names."""
     # Where each element has a scale, no shape would tell the encodings apart in a list of arrays.
@@ -114,7 +130,7 @@ def fit(
         _check_array(x, label, spec)
 
     for slot in record.slots:
-        if slot not in wanted.slots and not may_keep(slot):
+        if slot not in wanted.slots and slot not in GUARD_SLOTS and not may_keep(slot):
             raise ValueError(
                 f"the state has a slot {slot!r} for {what}, which {wanted.rule} would lose. "
                 "Is this the state of another optimizer?"

@@ -250,5 +250,5 @@ def kernel_of(leaf: Leaf, job: Job) -> Hashable:
 
 
 def passes_of(leaf: Leaf) -> str:
-    count = sum(work.axes == ALL_AXES for work in split(leaf.traced))
+    count = sum(work.axes == ALL_AXES and bool(work.varying) for work in split(leaf.traced))
     return f"{count} pass{'es' * (count > 1)}"

@@ -20,7 +20,7 @@ from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._backends.torch import TORCH
 from xpoptim._ir import sparsity
 from xpoptim._ir.graph import Graph
-from xpoptim._ir.passes import Pass
+from xpoptim._ir.passes import Pass, find_trailing
 from xpoptim._targets import cpu, cuda, foreach, staged
 from xpoptim._targets.compiled import batch_maker
 from xpoptim._targets.eager import Eager, eagerly
@@ -188,7 +188,8 @@ class Fused(Sharded):
 
     def _local_runner(self, leaves: Sequence[Leaf], job: Job, whole: Job) -> Runner:
         if refused := next(filter(None, (layout_refusal(leaf, job) for leaf in leaves)), None):
-            if leaves[0].traced.has_integers:  # any other way takes other collective calls
+            graph = leaves[0].traced
+            if graph.has_integers or find_trailing(graph):  # another way takes other collectives
                 raise ValueError(f"in this process's part, {refused.reason}")
             return super()._local_runner(leaves, job, whole)
         gpu = TORCH.gpu(job.arrays[leaves[0].index])

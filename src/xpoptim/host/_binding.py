@@ -11,7 +11,9 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._compose.clipping import Clipped
 from xpoptim._compose.groups import Groups
+from xpoptim._compose.guarded import Guarded
 from xpoptim._compose.layout import lay_out
+from xpoptim._compose.monitored import Monitored
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.complex import stepper_for
 from xpoptim._core.evaluation import evaluated
@@ -21,7 +23,7 @@ from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Step
 from xpoptim._core.whole import WholeStepper
 from xpoptim._core.windows import WINDOWS, record_windows
 from xpoptim._engine.peers import Peers
-from xpoptim._state.layout import pack, unpack
+from xpoptim._state.layout import Record, pack, unpack
 from xpoptim._state.model import Model
 from xpoptim._state.storage import USUAL, Storage
 from xpoptim._targets.job import Mode
@@ -226,8 +228,14 @@ class Binding:
         rules = self._rules(params, _PLAIN)
         if tuple(self._aliases) == self.names and source._assign(self.names, params) == rules:
             return self._group.opt
-        inner = source.inner if isinstance(source, Clipped) else source
-        if any(isinstance(member, Clipped) for member in inner._walk()):
+        around = []  # what spans the model, and so is in no parameter's rule
+        while isinstance(source, Wrapper):
+            if isinstance(source, Clipped | Guarded):
+                around.append(source)
+            elif source._guard is None and not isinstance(source, Monitored):
+                break
+            source = source.inner
+        if any(isinstance(member, Clipped) for member in source._walk()):
             raise ValueError(
                 "no one optimizer describes clipping within Groups or a wrapper once the groups "
                 "have been changed, or some parameters excluded from the decay: make it outermost"
@@ -236,7 +244,9 @@ class Binding:
         if opt is None or any(rule != opt for rule in rules):
             # With no default, a name that changes on the way raises, and gets no wrong rule.
             opt = Groups(dict(zip(map(glob.escape, self.names), rules, strict=True)))
-        whole: Optimizer = source._with({"inner": opt}) if isinstance(source, Clipped) else opt
+        for wrapper in reversed(around):
+            opt = wrapper._with({"inner": opt})
+        whole: Optimizer = opt
         return whole
 
     # State
@@ -276,6 +286,17 @@ class Binding:
         """Return a copy of a state for just these parameters, stored as `storage` says."""
         self.refresh(params)
         return self.export(self._stepper.load(state, params, convert=True))
+
+    def complete_records(self, params: Arrays, records: dict[str, Record]) -> None:
+        """Add what the run as a whole keeps, to records that `Member.complete` has made."""
+        self.refresh(params)
+        assert isinstance(self._stepper, RuleStepper)
+        self._stepper.place_history(records, params)
+
+    def find_device_for_counts(self, params: Arrays) -> Array:
+        """Return a parameter beside which to keep the counts, so that `Guarded` need not wait."""
+        self.refresh(params)
+        return None if self.is_whole else self._stepper.find_device_for_counts(params)  # type: ignore[attr-defined]
 
     def recount(self, params: Arrays, state: State) -> State:
         """Return `state` with the counters and the `WINDOWS` that `Accumulate` now needs."""

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar, cast
 
 from xpoptim._backends import require_array
-from xpoptim._compose.clipping import gradient_norm
+from xpoptim._compose.clipping import measure_norm
 from xpoptim._core.clips import Clip
 from xpoptim._core.complex import ComplexStepper, viewed
 from xpoptim._core.fingerprint import is_ours
@@ -78,6 +77,12 @@ class DividedStepper(ComplexStepper):
         outermost = self._clips[0].positions if self._clips else ()
         self._clips = [cast(Clip, _JointClips(self._peers, self._clips, outermost))]
 
+    def _judge(self, grads: Arrays, held: Arrays) -> tuple[Any, Any, Arrays]:
+        # A process that has yet to step a parameter has no history, so it must hear the verdict.
+        norm = _join_norms(self._peers.gather(float(measure_norm(self.names, grads))))
+        skip, new = self._guard.decide(norm, held) if self._guard and held else (False, [])
+        return norm, any(self._peers.gather(skip)), new
+
     def _once_coupled(
         self, job: Job, use: Callable[[Job, Selection], T], selection: Selection | None
     ) -> T:
@@ -85,6 +90,10 @@ class DividedStepper(ComplexStepper):
             return use(job, self._plan.select(job))
 
         return once_coupled(self._peers, self._plan, job, self._choices, attempt)
+
+
+def _join_norms(parts: Sequence[float]) -> float:
+    return math.nan if any(map(math.isnan, parts)) else math.hypot(*parts)  # which hides a NaN
 
 
 class _JointClips(NamedTuple):
@@ -101,22 +110,20 @@ class _JointClips(NamedTuple):
         step: Array,
         formulas: list[Formula],
         scale: Array,
+        whole: Any = None,
     ) -> tuple[Arrays, Any]:
         outermost = None
         for depth in count():
             level = [clip for clip in self.clips if len(clip.scope) == depth]
             own = {
-                clip.scope: gradient_norm(pick(names, clip.positions), pick(grads, clip.positions))
+                clip.scope: float(measure_norm(*(pick(x, clip.positions) for x in (names, grads))))
                 for clip in level
             }
             has_more = any(len(clip.scope) > depth for clip in self.clips)
             replies, go_on = zip(*self.peers.gather((own, has_more)), strict=True)
             for clip in level:
-                parts = [reply.get(clip.scope, 0.0) for reply in replies]
-                # `hypot` would let an infinity hide a NaN.
-                whole = math.nan if any(map(math.isnan, parts)) else math.hypot(*parts)
-                joint = clip._replace(apply=partial(clip.apply, whole=whole))
-                grads, norm = joint.run(names, grads, step, formulas, scale)
+                joint = _join_norms([reply.get(clip.scope, 0.0) for reply in replies])
+                grads, norm = clip.run(names, grads, step, formulas, scale, joint)
                 outermost = norm if depth == 0 else outermost
             if not any(go_on):
                 break

@@ -132,6 +132,11 @@ class Group:
         return self._live._may_keep_time
 
     @property
+    def is_guarded(self) -> bool:
+        """Whether a `Guarded` may skip a step, which the state then does not count."""
+        return getattr(self._live, "_guard", None) is not None
+
+    @property
     def has_eval_weights(self) -> bool:
         """Whether the weights to evaluate may be other than those that are trained."""
         return self._live._has_eval_weights()

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._backends import require_array, spec_of
+from xpoptim._backends import spec_of
 from xpoptim._core.complex import as_pairs, viewed
 from xpoptim._core.rule import slots_of
-from xpoptim._ir.formula import trace_formula
+from xpoptim._ir.encoding import rule_slots
 from xpoptim._state.layout import Record
 from xpoptim._state.records import complete_record, recode_slots, slot_of
-from xpoptim._state.schema import Schema, fit, new_slots
+from xpoptim._state.schema import Schema, fit, new_slots, trace_rule
 from xpoptim._state.storage import Storage
-from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array, Spec
 
 
@@ -58,7 +57,7 @@ class Member(NamedTuple):
             is_used: Whether some optimizer has stepped it. If not, other slots are a wrapper's.
         """
         wanted = self._schema()
-        has_others = not record.slots.keys() <= wanted.as_in(record.slots).slots.keys()
+        has_others = not set(rule_slots(record.slots)) <= wanted.slots.keys()
         may_be_foreign = may_keep is not None and is_used and has_others
 
         def may_lack(slot: str) -> bool:
@@ -71,8 +70,9 @@ class Member(NamedTuple):
 
     def _is_optional(self, slot: str) -> bool:
         """Tell whether `slot` may start late, or is of a term such as momentum that can be off."""
-        if any(slot in getattr(rule, "late_slots", ()) for rule in self.rule._walk()):
-            return True
+        for rule in self.rule._walk():  # a wrapper may be put around a running optimizer
+            if slot in getattr(rule, "late_slots", ()) or slot == getattr(rule, "_slot", None):
+                return True
         fields = (pair for rule in self.rule._walk() for pair in rule._fields.items())
         for term in {key for key, field in fields if field.optional}:
             try:
@@ -110,7 +110,5 @@ class Member(NamedTuple):
     def why_untraceable(self) -> str | None:
         """Say why no kernel or graph can take the rule for such a parameter, if none can."""
         rule, param = viewed(self.rule, self.name, self.param)
-        wanted, backend = self._schema(), require_array(param, parameter(self.name))
-        specs = (wanted.param, wanted.param, *wanted.slots.values())
-        graph = trace_formula(rule._template.at(0), tuple(wanted.slots), specs, dtypes=backend)
+        graph = trace_rule(rule._template.at(0), self.name, param)
         return graph if isinstance(graph, str) else None

@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from xpoptim._checkpoint.values import Recipe, decode, encode
-from xpoptim._compose.groups import Groups
+from xpoptim._compose.groups import AS_GIVEN, Groups
 from xpoptim._compose.patterns import first_matches
 from xpoptim._core.optimizer import Optimizer, require_optimizer
 from xpoptim._core.rule import is_made_of_rules, is_per_array
@@ -22,6 +22,12 @@ def walk(opt: Optimizer) -> Iterator[Optimizer]:
 def needs_whole_model(opt: Optimizer) -> bool:
     """Tell whether `opt` has a step of its own, as `LBFGS` has, and so a state of any layout."""
     return not is_per_array(require_optimizer(opt))
+
+
+def is_for_model(opt: Optimizer) -> bool:
+    """Tell whether `opt` has in it what `for_model` returns."""
+    tables = (x.members for x in walk(opt) if isinstance(x, Groups))
+    return any(isinstance(table, Mapping) and AS_GIVEN in table for table in tables)
 
 
 def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:

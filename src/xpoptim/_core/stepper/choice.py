@@ -7,6 +7,7 @@ from typing import Any
 
 from xpoptim._core import clock
 from xpoptim._core.clips import Clip
+from xpoptim._core.guard import Guard
 from xpoptim._core.stepper.base import Arrays, Stepper
 from xpoptim._core.template import Template
 from xpoptim._state.storage import Storage
@@ -26,6 +27,7 @@ class ChoiceMethods(Stepper):
     """
 
     is_part = False
+    _guard: Guard | None = None
 
     def __init__(
         self, names: Sequence[str], storage: Storage, aliases: Any = None, cpu_counts: bool = False
@@ -36,7 +38,7 @@ class ChoiceMethods(Stepper):
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
         self._clips: list[Clip] = []
-        self.is_timed, self._watcher = False, None
+        self.is_timed, self._watcher, self._guard = False, None, opt._guard
         self._dithered: Sequence[int] = ()  # the templates that round at random with no seed
         if rules is None and opt._is_rule:
             self._templates, self._choices = [opt._template], (0,) * len(params)
@@ -47,6 +49,11 @@ class ChoiceMethods(Stepper):
         self._templates, choices = _list_templates(rules)
         if dithered := self._find_dithered(params):
             self._set_apart(dithered, choices)
+        if self._guard and self.is_part:
+            raise TypeError(
+                "Guarded needs all gradients at once, but this host steps one array at a time. In "
+                "its place, check xo.all_finite before the updates."
+            )
         present, aliases, arrays = self._present(params)
         for clip in opt._clips(aliases, arrays):
             if self.is_part:

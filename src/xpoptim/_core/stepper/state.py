@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from xpoptim import _engine
-from xpoptim._backends import move_array
-from xpoptim._core import windows
+from xpoptim._backends import move_array, require_array
+from xpoptim._core import guard, windows
 from xpoptim._core.stepper.base import Arrays, StateKey
 from xpoptim._core.stepper.choice import ChoiceMethods
 from xpoptim._ir.formula import Formula
 from xpoptim._state import records as _records
 from xpoptim._state.layout import Record, StateLayout, check_keys, pack, unpack
-from xpoptim._state.schema import fit, schema
+from xpoptim._state.schema import fit, schema, trace_rule
+from xpoptim._targets import cuda
 from xpoptim._targets.job import IDLE
 from xpoptim._util.messages import parameter, suggest
 from xpoptim._util.typing import Array, Spec, State
@@ -37,7 +38,34 @@ class StateMethods(ChoiceMethods):
         return zip(self.names, params, chosen, strict=True)
 
     def _borrow_records(self, step: Any, records: dict[str, Record], params: Arrays) -> list[Array]:
-        return self.borrow(pack(step, records, () if self._cpu_counts else params))
+        self.place_history(records, params)
+        state = pack(step, records, () if self._cpu_counts else params)
+        if not self._cpu_counts and (like := self.find_device_for_counts(params)) is not None:
+            backend = require_array(like, "a parameter")
+            state |= {key: backend.beside(state[key], like) for key in ("step", "counts")}
+        return self.borrow(state)
+
+    def place_history(self, records: dict[str, Record], params: Arrays) -> None:
+        """Add to `records` what a guard keeps, or take it out if there is none."""
+        guard.place_history(self._guard, records, dict(zip(self.names, params, strict=True)))
+
+    def find_device_for_counts(self, params: Arrays) -> Array:
+        """Return a parameter beside which the counts must be for a guard not to wait, if any.
+
+        Waiting is quicker where counts on the device would cost a rule its kernels.
+        """
+        chosen = zip(self.names, params, self._choices, strict=True)
+        trained = [x for x in chosen if x[1] is not None and x[2] != IDLE] if self._guard else []
+        places = set()
+        for name, param, choice in trained:
+            backend, formula = require_array(param, "a parameter"), self._templates[choice].at(0)
+            if "cuda" not in backend.targets([param]) or cuda.missing(backend, param):
+                return None
+            graph = trace_rule(formula, name, param)
+            if isinstance(graph, str) or {"cond", "call"} <= graph.ops:
+                return None
+            places.add(backend.gpu(param))
+        return trained[0][1] if len(places) == 1 else None
 
     def init(
         self, params: Arrays, state: State | None = None, *, recycle: bool = False

@@ -15,6 +15,7 @@ from xpoptim._core.template import Template
 from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._state import sparse
 from xpoptim._state.model import MISSING
+from xpoptim._state.schema import GROW
 from xpoptim._state.sparse import RowSparse
 from xpoptim._targets.job import IDLE, Commit, Job, Mode
 from xpoptim._util import signals
@@ -52,8 +53,11 @@ class RuleStepper(StateMethods):
         then: Then = None,
         scaler: LossScale | None = None,
     ) -> tuple[Arrays, Arrays]:
-        job, selection = self._make_job(params, grads, arrays, mode, scaler)
-        commits = self._once_coupled(job, self._prepare, selection)
+        if self._guard is None:
+            job, selection = self._make_job(params, grads, arrays, mode, scaler)
+            commits = self._once_coupled(job, self._prepare, selection)
+        else:
+            job, commits = self._prepare_guarded(params, grads, arrays, mode)
         if self.is_timed and (lengths := self._closing_windows(job)):
             commits.append(partial(clock.close_windows, job, lengths, job.counters[1]))
         # All has been checked, and nothing written. From here on, no signal may cut in.
@@ -73,6 +77,46 @@ class RuleStepper(StateMethods):
             if held is not None:
                 signals.release(*held)
 
+    def _prepare_guarded(
+        self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
+    ) -> tuple[Job, list[Commit]]:
+        """Return the job and its commits. Those of a step that is known to be skipped do little."""
+        if not sparse.all_dense(grads):
+            grads = self._check_gradients(params, grads)
+        held = [arrays[position - 2 * len(params)] for position in self._plan.history]
+        norm, skip, new = self._judge(grads, held)
+        if type(skip) is not bool and type(clock.read_count(arrays[0])) is int:
+            norm, skip = float(norm), bool(skip)  # only a count on the device could go either way
+        if skip is True:
+            counters, idle = [arrays[0], arrays[self._plan.counts]], (IDLE,) * len(params)
+            job, commits = Job([*params, *grads, *arrays], counters, [], idle, {}, mode, ""), []
+            self.grad_norm = norm if self._clips else None
+        else:
+            scaler = None if skip is False else LossScale(None, skip)
+            job, selection = self._make_job(params, grads, arrays, mode, scaler, norm)
+            commits = self._once_coupled(job, self._prepare, selection)
+
+        def keep_history() -> None:
+            for position, old, x in zip(self._plan.history, held, new, strict=True):
+                backend = require_array(old, "a slot")
+                if job.inplace and backend.is_mutable(old):
+                    backend.write(old, x)
+                else:
+                    job.results[position] = x
+
+        return job, [*commits, keep_history]
+
+    def _judge(self, grads: Arrays, held: Arrays) -> tuple[Any, Any, Arrays]:
+        """Return the gradients' norm, whether to skip as a bool or a 0-d float, and the history."""
+        assert self._guard is not None
+        if not held:
+            if self._layout.names:
+                raise ValueError(f"the state has no history, which Guarded needs. {GROW}")
+            return None, False, []
+        norm = self._guard.measure(self.names, grads)
+        skip, new = self._guard.decide(norm, held)
+        return norm, skip, new
+
     def routes(
         self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode
     ) -> dict[str, tuple[str, str]]:
@@ -88,8 +132,13 @@ class RuleStepper(StateMethods):
         arrays: Arrays,
         mode: Mode,
         scaler: LossScale | None = None,
+        norm: Any = None,
     ) -> tuple[Job, _engine.Selection | None]:
-        """Return the job, and its selection if that is as at the last step."""
+        """Return the job, and its selection if that is as at the last step.
+
+        Args:
+            norm: That of all gradients, if it has been taken.
+        """
         plan, step = self._plan, arrays[0]
         counters = [step, arrays[plan.counts]]
         formulas = [template.constant or template.at(step) for template in self._templates]
@@ -111,17 +160,20 @@ class RuleStepper(StateMethods):
             job.choices = tuple([IDLE if grad is None else choice for choice, grad in pairs])
             job.complete = job.choices == self._choices and all(x is not None for x in params)
         for clip in self._clips:
-            grads, norm = clip.run(self.names, grads, step, formulas, scaler and scaler.scale)
-            is_outermost = clip is self._clips[0]
-            if is_outermost and len(clip.positions) == sum(x is not None for x in params):
-                self.grad_norm = norm
+            is_whole = clip is self._clips[0]
+            is_whole = is_whole and len(clip.positions) == sum(x is not None for x in params)
+            known, scale = norm if is_whole else None, scaler and scaler.scale
+            grads, found = clip.run(self.names, grads, step, formulas, scale, known)
+            if is_whole:
+                self.grad_norm = found
         job.arrays[len(params) : 2 * len(params)] = grads
         if not is_dense and RowSparse in map(type, grads):
             _set_rows_aside(job, grads)
         is_alone = self.is_part and len(params) > 1  # the others are not idle, but take their turns
         if self.is_timed and (self._watcher or not is_dense) and not is_alone:
             if self._watcher:
-                job.formulas.append(self._watcher.at(step))
+                watcher = self._watcher.at(step)
+                job.formulas.append(watcher if scaler is None else watcher.unless(scaler.found_inf))
             records = list(map(plan.positions.get, self.names))
             clock.include_idle(job, self._timed_choices(), self._timings, records)
         return job, None

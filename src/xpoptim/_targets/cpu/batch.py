@@ -103,8 +103,6 @@ class Batch:
             argument.fields[0, Field.CHUNK_COUNT] = self._tiles[0].table[:, 0].searchsorted(used)
         for number in range(self._reading):
             self._run(number, argument, located, owners)
-            if self._whole[number]:
-                self._combine(number, argument.partials, argument.uniforms)
 
         def finish() -> None:
             for number in range(self._reading, len(self._kernels)):
@@ -120,13 +118,14 @@ class Batch:
             return
         if (size := self._tiles[number].size) < threads.SERIAL_BELOW:
             kernel.sweep(address)
-            return
+        else:
+            # A helper thread keeps the code and the arrays alive, even if this one is interrupted.
+            def sweep(owners: object = (owners, located, argument, self)) -> None:
+                kernel.sweep(address)
 
-        # A helper thread keeps the code and the arrays alive, even if this one is interrupted.
-        def sweep(owners: object = (owners, located, argument, self)) -> None:
-            kernel.sweep(address)
-
-        threads.spread(sweep, kernel.sweep_address, address, size, self._backend.threads())
+            threads.spread(sweep, kernel.sweep_address, address, size, self._backend.threads())
+        if self._whole[number]:
+            self._combine(number, argument.partials, argument.uniforms)
 
     def _combine(self, number: int, partials: Table, uniforms: Table) -> None:
         whole, chunks = self._whole[number], self._tiles[number]

@@ -260,6 +260,9 @@ class _Emitter:
             for place, (op, _) in folds.items():
                 term = w.resize(values[nodes[place.node].args[0]], "double")
                 term = w.apply("multiply", term, term) if nodes[place.node].value else term
+                if self.left:  # the rest of a short block is not the tensor's
+                    identity = constant(folds[place][1], "double", lanes)
+                    term = w.select(self._is_within(lanes), term, identity)
                 if place in along:
                     carried[along.index(place)] = w.apply(op, carried[along.index(place)], term)
                 else:
@@ -267,6 +270,11 @@ class _Emitter:
         self.left = ""
         for place, total in zip(along, carried, strict=True):
             self._accumulate(place, "0", w.fold(folds[place][0], total))
+
+    def _is_within(self, lanes: int) -> Value:
+        """Tell which lanes of a short vector have elements."""
+        w = self.w
+        return w.compare("slt", w.count_lanes(w.let(f"sub i64 0, {self.left}"), "i16", lanes), 0)
 
     def _accumulate(self, place: _Place, i: str, term: Value) -> None:
         w, op = self.w, REDUCTIONS[self.nodes[place.node].op][0]
@@ -312,8 +320,7 @@ class _Emitter:
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
         x = w.binary("or", x, w.binary("shl", args[1], 8))
         if self.left:
-            past = w.count_lanes(w.let(f"sub i64 0, {self.left}"), x.element, x.lanes)
-            x = w.select(w.compare("slt", past, 0), x, x.constant(0))
+            x = w.select(self._is_within(x.lanes), x, x.constant(0))
         return w.fold("bytewise_maximum", x, x.lanes // BLOCK)
 
     def _compute(self, node: Node, args: list[Value], is_tail: bool) -> Value:

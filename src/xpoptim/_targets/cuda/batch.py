@@ -257,16 +257,19 @@ class Batch:
             arguments.write_scalars(scalars, addresses)
 
         stream = self._backend.stream(self._gpu)
-        for number in range(self._reading_passes):
-            self._launch(stream, emit.THREADS, arguments.calls[number])
-            if self._shards is not None:
-                self._combine_totals(self._shards, workspace, self._passes[number].reductions)
+
+        def launch(numbers: range) -> None:
+            for number in numbers:
+                self._launch(stream, emit.THREADS, arguments.calls[number])
+                if self._shards is not None and (reductions := self._passes[number].reductions):
+                    self._combine_totals(self._shards, workspace, reductions)
+
+        launch(range(self._reading_passes))
 
         # The default holds all the memory that the launches point to, until the last is queued.
         # From then on, the library hands it out again only to later work on the same stream.
         def commit(keep: object = (temporaries, owners)) -> None:
-            for calls in arguments.calls[self._reading_passes :]:
-                self._launch(stream, emit.THREADS, calls)
+            launch(range(self._reading_passes, len(self._passes)))
             self._idle.append(arguments)
 
         return commit

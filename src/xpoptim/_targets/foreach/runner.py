@@ -89,7 +89,7 @@ class DeviceRunner(Runner):
 
     def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
         self.graph = leaves[0].traced
-        self.passes, self.stages = split(self.graph), stages(self.graph)
+        self.passes, self.stages = split(self.graph, may_trail=False), stages(self.graph)
         self.backend: Backend = leaves[0].backend
         self.sizes = np.array([leaf.size for leaf in leaves])
         self._formula = job.choices[leaves[0].index]

@@ -50,6 +50,7 @@ class Jitted(Runner):
         rows = [leaf.count for leaf in leaves]
         self.advances_counters = (
             job.recurs
+            and job.skip is None
             and len(leaves) == len(job.counters[1])
             and all(job.formulas[choice].is_counted for choice in distinct)
             and all(backend_of(x) is JAX for x in job.counters)
