@@ -1,8 +1,8 @@
 """Real `torch.optim.Optimizer`s, on fused kernels.
 
 `import xpoptim.adapters.torch as optim` replaces `import torch.optim as optim`. The classes take
-torch's arguments, and also `state_dtype` and `compensate`, as in `Optimizer.init`. Each rule that
-torch lacks has a class too. Any other name, such as `lr_scheduler` or `LBFGS`, is torch's own.
+torch's arguments, and also `state_dtype`, `compensate` and `in_backward`, as `wrap` does. Each rule
+that torch lacks has a class too. Any other name, such as `lr_scheduler` or `LBFGS`, is torch's own.
 
 >>> import torch, xpoptim.adapters.torch as optim
 >>> w = torch.ones(2, requires_grad=True)
@@ -132,6 +132,7 @@ def wrap(
     state: State | None = None,
     state_dtype: Any = None,
     compensate: Compensate = True,
+    in_backward: bool = False,
 ) -> torch.optim.Optimizer:
     """Return `opt` as a torch optimizer.
 
@@ -145,13 +146,15 @@ def wrap(
         state: A state of `opt` to go on from, of any backend. It is copied.
         state_dtype: As in `Optimizer.init`.
         compensate: As in `Optimizer.init`.
+        in_backward: Step each parameter as soon as its gradient is ready, and free that. The loop
+            stays as it was: `backward()`, `step()`, `zero_grad()`.
 
     >>> import torch, xpoptim as xo
     >>> wrap(xo.Lion(3e-4), [torch.ones(2, requires_grad=True)]).defaults
     {'lr': 0.0003, 'weight_decay': 0.001, 'betas': (0.9, 0.99)}
     """
     kind = WholeModel if needs_whole_model(opt) else Wrapped
-    optimizer = kind(opt, params, Storage(state_dtype, compensate), {})
+    optimizer = kind(opt, params, Storage(state_dtype, compensate), {}, in_backward)
     if state is not None:
         optimizer.resume(state)
     return optimizer

@@ -16,6 +16,7 @@ from xpoptim.adapters.torch._base import ParamGroup, as_setting
 from xpoptim.adapters.torch._whole import WholeModel
 from xpoptim.adapters.torch._wrapped import Wrapped
 from xpoptim.host import Compensate, Group, Storage, needs_whole_model
+from xpoptim.like import packages
 
 _HOME = "xpoptim.adapters.torch"
 _FLAGS = ("foreach", "fused", "capturable", "differentiable")
@@ -41,7 +42,7 @@ def as_class(opt: xo.Optimizer) -> type[torch.optim.Optimizer]:
 
     It takes `params`, then `lr` and by keyword whatever else `opt.replace` takes, with `beta1`
     and `beta2` also as `betas`. What is not given stays as it is in `opt`. `state_dtype` and
-    `compensate` are as in `Optimizer.init`.
+    `compensate` are as in `Optimizer.init`, and `in_backward` as in `wrap`.
 
     >>> import torch, xpoptim as xo
     >>> kind = as_class(xo.EMA(xo.Lion(3e-4), decay=0.99))
@@ -63,9 +64,12 @@ def make_class(opt: xo.Optimizer, positional: list[str], usual: Storage) -> type
         *args: Any,
         state_dtype: Any = None,
         compensate: Compensate = usual.compensate,
+        in_backward: bool = False,
         **changes: Any,
     ) -> None:
+        changes, state_dtype = packages.read_storage(changes, state_dtype)
         storage = Storage(state_dtype, compensate, usual.narrow)
+        changes["in_backward"] = in_backward
         _construct(self, params, storage, positional, args, changes)
 
     if isinstance(opt, xo.Rule):
@@ -88,9 +92,10 @@ def _construct(
         changes.pop("lr", None)
     flags = {key: changes.pop(key) for key in _FLAGS if key in changes}
     group = Group(self._given, convert=as_setting)
-    group.update(**changes)
+    in_backward = changes.pop("in_backward", False)
+    group.update(**packages.read_arguments(changes, group.accepts))
     base: Any = WholeModel if isinstance(self, WholeModel) else Wrapped
-    base.__init__(self, group.opt, params, storage, flags)
+    base.__init__(self, group.opt, params, storage, flags, in_backward)
 
 
 def _signature(own: inspect.Signature, rule: xo.Rule, positional: list[str]) -> inspect.Signature:

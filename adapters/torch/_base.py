@@ -18,6 +18,7 @@ from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entries
 from xpoptim.host import Binding, arrays
+from xpoptim.like import packages
 
 ParamGroup = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -78,6 +79,10 @@ class Base(torch.optim.Optimizer):
 
     def _has_eval_weights(self) -> bool:
         return False
+
+    def _optimizer_of(self, entries: ParamGroup) -> Any:
+        """Return what steps a group, as it was given, or None if the group is frozen."""
+        raise NotImplementedError
 
     def _core_state(self, binding: Binding) -> State:
         """Return the very tensors of `state` in the core's layout."""
@@ -148,15 +153,18 @@ class Base(torch.optim.Optimizer):
             closure: Called first, with gradients enabled. What it returns is returned.
         """
         if self._evaluating:
-            if not self.state:  # so nothing was swapped, as in a trainer's sanity check
-                self.train()
-            self._require_training("step")
+            self._leave_eval_mode()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self._dispatch()
         return loss
+
+    def _leave_eval_mode(self) -> None:
+        if not self.state:  # so nothing was swapped, as in a trainer's sanity check
+            self.train()
+        self._require_training("step")
 
     def _dispatch(self) -> None:
         raise NotImplementedError
@@ -178,6 +186,7 @@ class Base(torch.optim.Optimizer):
         # torch would alias the saved tensors, round them to the parameter's dtype, garble strings
         # and drop group keys. So it gets only the groups, after the user's hooks have seen all.
         def withhold(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            saved = packages.read_run(saved, self.param_groups, self._optimizer_of)
             groups, params = self._merged(saved["param_groups"])
             held = {params[i]: entry for i, entry in saved["state"].items() if i in params}
             training = _training_weights(held, sum(group.pop(_SWAPPED, 0) for group in groups))
@@ -195,7 +204,7 @@ class Base(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             self.state.update(entries)
-            self._evaluating = any(map(_is_swapped, entries.values()))
+            self._evaluating = self._was_saved_evaluating()
             if self._evaluating:
                 join_trainer()
 
@@ -214,6 +223,7 @@ class Base(torch.optim.Optimizer):
             )
         groups = []
         for old, new in zip(self.param_groups, saved, strict=True):
+            old = {key: x for key, x in old.items() if key != packages.AVERAGED}
             groups.append(old | new | {key: old[key] for key in _NOT_LOADED if key in old})
         ids = [i for group in saved for i in group["params"]]
         params = pick(params_in(self.param_groups), _places(saved, self.param_groups))
@@ -225,7 +235,11 @@ class Base(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._past_torchs().__setstate__(state)
         self._itself, self._swap = weakref.ref(self), None
-        self._evaluating = any(map(_is_swapped, self.state.values()))
+        self._evaluating = self._was_saved_evaluating()
+
+    def _was_saved_evaluating(self) -> bool:
+        is_averaged = any(packages.AVERAGED in group for group in self.param_groups)
+        return is_averaged or any(map(_is_swapped, self.state.values()))
 
 
 def _is_swapped(entry: Any) -> bool:

@@ -13,6 +13,7 @@ from xpoptim._compat.torch import is_fake
 from xpoptim._util.messages import parameter
 from xpoptim.adapters.torch._copies import copied, copy_on_write
 from xpoptim.host import Member, Record, Storage, arrays, as_count
+from xpoptim.like import packages
 
 Entry = dict[str, Any]
 """What `optimizer.state` holds for one parameter."""
@@ -42,6 +43,10 @@ def key_of(slot: str) -> str:
     return f"{slot}_slot" if slot in _OWN_KEYS else slot
 
 
+def slot_of_key(key: str) -> str:
+    return _SLOTS.get(key, key)
+
+
 def make_entry(record: Record, param: Tensor) -> Entry:
     """Return a record's tensors under torch's keys."""
     entry = {key_of(slot): x for slot, x in record.slots.items()}
@@ -64,7 +69,7 @@ def read_record(
         may_keep: Given if the entry comes from elsewhere: whether it may have this other key.
     """
     name, _, rule = member
-    held = {_SLOTS.get(k, k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
+    held = {slot_of_key(k): x for k, x in entry.items() if k not in _OWN_KEYS and x is not None}
     record = Record(0, held, entry.get(RESIDUAL)).map(as_real)
     started = member.has_started(record)
     if counted and has_no_values(entry.get("step")):
@@ -124,7 +129,7 @@ def admit_entry(
             return copy_on_write(x)
         return arrays.copy(x, like, dtype, f"the state of {parameter(member.name)}")
 
-    entry = {key: value for key, value in saved.items() if value is not None}
+    entry = {key: value for key, value in packages.read_entry(saved).items() if value is not None}
     own: Entry = {}
     if member.rule is not None and entry:
         for slot, (dtype, shape) in member.slots().items():

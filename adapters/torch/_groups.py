@@ -20,6 +20,9 @@ class Grouped(Divisible):
         """Return a group that has yet to follow `entries`, or None if they are frozen."""
         return Group(self._source, signed=True, convert=as_number)
 
+    def _optimizer_of(self, entries: ParamGroup) -> Any:
+        return (group := self._new_group(entries)) and group.opt
+
     def _follow(self, group: Group | None, entries: ParamGroup) -> bool:
         """Do as `Group.follow` does, and refuse a key that would have no effect."""
         if group is None or not group.follow(entries, entries.get("step", 0)):

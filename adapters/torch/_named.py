@@ -10,6 +10,7 @@ from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._base import ParamGroup, as_number, as_setting
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.host import NATIVE, Compensate, Group
+from xpoptim.like import packages
 
 
 class Named(FromDialect, ByGroup):
@@ -23,12 +24,16 @@ class Named(FromDialect, ByGroup):
         *args: Any,
         state_dtype: Any = None,
         compensate: Compensate = NATIVE.compensate,
+        in_backward: bool = False,
         **kwargs: Any,
     ) -> None:
+        kwargs, state_dtype = packages.read_storage(kwargs, state_dtype)
         defaults = self._given_arguments(args, kwargs)
         self._call_dialect({key: as_setting(key, x) for key, x in defaults.items()})
         storage = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
-        super().__init__(params, defaults | dict.fromkeys(self._implied, True), storage)
+        super().__init__(
+            params, defaults | dict.fromkeys(self._implied, True), storage, in_backward
+        )
 
     def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:
         return super()._merged([group | dict.fromkeys(self._implied, True) for group in saved])

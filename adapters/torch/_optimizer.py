@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
@@ -15,17 +16,18 @@ from xpoptim._compat.tracers import untraced
 from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
+from xpoptim.adapters.torch._backward import InBackward, take_over
 from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
     admit_entry,
-    as_real,
     is_telltale,
     read_record,
     without_stale_codes,
 )
 from xpoptim.adapters.torch._groups import Grouped
+from xpoptim.adapters.torch._resizing import find_successors, resize_entry
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Record, Storage, arrays, pack
 
@@ -40,15 +42,20 @@ class ByGroup(Grouped, ScalerAware):
     derived from them is kept only while they hold the very same objects.
     """
 
-    _pickled: tuple[str, ...] = ("_storage",)
+    _pickled: tuple[str, ...] = ("_storage", "_in_backward")
     _needs_no_count = False
     _source: xo.Optimizer  # what may clip the gradients of all groups together
     _lineup: Sequence[Any]  # each group and its parameters, as `_binding` was made for them
     _binding: Binding | None
     _view: StateView | None
     _storages: list[Any]  # what each group said of storage at the last step
+    _shapes: dict[Tensor, torch.Size]  # those for which the entries were made
+    _hooked: InBackward | None
 
-    def __init__(self, params: ParamsT, defaults: ParamGroup, storage: Storage) -> None:
+    def __init__(
+        self, params: ParamsT, defaults: ParamGroup, storage: Storage, in_backward: bool = False
+    ) -> None:
+        self._in_backward = bool(in_backward)
         self._reset()
         self._storage = storage.resolve(torch.empty(0, dtype=torch.float32))
         if defaults.get("differentiable") and self._storage.is_random:
@@ -56,6 +63,7 @@ class ByGroup(Grouped, ScalerAware):
         if defaults.get("differentiable") and storage.compensate is None:
             self._storage = self._storage._replace(compensate=False)
         super().__init__(params, defaults)
+        take_over(params_in(self.param_groups))
         self._register()
         if any(x.is_complex() for x in params_in(self.param_groups)):  # refuse what a step would
             self._bind(self.param_groups).refresh(params_in(self.param_groups))
@@ -68,8 +76,8 @@ class ByGroup(Grouped, ScalerAware):
     def _reset(self) -> None:
         self._binding, self._view, self._lineup = None, None, ()
         source = getattr(type(self), "_given", _UNCLIPPED)  # LAMB was once pickled without one
-        for key, usual in (("_source", source), ("_scheduled", False), ("_tied", {})):
-            vars(self).setdefault(key, usual)
+        usual = {"_source": source, "_scheduled": False, "_tied": {}}
+        vars(self).update(usual | {"_in_backward": False, "_hooked": None} | vars(self))
 
     @property
     def _counted(self) -> bool:
@@ -91,8 +99,13 @@ class ByGroup(Grouped, ScalerAware):
         self._settable_keys = sorted({*self.defaults, *(x.name for x in settings)} - scheduled)
         self._handle = id(self)
         _compiled.OPTIMIZERS[self._handle] = self
+        self._shapes = {x: x.shape for x in params_in(self.param_groups) if not is_lazy(x)}
+        if self._in_backward:
+            self._hooked = self._hooked or InBackward(self)
 
     def _dispatch(self) -> None:
+        if self._in_backward:
+            return untraced(self._update)
         if torch.compiler.is_dynamo_compiling():
             from xpoptim.adapters.torch import _compiled
 
@@ -149,10 +162,12 @@ class ByGroup(Grouped, ScalerAware):
         }
         return {param: entry for param, entry in entries.items() if entry}
 
-    def _recode(self, binding: Binding, source: Callable[[Member, Entry], Entry | None]) -> None:
+    def _recode(
+        self, binding: Binding, params: list[Tensor], source: Callable[[Member, Entry], Any]
+    ) -> None:
         """Store anew, as their groups say, the entries for which `source` returns what to store."""
         self._view = None
-        for i, member in enumerate(binding.members(self._params)):
+        for i, member in enumerate(binding.members(params)):
             entry = self.state.get(member.param)
             if entry and member.rule is not None and (kept := source(member, entry)):
                 new = admit_entry(
@@ -167,18 +182,69 @@ class ByGroup(Grouped, ScalerAware):
         view = StateView(self._bind(groups), params_in(groups), self.state, needed, self._counted)
         view.publish(self.state)
 
+    def _follow_resizes(self) -> bool:
+        """Fit the entries to the parameters whose shapes have changed. Return whether any has."""
+        groups, shapes = self.param_groups, self._shapes
+        resized = [x for x in params_in(groups) if x in shapes and x.shape != shapes[x]]
+        if not resized:
+            return False
+        successors = find_successors(groups, shapes, resized)
+        for old, new in successors.items():
+            self._replace_param(old, new)
+        binding, params = self._bind(groups), params_in(groups)
+        changed = {*resized, *successors.values()}
+        for i, member in enumerate(binding.members(params)):
+            if member.param in changed and member.rule and self.state.get(member.param):
+                entry = self.state[member.param]
+                self.state[member.param] = resize_entry(member, entry, binding.storage_of(i))
+        self._shapes |= {x: x.shape for x in changed}
+        self._binding = None
+        return True
+
+    def _replace_param(self, old: Tensor, new: Tensor) -> None:
+        for group in self.param_groups:
+            group["params"][:] = [new if x is old else x for x in group["params"]]
+        for table in (self.state, self._shapes, self._tied, vars(self).get("_bases", {})):
+            if old in table:
+                table[new] = table.pop(old)
+
     # Stepping
+
+    def _prepare_to_step(self) -> None:
+        """Raise now if a step may not be taken, where `step` itself would be too late."""
+        if self._evaluating:
+            self._leave_eval_mode()
 
     def _update(self, params: Any = None, grads: Any = None) -> None:
         """Step the groups' parameters, or the tensors that stand for them in a compiled graph."""
+        if self._hooked is not None:
+            return self._hooked.finish()
+        if self._view is None:
+            self._follow_resizes()
+        try:
+            return self._step_all(params, grads)
+        except ValueError:  # looking at every shape beforehand would slow each step down
+            if not self._follow_resizes():
+                raise
+        return self._step_all(params, grads)
+
+    def _step_part(
+        self, binding: Binding, params: list[Tensor], grads: Any, view: StateView | None
+    ) -> StateView:
+        """Step some parameters with a binding of their own, and return the view for next time."""
+        entries = {x: self.state[x] for x in params if x in self.state}
+        view = self._open(binding, params, entries, view, grads, self._device)
+        binding.step_flat(params, grads, view.lend(self._calls()), lambda *_: view.publish(entries))
+        self.state.update(entries)
+        return view
+
+    def _step_all(self, params: Any, grads: Any) -> None:
         binding = self._catch_up()
         found_inf = getattr(self, "found_inf", None)
         grads = list(map(_GRAD, self._params)) if grads is None else grads
-        view = self._open(binding, grads, self._device if found_inf is None else found_inf.device)
-        params = params or self._params
-        held = list(map(as_real, view.arrays)) if view.is_complex else view.arrays
-        if (calls := self._calls()) is not None:
-            view.step.fill_(calls)
+        device = self._device if found_inf is None else found_inf.device
+        view = self._view = self._open(binding, self._params, self.state, self._view, grads, device)
+        params, held = params or self._params, view.lend(self._calls())
         if binding.mode == "pure":
             _step_differentiably(binding, params, grads, held)
             self._finish(view)
@@ -205,6 +271,7 @@ class ByGroup(Grouped, ScalerAware):
         if self._binding is None or not same(lineup, before):
             self._groups = list(map(self._new_group, groups))
             self._params = params_in(groups)
+            self._shapes = {x: x.shape for x in self._params if not is_lazy(x)} | self._shapes
             self._binding = self._view = None
             self._ships_others = self._has_eval_weights()
         if self._ships_others:
@@ -221,17 +288,24 @@ class ByGroup(Grouped, ScalerAware):
             self._device = None if first is None else first.device
             storages = [group and group.storage for group in self._groups]
             if is_known and storages != self._storages:
-                self._recode(self._binding, lambda member, entry: entry)
+                self._recode(self._binding, self._params, lambda member, entry: entry)
             self._storages = storages
         self._lineup = lineup
         return self._binding
 
-    def _open(self, binding: Binding, grads: Sequence[Any], device: Any) -> StateView:
-        """Return a view of the state with an entry for each gradient, and counts on `device`."""
-        view = self._view
-        if view is not None and not (device in (None, view.device) and view.reopen(self.state)):
+    def _open(
+        self,
+        binding: Binding,
+        params: list[Tensor],
+        entries: Entries,
+        view: StateView | None,
+        grads: Sequence[Any],
+        device: Any,
+    ) -> StateView:
+        """Return `view` or a new one, with an entry for each gradient, and counts on `device`."""
+        if view is not None and not (device in (None, view.device) and view.reopen(entries)):
             view = None
-        is_captured = bool(self._params) and arrays.is_capturing(self._params[0])
+        is_captured = bool(params) and arrays.is_capturing(params[0])
         if is_captured and (device is None or self._scheduled):
             raise ValueError(
                 "a CUDA graph would freeze this step, which is counted on the CPU: pass "
@@ -246,14 +320,13 @@ class ByGroup(Grouped, ScalerAware):
             raise ValueError(
                 "take one step, which makes the state, before a CUDA graph captures one"
             )
-        self._check_division()
+        if self._hooked is None:
+            self._check_division()
         # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
         needed = present if view is None else map(or_, present, view.covered)
-        self._recode(binding, without_stale_codes)
-        self._view = StateView(
-            binding, self._params, self.state, needed, self._counted, device, self._counts_aside()
-        )
-        return self._view
+        self._recode(binding, params, without_stale_codes)
+        aside = self._counts_aside()
+        return StateView(binding, params, entries, needed, self._counted, device, aside)
 
 
 def _step_differentiably(binding: Binding, params: Any, grads: Any, held: Any) -> None:

@@ -59,7 +59,7 @@ class StateView:
                 if aside and param in aside and (old.updates or not member.slots()):
                     old = old._replace(updates=int(aside[param]))
                 storage = binding.storage_of(i)
-                if len(params) == 1 and name == "0" and storage.is_random:
+                if binding.names == ("0",) and not binding.is_part and storage.is_random:
                     member = member._replace(name="")  # or all lone parameters would share a seed
                 records[name] = member.complete(storage, old)
                 owners[name] = param
@@ -106,6 +106,12 @@ class StateView:
             return not any(x is None for x in self.arrays)
         steps = self._steps  # which are the first column, after the two counters
         return same(values[2 : 2 + len(steps)], steps) and self._counts.is_current(steps)
+
+    def lend(self, calls: int | None) -> Sequence[Any]:
+        """Return the binding's list, with the count of steps at `calls` if that is known."""
+        if calls is not None:
+            self.step.fill_(calls)
+        return list(map(_entries.as_real, self.arrays)) if self.is_complex else self.arrays
 
     def is_ahead_of_counts(self) -> bool:
         """Tell whether a new view, which starts from the largest count, would lose steps."""

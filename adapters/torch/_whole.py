@@ -7,6 +7,7 @@ import torch
 import xpoptim as xo
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import State
+from xpoptim.adapters.torch._backward_checks import refusal
 from xpoptim.adapters.torch._base import ParamGroup, names_in, untie
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entries
@@ -20,14 +21,18 @@ class WholeModel(ByGroup):
 
     _pickled = ("_source", "_storage")
 
-    def __init__(self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup) -> None:
+    def __init__(
+        self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup, in_backward: bool
+    ) -> None:
+        if in_backward:
+            raise refusal(f"{type(opt).__name__} needs all gradients at once", "Do without it")
         self._source, self._scheduled = opt, True  # so the group counts the steps
         super().__init__(untie(params)[0], Group(opt).scalars(0) | flags | {"step": 0}, storage)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_scheduled": True})
 
-    def _recode(self, binding: Binding, source: Any) -> None:
+    def _recode(self, binding: Binding, params: Any, source: Any) -> None:
         raise ValueError(f"{type(self._source).__name__} cannot change how its state is stored")
 
     def add_param_group(self, param_group: ParamGroup) -> None:

@@ -24,6 +24,7 @@ from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.adapters.torch._windows import note_windows, recount
 from xpoptim.host import Group, Storage, arrays
+from xpoptim.like import packages
 
 
 class _MomentumGroup(dict[str, Any]):
@@ -49,17 +50,20 @@ class Wrapped(ByGroup):
     and no parameter's count tells it.
     """
 
-    _pickled = ("_storage", "_source", "_bases", "_scheduled", "_tied")
+    _pickled = ("_storage", "_source", "_bases", "_scheduled", "_tied", "_in_backward")
     _bases: dict[Tensor, xo.Optimizer | None]  # each parameter's rule, as it was given
 
-    def __init__(self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup) -> None:
+    def __init__(
+        self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup, in_backward: bool
+    ) -> None:
         self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
+        self._scheduled |= in_backward and Group(opt).keeps_time  # no part sees every count
         self._is_new, defaults = True, dict(flags)
         for rule in host.walk(opt):
             defaults = (Group(rule).scalars(0) if isinstance(rule, xo.Rule) else {}) | defaults
         params, ties = untie(params)
         self._tied = {param: host.choose_name(opt, names) for param, names in ties.items()}
-        super().__init__(params, defaults, storage)
+        super().__init__(params, defaults, storage, in_backward)
         names = names_in(self._whole_groups()) + [name for names in ties.values() for name in names]
         host.check_patterns(opt, names, "Pass the model or its named_parameters() to wrap.")
 
@@ -68,8 +72,43 @@ class Wrapped(ByGroup):
         vars(self).setdefault("_bases", {})  # LAMB and the like were once pickled without
         super().__setstate__(state)  # loading a state_dict comes through here too
         self._link_momenta()
+        self._show_estimate()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._itself()._show_estimate()
+
+    @on_itself
+    def train(self) -> None:
+        """Undo `eval`, which may have been that of the `schedulefree` package."""
+        for entries in (x for x in self.param_groups if packages.AVERAGED in x):
+            for _, param, rule in self._members([entries]):
+                if "z" in self.state.get(param, ()):
+                    own = next(x for x in host.walk(rule) if hasattr(x, "train_param"))
+                    param.detach().copy_(own.train_param(param.detach(), self.state[param]["z"]))
+            del entries[packages.AVERAGED]
+        super().train()
 
     # Groups
+
+    def _show_estimate(self) -> None:
+        """Put Prodigy's `d` in its groups, from where trainers log it. It is for reading only."""
+        self._estimated = []
+        if any(isinstance(x, xo.Prodigy) for x in host.walk(self._source)):
+            pairs = ((x, self._new_group(x)) for x in self.param_groups)
+            self._estimated = [x for x, group in pairs if group and group.accepts("d0")]
+        held = [self.state.get(x, {}).get("d") for x in params_in(self._estimated)]
+        known = [float(d) for d in held if d is not None and not has_no_values(d)]
+        for entries in self._estimated:
+            entries["d"] = max(known, default=entries.get("d0"))  # it only grows
+
+    def _update_estimate(self) -> None:
+        stepped = (self.state.get(x, {}) for x in params_in(self._estimated) if x.grad is not None)
+        d = next((entry["d"] for entry in stepped if "d" in entry), None)
+        if d is not None and not has_no_values(d):
+            d = d if self._device is not None else float(d)  # where the counts are, none may wait
+            for entries in (x for x in self._estimated if type(d) is not float or x.get("d") != d):
+                entries["d"] = d
 
     def _link_momenta(self) -> None:
         for i, entries in enumerate(self.param_groups):
@@ -102,6 +141,7 @@ class Wrapped(ByGroup):
             own = group.scalars(calls, also=defaults) if (group := self._new_group(entries)) else {}
             entries.update(defaults | own | ({"step": calls} if self._scheduled else {}) | entries)
         self._link_momenta()
+        self._show_estimate()
 
     def _split(self, entries: ParamGroup) -> list[ParamGroup]:
         if isinstance(self._source, xo.Rule):
@@ -145,6 +185,11 @@ class Wrapped(ByGroup):
 
     # State
 
+    def _prepare_to_step(self) -> None:
+        super()._prepare_to_step()
+        if self._is_new:
+            self._check_first_rates()
+
     def _update(self, params: Any = None, grads: Any = None) -> None:
         if self.state or not self._is_priming():
             if self._is_new:
@@ -185,6 +230,8 @@ class Wrapped(ByGroup):
         if not self._scheduled and view.device is None and self._binding and self._binding.is_timed:
             self._scheduled = view.is_ahead_of_counts()
         super()._finish(view)
+        if self._estimated:
+            self._update_estimate()
 
     def _is_priming(self) -> bool:
         """Recognise the step by which `torch.distributed.checkpoint` makes the state exist."""
@@ -198,6 +245,9 @@ class Wrapped(ByGroup):
 
     def state_dict(self) -> dict[str, Any]:
         saved, groups = super().state_dict(), self.param_groups
+        for packed, entries in zip(saved["param_groups"], groups, strict=False):
+            if any(entries is x for x in self._estimated):
+                del packed["d"]  # `torch.distributed.checkpoint` would miss it in older runs
         if not isinstance(self._source, xo.Rule):
             binding = self._bind_to(list(map(self._new_group, groups)), groups)
             note_windows(saved["param_groups"], binding, params_in(groups))

@@ -5,11 +5,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from xpoptim._compat import versions
@@ -184,3 +186,30 @@ def pending_type() -> Any:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return AsyncCollectiveTensor
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass, have `action` called when that ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def has_scaled(scaler: Any) -> bool:
+    return bool(scaler.is_enabled()) and scaler._scale is not None
+
+
+def runs_backward_again(node: Any) -> bool:
+    """Tell whether a node of a graph is a reentrant checkpoint's, torch's or a copy of that."""
+    return "run_function" in vars(node) or "Checkpoint" in type(node).__name__
+
+
+def before_clipping(check: Callable[[list[Tensor], float], None]) -> None:
+    """Show `check` the parameters and the limit of every `clip_grad_norm_`, which has no hook."""
+    clip = clip_grad._clip_grads_with_norm_
+
+    @wraps(clip)
+    def checked(parameters: Any, max_norm: float, *args: Any, **keywords: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        check(parameters, max_norm)
+        clip(parameters, max_norm, *args, **keywords)
+
+    clip_grad._clip_grads_with_norm_ = checked

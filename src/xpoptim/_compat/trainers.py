@@ -1,6 +1,7 @@
 """Finding the trainer that has made the present call. None of them tells its optimizer."""
 
 import sys
+import threading
 from types import FrameType
 from typing import Any
 
@@ -10,7 +11,16 @@ LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tra
 
 def running_trainer(*modules: str) -> Any:
     """Return the `Trainer` of one of these modules whose method is on the stack, if any."""
-    frame: FrameType | None = sys._getframe(1) if sys.modules.keys() & modules else None
+    return _find_trainer(sys._getframe(1), modules) if sys.modules.keys() & modules else None
+
+
+def waiting_trainer(*modules: str) -> Any:
+    """Look on the main thread's stack too. A GPU's backward pass runs in a thread of its own."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return running_trainer(*modules) or _find_trainer(main, modules)
+
+
+def _find_trainer(frame: FrameType | None, modules: tuple[str, ...]) -> Any:
     while frame is not None:
         if (module := frame.f_globals.get("__name__")) in modules:
             owner = frame.f_locals.get("self")

@@ -93,6 +93,10 @@ class ScheduleFree(InnerDecay):
         x = param + (1 / self._beta - 1) * (param - z)
         return xp.where((t == 0) | _is_pinned(param), param, x)
 
+    def train_param(self, x: Array, z: Array) -> Array:
+        """Return y, for a run that has kept only the other two."""
+        return x + (1 - self._beta) * (z - x)
+
 
 def _is_pinned(y: Array) -> Array:
     """A weight of exactly 0 has been put there. Its z would run away while y is held."""

@@ -8,6 +8,7 @@ from xpoptim._ir.encoding import GUARD_SLOTS, SEED, find_encoding, rule_slots, s
 from xpoptim._ir.formula import Formula, TracedSlots, traced_slots
 from xpoptim._state import conversion
 from xpoptim._state.layout import Record
+from xpoptim._state.resizing import resize_record
 from xpoptim._state.schema import Schema, check_parameter, choose_encoding, fit, new_slots, schema
 from xpoptim._state.shapes import name_shape_errors
 from xpoptim._state.storage import Storage, refuse_float16
@@ -138,6 +139,8 @@ def recycle_record(
     formula: Formula | None, name: str, param: Array, old: Record, storage: Storage
 ) -> Record:
     """Return what `Optimizer.init` keeps of a record. A frozen parameter has no formula."""
+    if formula is not None:
+        old = resize_record(formula, name, param, old)
     residual = None
     if storage.compensate and old.residual is not None and old.residual.shape == param.shape:
         residual = old.residual

@@ -1,5 +1,6 @@
 """Looking inside any Python object."""
 
+import gc
 import sys
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -23,3 +24,9 @@ def is_a(value: Any, *classes: str) -> bool:
     """Tell whether `value` is of a class with one of these dotted names, and import nothing."""
     paths = (name.rpartition(".") for name in classes)
     return any(issubclass(type(value), getattr(sys.modules.get(m), c, ())) for m, _, c in paths)
+
+
+def find_instances(kind: type | tuple[type, ...]) -> list[Any]:
+    """Return all that are alive. It looks at every object, so it is for what happens once a run."""
+    gc.collect()
+    return [x for x in gc.get_objects() if issubclass(type(x), kind)]

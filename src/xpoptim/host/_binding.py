@@ -31,7 +31,7 @@ from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter, refuse_unknown, type_name
 from xpoptim._util.typing import Array, State
 from xpoptim.host import _edits, _explain, arrays
-from xpoptim.host._divided import DividedStepper
+from xpoptim.host._divided import DividedStepper, sums_over_model
 from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._nests import check_patterns
@@ -122,7 +122,7 @@ class Binding:
         else:
             self._stepper = stepper_for(self.names, values, storage, aliases, cpu_counts)
             self._stepper.is_part = is_part
-        self._stepper.replicas, self._is_part = replicas, is_part
+        self._stepper.replicas, self.is_part = replicas, is_part
         self._evaluated_by: list[Any] = []
         self._lacks_slots = False
         self._structures: list[Hashable] | None = None
@@ -249,12 +249,37 @@ class Binding:
         whole: Optimizer = opt
         return whole
 
+    def part(self, positions: Sequence[int], params: Arrays, is_part: bool = True) -> "Binding":
+        """Return a binding of some parameters, with the same groups, to step apart from the rest.
+
+        Args:
+            is_part: As in the constructor: one that has no gradient here takes its turn later.
+        """
+        groups, factors, outputs, aliases = (
+            each and pick(each, positions)
+            for each in (self._groups, self._factors, self._outputs, self._aliases)
+        )
+        named = {self.names[i]: params[i] for i in positions}
+        options: Any = {"storage": self.storage, "mode": self.mode, "is_part": is_part}
+        options |= {"groups": groups, "factors": factors, "outputs": outputs, "aliases": aliases}
+        return Binding(self._group, named, replicas=self._stepper.replicas, **options)
+
+    def find_tie(self, params: Arrays) -> str | None:
+        """Name what makes one parameter's step depend on the others' gradients, if anything."""
+        if self.is_whole:
+            return type(self._group.opt).__name__
+        opt = self._group.opt
+        if opt._guard is not None or opt._clips(self._aliases, params):
+            return "Clipped" if opt._guard is None else "Guarded"
+        kinds = {(x.rule, len(x.param.shape)) for x in self.members(params) if x.rule is not None}
+        return next((repr(rule) for rule, rank in kinds if sums_over_model(rule, rank)), None)
+
     # State
 
     def init(self, params: Arrays, start: State | None = None) -> State:
         """Return a new state, or a copy of `start`, from any backend, that goes on from there."""
         self.refresh(params)
-        if not self._is_part:
+        if not self.is_part:
             check_patterns(self._group.opt, self._aliases)
         stepper = self._stepper
         if start is None:

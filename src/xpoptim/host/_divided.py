@@ -5,17 +5,20 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
+
 from xpoptim._backends import require_array
 from xpoptim._compose.clipping import measure_norm
 from xpoptim._core.clips import Clip
 from xpoptim._core.complex import ComplexStepper, viewed
 from xpoptim._core.fingerprint import is_ours
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.stepper import Arrays
+from xpoptim._core.stepper import Arrays, PartOfModelError, RuleStepper
 from xpoptim._engine import Selection
 from xpoptim._engine.peers import Peers, once_coupled
 from xpoptim._ir.formula import Formula, trace_formula, traced_slots
 from xpoptim._ir.graph import REDUCTIONS, Graph
+from xpoptim._state.storage import USUAL
 from xpoptim._targets.job import Job
 from xpoptim._util.lists import pick
 from xpoptim._util.messages import parameter
@@ -34,6 +37,22 @@ def may_tie_parameters(opt: Optimizer) -> bool:
         or not is_ours(type(x))  # only a step shows whether it calls `model_sum`
         for x in opt._walk()
     )
+
+
+def sums_over_model(rule: Any, rank: int) -> bool:
+    """Tell whether a rule has shared slots or calls `model_sum`, which only a step shows."""
+    if not may_tie_parameters(rule):
+        return False
+    stepper, probe = RuleStepper(("",), USUAL), [np.ones((2,) * rank)]
+    stepper.is_part = True
+    try:
+        stepper.assign(rule, probe, [rule])
+        stepper.step(probe, probe, stepper.init(probe), "pure")
+    except PartOfModelError:
+        return True
+    except (TypeError, ValueError):  # it is written for other arrays, and its own step will tell
+        return False
+    return False
 
 
 def steps_pieces_alike(member: Member) -> bool:

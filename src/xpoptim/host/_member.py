@@ -10,7 +10,7 @@ from xpoptim._core.complex import as_pairs, viewed
 from xpoptim._core.rule import slots_of
 from xpoptim._ir.encoding import rule_slots
 from xpoptim._state.layout import Record
-from xpoptim._state.records import complete_record, recode_slots, slot_of
+from xpoptim._state.records import complete_record, recode_slots, recycle_record, slot_of
 from xpoptim._state.schema import Schema, fit, new_slots, trace_rule
 from xpoptim._state.storage import Storage
 from xpoptim._util.typing import Array, Spec
@@ -45,6 +45,11 @@ class Member(NamedTuple):
         """Return the record that the rule needs: what `record` has of that, and the rest new."""
         rule, param = viewed(self.rule, self.name, self.param)
         return complete_record(rule._template.at(0), self.name, param, storage, record)
+
+    def resize(self, storage: Storage, record: Record) -> Record:
+        """Return what `Optimizer.init` would keep of the record, for the shape that it has now."""
+        rule, param = viewed(self.rule, self.name, self.param)
+        return recycle_record(rule._template.at(0), self.name, param, record, storage)
 
     def check(
         self, record: Record, may_keep: Callable[[str], bool] | None = None, is_used: bool = True
