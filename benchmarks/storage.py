@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.contenders import arrays, in_torch
-from benchmarks.timing import Contender, Result, Timing, race
+from benchmarks.contenders import in_torch
+from benchmarks.timing import Result, Timing, race
 from benchmarks.workloads import LARGE, MODES, ROUNDS
 from xpoptim.adapters import torch as optim
 
@@ -27,36 +27,6 @@ def eight_bits():
         yield Result(f"large, AdamW, {name}", (name,), "torch fused", 1.5, timings)
     timings = race(fused | {"bitsandbytes": in_torch(AdamW8bit, LARGE)}, 3)
     yield Result("large, AdamW8bit", ("bitsandbytes",), "torch fused", None, timings)
-
-
-def in_backward():
-    """The steps of the recipe for the backward pass, against one step after it."""
-
-    def contender(is_hooked, **options):
-        params = list(map(torch.nn.Parameter, arrays("torch", LARGE)))
-        groups = [[x] for x in params[::-1] if is_hooked(x)] + [
-            [x for x in params if not is_hooked(x)]
-        ]
-        optimizers = [(optim.AdamW(group, **options), group) for group in groups if group]
-
-        def feed():
-            for param, grad in zip(params, grads := arrays("torch", LARGE), strict=True):
-                param.grad = grad
-            return grads  # so that neither side pays for freeing them
-
-        def run(_):  # what the hooks do, in their order, without the backward pass around them
-            for optimizer, group in optimizers:
-                optimizer.step()
-                for param in group:
-                    param.grad = None
-
-        return Contender(run, feed)
-
-    hooks = {"matrices": lambda x: x.ndim > 1, "all": lambda x: True, "one step": lambda x: False}
-    for label, options in (("", {}), (" in 8 bits", {"state_dtype": "int8"})):
-        timings = race({k: contender(x, **options) for k, x in hooks.items()}, ROUNDS["large"])
-        work = f"large, AdamW{label} in the backward pass"
-        yield Result(work, ("matrices", "all"), "one step", 1.3, timings)
 
 
 _RESUME = """

@@ -24,9 +24,10 @@ from benchmarks.contenders import (
 )
 from benchmarks.floor import floor
 from benchmarks.growth import experts, nesting, structure
+from benchmarks.long_runs import in_backward, watching
 from benchmarks.matrices import muon, scratch, soap
 from benchmarks.references import adafactor, prodigy, schedule_free
-from benchmarks.storage import eight_bits, in_backward, resuming
+from benchmarks.storage import eight_bits, resuming
 from benchmarks.timing import Contender, Result, Timing, extra_memory, once, race, sample, summary
 from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS
 from xpoptim._engine import forget
@@ -295,6 +296,7 @@ SUITES = {
         first_step,
         memory,
         eight_bits,
+        watching,
         in_backward,
         resuming,
     )

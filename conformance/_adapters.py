@@ -17,6 +17,7 @@ from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._compare import compare
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._trials import Problem, Trial, blaming, follow, not_run
+from xpoptim.host import Binding
 
 _Arrays: TypeAlias = dict[str, Array]
 _Step: TypeAlias = Callable[[_Arrays], Iterable[Array]]
@@ -161,7 +162,9 @@ class Host(NamedTuple):
             raise not_run("it updates one array at a time, so cannot clip by the global norm")
         if self.name == "tvm":
             problem = _by_position(opt, problem)
-        expected = trial.trajectory if problem is trial.problem else follow(opt, cell, problem)
+        read = _as_keras_reads(opt, problem) if self.name == "keras" and is_per_array(opt) else opt
+        is_usual = problem is trial.problem and read is opt
+        expected = trial.trajectory if is_usual else follow(read, cell, problem)
         try:
             step = self.start(wrap, opt, cell.put(problem.start))
         except TypeError:
@@ -190,6 +193,15 @@ class Host(NamedTuple):
             except ImportError as error:
                 raise not_run(f"{self.needs} cannot be imported: {error}") from None
         return importlib.import_module(f"xpoptim.adapters.{self.name}").wrap
+
+
+def _as_keras_reads(opt: Optimizer, problem: Problem) -> Optimizer:
+    """Keras has the outputs of a matrix last, and its `wrap` tells the rules that must know."""
+    arrays = list(problem.start.values())
+    outputs = [(1,) if x.ndim == 2 else () for x in arrays]
+    told, plain = (Binding(opt, problem.start, outputs=x) for x in (outputs, None))
+    is_same = [x.rule for x in told.members(arrays)] == [x.rule for x in plain.members(arrays)]
+    return opt if is_same else told.to_optimizer(arrays)
 
 
 def _by_position(opt: Optimizer, problem: Problem) -> Problem:

@@ -1,6 +1,7 @@
 """Other packages' runs and arguments, in our classes. Those packages wrote the files."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -52,11 +53,19 @@ def test_a_run_goes_on(run):
     assert optimizer.param_groups[0].get("d", 0) == pytest.approx(saved["d"] or 0, rel=1e-4)
 
 
-@pytest.mark.parametrize("make", [xo.AdamW(), xo.Guarded(xo.AdamW())])
-def test_in_a_wrapped_rule_and_in_8_bits(make):
-    saved, params, optimizer = resume("adamw-8", lambda x: optim.wrap(make, x, state_dtype="int8"))
-    assert optimizer.state[params[0]]["exp_avg-int8"].dtype is torch.int8
+def test_in_a_wrapped_rule():
+    saved, params, optimizer = resume("adamw-8", partial(optim.wrap, xo.Guarded(xo.AdamW())))
     assert miss(train(optimizer, params, STEPS), saved) < allowed("adamw-8")
+
+
+def test_8_bits_go_into_8_bits():
+    _, params, wide = resume("adamw-8", partial(optim.AdamW, optim_bits=32))
+    narrow = resume("adamw-8", partial(optim.AdamW, optim_bits=8))[2]
+    assert narrow.state_dict()["state"][0]["exp_avg-int8"].dtype is torch.int8
+    expected = wide.state[params[0]]["exp_avg"]
+    wide.load_state_dict(narrow.state_dict())
+    found = wide.state[params[0]]["exp_avg"]
+    assert (found - expected).norm() < expected.norm() / 16  # half a code of three bits
 
 
 def test_averaged_weights_take_no_step():

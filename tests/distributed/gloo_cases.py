@@ -39,6 +39,7 @@ TRAINED = {
         {"*.bias": xo.Prodigy(d0=0.01)}, default=xo.Prodigy(d0=0.01, weight_decay=0.1)
     ),
     "SOAP": xo.Groups({"0.weight": xo.SOAP(precondition_frequency=2)}, default=xo.CAME()),
+    "watched": xo.Guarded(xo.Monitored(xo.AdamW(0.01)), window=2),
     "wrappers": xo.EMA(xo.Accumulate(xo.Clipped(xo.ScheduleFreeAdamW(), 0.05), every=2)),
 }
 
@@ -128,6 +129,51 @@ def fsdp2_matches_one_process_and_resumes(name):
     train(fresh, fresh_optimizer, range(3, 6))
     assert_same_moves(moves(model), alone(make, 6), TOLERANCE)
     assert_same_moves(moves(fresh), moves(model), 0)
+
+
+@case(name=["AdamW", "LAMB", "Adafactor", "Muon"])
+def fsdp2_steps_in_the_backward_pass_and_resumes(name):
+    def start(seed, in_backward):
+        model = sharded(network(seed))
+        return model, adapter.wrap(TRAINED[name], model, in_backward=in_backward)
+
+    with mock.patch("xpoptim.adapters.torch._backward._SMALL", 10):
+        usual, first, second = start(0, False), start(0, True), start(1, True)
+        train(*usual, range(5))
+        train(*first, range(2))
+        resume(*second, *first, f"backward-{name}")
+        train(*second, range(2, 5))
+        assert_same_moves(moves(second[0]), moves(usual[0]), 0)
+        second[0](torch.ones(1, 3, dtype=torch.float64)).sum().backward()
+        assert all(x.grad is None for x in second[0].parameters())
+
+
+@case()
+def ddp_is_refused_in_the_backward_pass():
+    model = DistributedDataParallel(network())
+    optimizer = adapter.AdamW(model.parameters(), in_backward=True)
+    with pytest.raises(ValueError, match="DistributedDataParallel averages"):
+        train(model, optimizer, range(1))
+    assert not optimizer.state
+
+
+@case(divider=["fsdp2", "zero"])
+def every_process_skips_the_step_that_one_has_spoiled(divider):
+    opt = xo.Guarded(xo.Monitored(TRAINED["Clipped"]))
+    if divider == "fsdp2":
+        optimizer = own = adapter.wrap(opt, model := sharded(network()))
+    else:
+        model = DistributedDataParallel(network())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), adapter.as_class(opt))
+        own = optimizer.optim
+    train(model, optimizer, range(2))
+    if dist.get_rank() == 0:
+        grad = own.param_groups[0]["params"][0].grad
+        (grad.to_local() if divider == "fsdp2" else grad).view(-1)[0] = torch.nan
+    optimizer.step()
+    train(model, optimizer, range(2, 4))
+    assert own.stats()["skipped"] == 1
+    assert_same_moves(moves(model), alone(partial(adapter.wrap, TRAINED["Clipped"]), 4), TOLERANCE)
 
 
 @case()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import xpoptim as xo
+from benchmarks.backward import behind_a_backward_pass
 from benchmarks.foreach import model
 from benchmarks.gpu import checks, device
 from benchmarks.gpu.device import Step
@@ -67,19 +68,28 @@ def _stored(mode: str) -> Race:
 
 # Longer axes would take a minute in decompositions.
 _SOAP = xo.SOAP(max_precondition_dim=2048)
+_CLIPPED = xo.Clipped(xo.AdamW(), 1.0)
 
 RACES = {
     "AdamW": Race(optim.AdamW, 0),
     "AdamW bfloat16": _stored("bfloat16, stochastic"),
     "AdamW 8-bit": _stored("int8"),
-    "Clipped": Race(
-        partial(optim.wrap, xo.Clipped(xo.AdamW(), 1.0)), 1, "clip + fused", _fused_after_clipping
-    ),
+    "Clipped": Race(partial(optim.wrap, _CLIPPED), 1, "clip + fused", _fused_after_clipping),
     "Muon": Race(optim.Muon, 1, "Muon", _torch_muon, takes_matrices=True),
     "xo.Muon": Race(partial(optim.wrap, xo.Muon()), 1, "Muon", _torch_muon, takes_matrices=True),
     "LAMB": Race(optim.LAMB, 1),
     "Prodigy": Race(optim.Prodigy, 1),
     "Adafactor": Race(optim.Adafactor, 1, "foreach", partial(torch.optim.Adafactor, foreach=True)),
+    "Guarded": Race(
+        partial(optim.wrap, xo.Guarded(_CLIPPED)), 2, "our Clipped", partial(optim.wrap, _CLIPPED)
+    ),
+    "Monitored": Race(partial(optim.wrap, xo.Monitored(xo.AdamW())), 2, "our AdamW", optim.AdamW),
+    "in_backward": Race(
+        partial(behind_a_backward_pass, partial(optim.AdamW, in_backward=True)),
+        2,
+        "our AdamW",
+        partial(behind_a_backward_pass, optim.AdamW),
+    ),
     "xo.Muon 8-bit": Race(
         partial(optim.wrap, xo.Muon(), state_dtype="int8"),
         2,

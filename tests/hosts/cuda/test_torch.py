@@ -79,6 +79,27 @@ def test_a_replayed_graph_counts_and_follows_a_tensor_rate(name, gpu):
     assert [float(x["step"]) for x in optimizer.state.values()] == [8] * 3
 
 
+def test_a_replayed_graph_skips_a_bad_step_and_keeps_the_norms(gpu):
+    ours, theirs = model(), model()
+    opt = xo.Guarded(xo.Monitored(xo.Clipped(xo.AdamW(0.1), 1.0)))
+    optimizer, peer = optim.as_class(opt)(ours, capturable=True), torch.optim.AdamW(theirs, 0.1)
+    for step in range(6):
+        set_gradients(ours, step, torch.nan if step == 3 else 1.0)
+        set_gradients(theirs, step)
+        if step == 1:
+            with capture(gpu) as replay:
+                optimizer.step()
+        replay() if step else optimizer.step()
+        if step != 3:
+            norm = float(theirs[0].grad.norm())
+            torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+            peer.step()
+    torch.testing.assert_close(ours, theirs)
+    stats = optimizer.stats()
+    assert (stats["skipped"], stats["grad_norm"]["0"]) == (1, pytest.approx(norm, rel=1e-5))
+    assert stats["param_norm"]["1"] == pytest.approx(float(theirs[1].norm()), rel=1e-5)
+
+
 def test_a_capturable_optimizer_sees_an_edited_count_and_resumes():
     params = model()
     optimizer = optim.Adam(params, capturable=True)
