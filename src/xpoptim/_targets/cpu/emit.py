@@ -24,7 +24,6 @@ _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's register
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
-_BLOCKS = 4  # encoded side by side, since each is one long chain of operations
 _SLOW = {"divide", "sqrt", "pow", "int.index"}
 _CONVERSIONS = {"bits": "bitcast", "float": "bitcast"}
 _CONVERSIONS |= dict.fromkeys(("widen", "repeat", "long"), "sext")
@@ -62,12 +61,12 @@ class Compiled(NamedTuple):
     code: object  # the machine code is freed with this
 
 
-def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool) -> str:
-    """Return the text of the module."""
+def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool, blocks: int) -> str:
+    """Return the text of the module, which encodes so many `blocks` of 8 bits side by side."""
     writer = Writer()
     for number, one in enumerate(passes):
-        _Emitter(writer, graph, one, native_float16).prepare(f"prepare{number}")
-        _Emitter(writer, graph, one, native_float16).sweep(f"sweep{number}")
+        _Emitter(writer, graph, one, native_float16, blocks).prepare(f"prepare{number}")
+        _Emitter(writer, graph, one, native_float16, blocks).sweep(f"sweep{number}")
     return writer.text()
 
 
@@ -90,12 +89,14 @@ def _is_streamed(node: Node) -> bool:
 
 
 class _Emitter:
-    def __init__(self, writer: Writer, graph: Graph, one: Pass, native_float16: bool) -> None:
+    def __init__(
+        self, writer: Writer, graph: Graph, one: Pass, native_float16: bool, blocks: int
+    ) -> None:
         self.w = writer
         self.graph, self.nodes = graph, graph.nodes
         self.outputs = {column: graph.outputs[column][1] for column in one.outputs}
         self.one = one
-        self.native_float16 = native_float16
+        self.native_float16, self.blocks = native_float16, blocks
         self.arrays = [node for node in graph.nodes if node.op == "array"]
         self.rank = len(list_spanned_axes(graph, ALL_AXES))
         self.grid = ""  # the row of GRIDS for the chunk in hand
@@ -134,7 +135,7 @@ class _Emitter:
     def sweep(self, name: str) -> None:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
-        lanes = _BLOCKS * BLOCK if self.by_blocks else lanes
+        lanes = self.blocks * BLOCK if self.by_blocks else lanes
         inner, *outer = axes = list_spanned_axes(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:

@@ -62,7 +62,7 @@ def cut(graph: Graph, lengths: Ints) -> tuple[list[Tiles], Ints, int]:
         }
         own = lengths[:, axes]
         box = np.array([_box(tuple(x), frozenset(crossed.values())) for x in own.tolist()])
-        counts = -(-own // box)
+        counts = -(-own // np.maximum(box, 1))  # a shard may be empty
         pieces = counts.prod(axis=1)
         firsts = pieces.cumsum() - pieces
         tensors = np.repeat(np.arange(len(own)), pieces)
