@@ -57,7 +57,7 @@ class InBackward:
         hook = partial(_call_weakly, weakref.WeakMethod(self._take_gradient))
         for param in params_in(self._optimizer.param_groups):
             if param.requires_grad and param not in self._hooks:
-                self._hooks[param] = param.register_post_accumulate_grad_hook(hook)
+                self._hooks[param] = param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
     def _catch_up(self) -> None:
         optimizer = self._optimizer

@@ -76,7 +76,7 @@ class ByGroup(Grouped, ScalerAware):
     def _reset(self) -> None:
         self._binding, self._view, self._lineup = None, None, ()
         source = getattr(type(self), "_given", _UNCLIPPED)  # LAMB was once pickled without one
-        usual = {"_source": source, "_scheduled": False, "_tied": {}}
+        usual: dict[str, Any] = {"_source": source, "_scheduled": False, "_tied": {}}
         vars(self).update(usual | {"_in_backward": False, "_hooked": None} | vars(self))
 
     @property
@@ -204,7 +204,8 @@ class ByGroup(Grouped, ScalerAware):
     def _replace_param(self, old: Tensor, new: Tensor) -> None:
         for group in self.param_groups:
             group["params"][:] = [new if x is old else x for x in group["params"]]
-        for table in (self.state, self._shapes, self._tied, vars(self).get("_bases", {})):
+        tables: list[Any] = [self.state, self._shapes, self._tied, vars(self).get("_bases", {})]
+        for table in tables:
             if old in table:
                 table[new] = table.pop(old)
 

@@ -74,9 +74,10 @@ class Wrapped(ByGroup):
         self._link_momenta()
         self._show_estimate()
 
+    @on_itself
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._itself()._show_estimate()
+        self._show_estimate()
 
     @on_itself
     def train(self) -> None:

@@ -37,7 +37,7 @@ def resize_record(formula: Formula, name: str, param: Array, old: Record) -> Rec
 def _find_shape(slot: str, slots: Slots) -> Shape | None:
     encoding = find_encoding(slot, slots)
     x = slots.get(slot if encoding is None else slot + encoding.codes)
-    return tuple(x.shape) if hasattr(x, "shape") else None
+    return None if (shape := getattr(x, "shape", None)) is None else tuple(shape)
 
 
 def _find_change(old: Shape | None, new: Shape) -> tuple[int, int] | None:

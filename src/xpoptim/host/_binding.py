@@ -268,7 +268,7 @@ class Binding:
         """Name what makes one parameter's step depend on the others' gradients, if anything."""
         if self.is_whole:
             return type(self._group.opt).__name__
-        opt = self._group.opt
+        opt: Any = self._group.opt
         if opt._guard is not None or opt._clips(self._aliases, params):
             return "Clipped" if opt._guard is None else "Guarded"
         kinds = {(x.rule, len(x.param.shape)) for x in self.members(params) if x.rule is not None}

@@ -56,7 +56,7 @@ def read_storage(arguments: Mapping[str, Any], state_dtype: DType) -> tuple[_Dic
         raise ValueError(f"optim_bits must be 8 or 32, found {bits!r}")
     if bits is not None and state_dtype is not None:
         raise TypeError("got both optim_bits and state_dtype")
-    return rest, {8: "int8", 32: "float32"}.get(bits, state_dtype)  # type: ignore[arg-type]
+    return rest, {8: "int8", 32: "float32"}.get(bits, state_dtype)
 
 
 # Runs

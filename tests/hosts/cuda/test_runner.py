@@ -305,5 +305,6 @@ def test_rules_that_take_several_kernels(opt, path, inplace):
 
 
 def test_a_float32_scalar_is_written_to_the_float64_array_that_hands_it_on():
-    opt = xo.Muon(0.01, ns_norm="schatten")  # whose first kernel leaves a norm for the library
+    # Its first kernel leaves a norm for the library.
+    opt = xo.Muon(0.01, ns_norm="schatten", ns_dtype="float32")
     check(opt, "float32", data=shaped([(4, 4), (3, 5)], steps=3), path="between kernels")

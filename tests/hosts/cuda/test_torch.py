@@ -139,8 +139,11 @@ class Warming(xo.Rule):
         return -0.01 * ((grad @ grad.mT) / t) @ grad, {}
 
 
+WIDE = {"lr": 0.1, "ns_dtype": "float32"}  # by default a GPU iterates in 16 bits
+
+
 @pytest.mark.parametrize(
-    "opt", [xo.Muon(0.1), xo.Muon(0.1, debias=True), xo.NorMuon(0.1), Warming()], ids=repr
+    "opt", [xo.Muon(**WIDE), xo.Muon(**WIDE, debias=True), xo.NorMuon(**WIDE), Warming()], ids=repr
 )
 def test_library_calls_are_replayed_between_kernels_with_each_parameter_s_count(
     opt, gpu, monkeypatch
