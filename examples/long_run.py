@@ -30,7 +30,7 @@ class Watching(Trainer):
     """Adds the optimizer's statistics to each row of the log."""
 
     def log(self, logs, *args, **keywords):
-        stats = self.optimizer.optimizer.stats()  # Accelerate has wrapped it
+        stats = getattr(self.optimizer, "optimizer", self.optimizer).stats()  # Accelerate wraps it
         if stats["update_norm"]:
             ratios = (x / stats["param_norm"][name] for name, x in stats["update_norm"].items())
             logs["largest_update"] = max(ratios)

@@ -19,6 +19,7 @@ RUNS = {
     "radam-free": (_FREE + "RAdamScheduleFree", {}),
     "adamw-32": (_BNB + "AdamW32bit", {"lr": 0.01, "betas": (0.8, 0.95)}),
     "adamw-8": (_BNB + "AdamW8bit", {"lr": 0.01, "betas": (0.8, 0.95)}),
+    "lamb-32": (_BNB + "LAMB", {}),
     "lion-32": (_BNB + "Lion32bit", {"lr": 0.003, "weight_decay": 0.1}),
     "lion-8": (_BNB + "Lion8bit", {"lr": 0.003, "weight_decay": 0.1}),
 }

@@ -20,7 +20,7 @@ from xpoptim._util.typing import DType, State, Tree
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax import contrib
 from xpoptim.adapters.optax._adopt import adopt as adopt
-from xpoptim.adapters.optax._adopt import eval_params
+from xpoptim.adapters.optax._adopt import eval_params, stats
 from xpoptim.adapters.optax._factory import Factory
 from xpoptim.adapters.optax._transform import Wrapped, WrappedState
 from xpoptim.host import NATIVE, Compensate, Group, Storage
@@ -54,15 +54,6 @@ def wrap(
         )
     wrapped = Wrapped(Group(opt).opt, state, Storage(state_dtype, compensate))
     return optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update)
-
-
-def stats(opt: Optimizer, opt_state: Any, params: Tree) -> dict[str, Any]:
-    """Return what `xo.stats` does, given the state of `wrap(opt)`, alone or anywhere in a chain."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, WrappedState))
-    found = [x for x in nodes if isinstance(x, WrappedState)]
-    if len(found) != 1:
-        raise ValueError(f"stats needs a state with one of wrap's in it, found {len(found)}")
-    return xo.stats(opt, found[0].unpacked(params))
 
 
 adabelief = Factory(_dialect.adabelief)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import xpoptim as xo
 from xpoptim import Optimizer, Rule, host
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, State, Tree
@@ -108,6 +109,15 @@ def eval_params(opt: Any, params: Tree, opt_state: Any) -> Tree:
     elif not host.needs_whole_model(opt):
         state = _state.read(as_jax(state), opt, host.Model.of(params).by_name())
     return opt.eval_params(params, state)
+
+
+def stats(opt: Any, params: Tree, opt_state: Any) -> dict[str, Any]:
+    """Return what `xo.stats` does. The arguments are those of `eval_params`."""
+    if ours := Transformation.behind(opt):
+        opt = ours.opt_for(params)
+    if (wrapped := _find_wrapped(_unboxed(opt_state))) is None:
+        raise ValueError("stats needs the state of a transformation that wrap has made")
+    return xo.stats(opt, wrapped.unpacked(as_jax(params)))
 
 
 def _find_wrapped(opt_state: Any) -> WrappedState | None:

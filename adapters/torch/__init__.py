@@ -118,10 +118,17 @@ _IN_TORCHS_STYLE = {
     "Lion": "betas weight_decay",
     "FTRL": "lr_power initial_accumulator_value l1 l2 l2_shrinkage beta weight_decay",
 }
+# These take the first arguments of their authors' packages by position.
+_AS_PUBLISHED = {
+    "Prodigy": "betas beta3 eps weight_decay",
+    "ScheduleFreeAdamW": "betas eps weight_decay warmup_steps r weight_lr_power",
+    "ScheduleFreeSGD": "momentum weight_decay warmup_steps r weight_lr_power",
+}
 for _kind in RULES:
     if (_name := _kind.__name__) not in __all__:
-        _keys = _IN_TORCHS_STYLE.get(_name, "").split()
-        globals()[_name] = make_class(_kind(), ["lr", *_keys], NATIVE if _keys else Storage())
+        _keys = (_IN_TORCHS_STYLE | _AS_PUBLISHED).get(_name, "").split()
+        _storage = NATIVE if _name in _IN_TORCHS_STYLE else Storage()
+        globals()[_name] = make_class(_kind(), ["lr", *_keys], _storage)
         __all__ += [_name]
 
 

@@ -97,7 +97,8 @@ class InBackward:
             assert self._whole is not None
             param.grad = None
             cause = f"{parameter(self._whole.names[place])} has got a second one before step()"
-            raise checks.refusal(cause, checks.ACCUMULATE)
+            cure = "Delete an optimizer that is no longer in use, and freeze what a pass is not for"
+            raise checks.refusal(cause, f"{cure}. {checks.ACCUMULATE}")
         if self._is_learning and param in self._ready:
             self._in_pieces.add(param)
         self._ready.add(param)

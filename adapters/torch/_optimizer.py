@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 import xpoptim as xo
 from xpoptim._compat.torch import ScalerAware, is_fake
@@ -17,7 +17,7 @@ from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._backward import InBackward, take_over
-from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
+from xpoptim.adapters.torch._base import ParamGroup, names_in, on_itself, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -182,12 +182,14 @@ class ByGroup(Grouped, ScalerAware):
         view = StateView(self._bind(groups), params_in(groups), self.state, needed, self._counted)
         view.publish(self.state)
 
+    @on_itself
     def _follow_resizes(self) -> bool:
         """Fit the entries to the parameters whose shapes have changed. Return whether any has."""
         groups, shapes = self.param_groups, self._shapes
         resized = [x for x in params_in(groups) if x in shapes and x.shape != shapes[x]]
-        if not resized:
+        if not resized or self._division.pieces(resized):  # FSDP1 flattens and unflattens
             return False
+        self._require_training("follow a parameter that was resized")
         successors = find_successors(groups, shapes, resized)
         for old, new in successors.items():
             self._replace_param(old, new)
@@ -200,6 +202,24 @@ class ByGroup(Grouped, ScalerAware):
         self._shapes |= {x: x.shape for x in changed}
         self._binding = None
         return True
+
+    def state_dict(self) -> StateDict:
+        self._follow_resizes()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self._follow_resizes()
+        super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_resizes()
+        return super().__getstate__()
+
+    def eval(self) -> None:
+        """Put the weights to evaluate into the parameters. Every process must call this."""
+        if self._has_eval_weights():
+            self._follow_resizes()
+        super().eval()
 
     def _replace_param(self, old: Tensor, new: Tensor) -> None:
         for group in self.param_groups:

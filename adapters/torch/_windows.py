@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xpoptim.adapters.torch._base import ParamGroup
 from xpoptim.adapters.torch._entries import Entries
-from xpoptim.host import WINDOWS, Binding, Record, pack, unpack
+from xpoptim.host import ACCUMULATED, WINDOWS, Binding, Record, pack, unpack
 
 
 def note_windows(groups: list[ParamGroup], binding: Binding, params: list[Tensor]) -> None:
@@ -14,6 +14,13 @@ def note_windows(groups: list[ParamGroup], binding: Binding, params: list[Tensor
     if noted is not None:
         for group in groups:
             group[WINDOWS] = tuple(noted.tolist())
+
+
+def note_plain_run(groups: list[ParamGroup], saved: Entries) -> None:
+    """Give groups that are being loaded a window of one call, if their run did not accumulate."""
+    has_sums = any(ACCUMULATED in entry for entry in saved.values())
+    if saved and not has_sums and not any(WINDOWS in group for group in groups):
+        groups[0][WINDOWS] = (1,)
 
 
 def recount(

@@ -22,7 +22,7 @@ from xpoptim.adapters.torch._base import (
 from xpoptim.adapters.torch._entries import Entries, Entry, as_real, has_no_values, make_entry
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._view import StateView
-from xpoptim.adapters.torch._windows import note_windows, recount
+from xpoptim.adapters.torch._windows import note_plain_run, note_windows, recount
 from xpoptim.host import Group, Storage, arrays
 from xpoptim.like import packages
 
@@ -264,6 +264,8 @@ class Wrapped(ByGroup):
         return groups, params
 
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
+        if any(isinstance(x, xo.Accumulate) for x in host.walk(self._source)):
+            note_plain_run(groups, saved)
         if any(host.WINDOWS in entries for entries in groups):
             saved = recount(groups, saved, self._bind(self.param_groups), params_in(groups))
         if self._scheduled:

@@ -1,7 +1,6 @@
 """`in_backward=True`, against the ordinary step."""
 
 import copy
-import gc
 import pickle
 
 import pytest
@@ -118,7 +117,6 @@ def test_it_resumes_and_thaws_and_ends_with_its_optimizer():
     torch.testing.assert_close(
         run(False).state_dict(), (model := run(True)).state_dict(), rtol=0, atol=0
     )
-    gc.collect()
     model(1).backward()
     assert all(x.grad is not None for x in model.parameters())
 

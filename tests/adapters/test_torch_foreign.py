@@ -81,6 +81,7 @@ def test_averaged_weights_take_no_step():
         ("prodigy-sliced", optim.Prodigy, "slice_p=11"),
         ("radam-free", optim.ScheduleFreeAdamW, "run of schedulefree"),
         ("sgd-free-eval", optim.ScheduleFreeAdamW, "run of schedulefree"),
+        ("lamb-32", optim.AdamW, "run of bitsandbytes"),
         ("lion-8", optim.AdamW, "run of bitsandbytes"),
         ("adamw-32", optim.Lion, "run of bitsandbytes"),
         ("lion-32", optim.SGD, "run of bitsandbytes"),

@@ -120,7 +120,7 @@ def in_a_chain(opt, grads):
     for grad in grads:
         changes, state = update(on("jax", grad), state, params)
         params = optax.apply_updates(params, changes)
-    return params, in_optax.stats(opt, state, params)
+    return params, in_optax.stats(opt, params, state)
 
 
 def by_pairs(opt, grads):
@@ -201,3 +201,15 @@ def test_a_new_window_keeps_the_latest_norms():
 def test_refusals(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_accumulate_around_a_running_optimizer_goes_on_at_the_same_step():
+    rule, w = xo.SGD(xo.schedules.linear(1.0, 0.0, 10), momentum=0.5), torch.zeros(())
+    running = optim.wrap(rule, [w])
+    w.grad = torch.zeros(())
+    for _ in range(6):
+        running.step()
+    optimizer, w.grad = optim.wrap(xo.Accumulate(rule, 4), [w]), torch.ones(())
+    optimizer.load_state_dict(running.state_dict())
+    moves = [(optimizer.step(), float(w))[1] for _ in range(4)]
+    assert moves == pytest.approx([0, 0, 0, -0.4])

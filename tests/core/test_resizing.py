@@ -55,3 +55,13 @@ def test_torch_does_as_the_core(rule, in_backward):
         optimizer.zero_grad()
     optimizer.eval()
     assert host(w) == pytest.approx(run(opt, "torch", (80, 90)), abs=1e-6)
+
+
+@pytest.mark.parametrize("look", ["state_dict", "eval", "__getstate__"])
+def test_the_state_follows_before_it_is_read(look):
+    w = torch.nn.Parameter(torch.ones(3, 2))
+    optimizer, w.grad = optim.wrap(xo.EMA(xo.AdamW()), [w]), torch.ones(3, 2)
+    optimizer.step()
+    w.data = torch.cat([w.data, torch.full((1, 2), 7.0)])
+    getattr(optimizer, look)()
+    assert optimizer.state[w]["ema"][3].tolist() == w[3].tolist() == [7, 7]

@@ -16,8 +16,9 @@ def running_trainer(*modules: str) -> Any:
 
 def waiting_trainer(*modules: str) -> Any:
     """Look on the main thread's stack too. A GPU's backward pass runs in a thread of its own."""
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
-    return running_trainer(*modules) or _find_trainer(main, modules)
+    main = threading.main_thread().ident or 0
+    # In a variable, this very frame would keep itself and all its callers alive.
+    return running_trainer(*modules) or _find_trainer(sys._current_frames().get(main), modules)
 
 
 def _find_trainer(frame: FrameType | None, modules: tuple[str, ...]) -> Any:

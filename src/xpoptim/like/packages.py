@@ -21,6 +21,7 @@ AVERAGED = "holds_average"
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCKS = (256, 2048)  # bitsandbytes had the longer ones before 0.44
 _MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
+_OTHER_RULES = {"unorm_vec", "gnorm_vec", "max1"}  # of LAMB, percentile clipping, no blocks
 _PRODIGY_SUMS = ("d", "d_max", "d_numerator", "k")
 
 
@@ -136,7 +137,7 @@ def _read_bitsandbytes(group: _Dict, rule: Any, entries: list[tuple[_Dict, Array
         entry |= entry.pop(_NESTED, {})
         is_adam = "state2" in entry and len(group["betas"]) == 2 and isinstance(rule, xo.Adam)
         is_lion = "state2" not in entry and group["betas"][1] > 0 and isinstance(rule, xo.Lion)
-        is_plain = entry["state1"].shape == param.shape and not entry.keys() & {"gnorm_vec", "max1"}
+        is_plain = entry["state1"].shape == param.shape and not entry.keys() & _OTHER_RULES
         _require((is_adam or is_lion) and is_plain, "bitsandbytes", "AdamW or Lion, as it began")
     kept = {key: x for key, x in group.items() if key not in ("alpha", "t_alpha", "t_beta3")}
     if isinstance(rule, xo.Lion):
