@@ -13,6 +13,10 @@ import xpoptim as xo
 from xpoptim._backends import backend_of
 
 LIMITED = {
+    "adapters.torch._backward:_hooks": "one for each parameter",
+    "adapters.torch._backward:_in_pieces": "at most every parameter",
+    "adapters.torch._backward:_ready": "lasts for one step",
+    "adapters.torch._optimizer:state": "one entry for each parameter",
     "adapters.torch._sharding:_peers": "the process groups of one optimizer",
     "adapters._shared.ms_cell:_last": "the arrays of one state",
     "adapters._shared.ms_cell:_parameters": "the arrays of one state",

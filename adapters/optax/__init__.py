@@ -9,20 +9,16 @@
 [0.75, 1.25]
 """
 
-from typing import Any
-
-import jax
 import optax
 
-import xpoptim as xo
 from xpoptim import Optimizer
-from xpoptim._util.typing import DType, State, Tree
+from xpoptim._util.typing import DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.optax import contrib
 from xpoptim.adapters.optax._adopt import adopt as adopt
 from xpoptim.adapters.optax._adopt import eval_params, stats
 from xpoptim.adapters.optax._factory import Factory
-from xpoptim.adapters.optax._transform import Wrapped, WrappedState
+from xpoptim.adapters.optax._transform import Wrapped
 from xpoptim.host import NATIVE, Compensate, Group, Storage
 from xpoptim.like import optax as _dialect
 
@@ -87,6 +83,7 @@ signum = Factory(_dialect.signum)
 sm3 = Factory(_dialect.sm3)
 yogi = Factory(_dialect.yogi)
 
-adopt.__module__ = eval_params.__module__ = __name__  # pickles then name no private path
+# Pickles then name no private path.
+adopt.__module__ = eval_params.__module__ = stats.__module__ = __name__
 
 stand_in(__name__, optax)

@@ -22,7 +22,12 @@ class WholeModel(ByGroup):
     _pickled = ("_source", "_storage")
 
     def __init__(
-        self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup, in_backward: bool
+        self,
+        opt: xo.Optimizer,
+        params: Any,
+        storage: Storage,
+        flags: ParamGroup,
+        in_backward: bool = False,
     ) -> None:
         if in_backward:
             raise refusal(f"{type(opt).__name__} needs all gradients at once", "Do without it")

@@ -54,7 +54,12 @@ class Wrapped(ByGroup):
     _bases: dict[Tensor, xo.Optimizer | None]  # each parameter's rule, as it was given
 
     def __init__(
-        self, opt: xo.Optimizer, params: Any, storage: Storage, flags: ParamGroup, in_backward: bool
+        self,
+        opt: xo.Optimizer,
+        params: Any,
+        storage: Storage,
+        flags: ParamGroup,
+        in_backward: bool = False,
     ) -> None:
         self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
         self._scheduled |= in_backward and Group(opt).keeps_time  # no part sees every count
@@ -207,7 +212,8 @@ class Wrapped(ByGroup):
 
     def _check_first_rates(self) -> None:
         """Refuse at once a scheduler that would undo what the optimizer says of the rates."""
-        given, rates = set(), {float(entries.get("lr") or 0) for entries in self.param_groups}
+        given = set()
+        rates = {float(as_number("lr", x.get("lr")) or 0) for x in self.param_groups}
         for entries in self.param_groups:
             if (group := self._new_group(entries)) is None or "lr" not in group.settings:
                 continue

@@ -16,7 +16,6 @@ import optax
 import pytest
 import torch
 from ml_dtypes import bfloat16
-from released.pages import examples_in
 from support import needs_newer
 
 import xpoptim as xo
@@ -266,27 +265,6 @@ def test_a_source_that_goes_on_training_leaves_the_copy_alone():
     native.step()
     found = [float(x.state[w]["exp_avg"].mean()) for x in (native, optimizer)]
     assert found == pytest.approx([0.19, 0.1])
-
-
-def test_the_recipe_for_the_backward_pass_frees_each_gradient_and_changes_no_bit():
-    blocks = examples_in(ROOT / "docs/memory.md")
-    exec(blocks[0], names := {})
-    model, twin, held = names["model"], copy.deepcopy(names["model"]), []
-    for param in model.parameters():  # these come before the recipe's own
-        param.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(x.grad is not None for x in names["matrices"]))
-        )
-    torch.manual_seed(0)
-    exec(next(block for block in blocks if "step_and_free" in block), names)
-    assert max(held) == 1
-
-    optimizer = optim.AdamW(twin.named_parameters(), **names["options"])
-    torch.manual_seed(0)
-    for x in torch.randn(3, 8, 256, dtype=torch.bfloat16):
-        twin(x).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.long

@@ -84,8 +84,8 @@ def test_has_torchs_signature_and_keys(name):
         )
 
     (signature, *ours), (their_signature, *theirs) = outline(optim), outline(torch.optim)
-    assert signature[:-2] == their_signature
-    assert [parameter[0] for parameter in signature[-2:]] == ["state_dtype", "compensate"]
+    assert signature[:-3] == their_signature
+    assert [x[0] for x in signature[-3:]] == ["state_dtype", "compensate", "in_backward"]
     assert ours == theirs
 
 

@@ -103,6 +103,8 @@ def breaks(old, new):
     """List what a call that fitted the arguments `old` would miss in `new`."""
     old, new = ([re.sub(r"=0\.0$", "=0", a) for a in side] for side in (old, new))
     new = [a.partition("=")[0] if a.partition("=")[0] in old else a for a in new]  # a new default
+    named = [a.replace(" positional_or_keyword", " keyword_only") for a in new]
+    new = [b if b in old else a for a, b in zip(new, named, strict=True)]  # now by position too
     by_position = [argument for argument in old if " positional" in argument]
     added = [argument for argument in new if argument not in old]
     return [
