@@ -161,7 +161,7 @@ class Wrapped(Swapping):
     def _describe(self, params: Mapping[str, Array]) -> dict[str, Any]:
         aliases = [self._memo.aliases.get(name, name) for name in params]
         pairs = zip(aliases, params.values(), strict=True)
-        return {"aliases": aliases, "outputs": [_find_outputs(x, y.ndim) for x, y in pairs]}
+        return {"aliases": aliases, "outputs": [_find_outputs(x, len(y.shape)) for x, y in pairs]}
 
     def current(self) -> tuple[xo.Optimizer, State]:
         """Return the optimizer at its present learning rate, and its state."""
