@@ -50,6 +50,7 @@ class Race(NamedTuple):
         tier: Every model's races of one tier come before those of the next.
         period: The number of steps after which its work repeats. They are timed together.
         takes_matrices: Whether both get only the hidden matrices.
+        only_model: The one model to run it on, if not all.
     """
 
     ours: _Make
@@ -59,11 +60,16 @@ class Race(NamedTuple):
     dtype: str = "float32"
     period: int = 1
     takes_matrices: bool = False
+    only_model: str | None = None
 
 
 def _stored(mode: str) -> Race:
     dtype, options = MODES[mode]
     return Race(partial(optim.AdamW, **options), 0, dtype=dtype)
+
+
+def _against_ours(ours: _Make, without: _Make) -> Race:
+    return Race(ours, 2, "(ours without)", without, only_model="GPT-2")
 
 
 # Longer axes would take a minute in decompositions.
@@ -80,14 +86,12 @@ RACES = {
     "LAMB": Race(optim.LAMB, 1),
     "Prodigy": Race(optim.Prodigy, 1),
     "Adafactor": Race(optim.Adafactor, 1, "foreach", partial(torch.optim.Adafactor, foreach=True)),
-    "Guarded": Race(
-        partial(optim.wrap, xo.Guarded(_CLIPPED)), 2, "our Clipped", partial(optim.wrap, _CLIPPED)
+    "Guarded": _against_ours(
+        partial(optim.wrap, xo.Guarded(_CLIPPED)), partial(optim.wrap, _CLIPPED)
     ),
-    "Monitored": Race(partial(optim.wrap, xo.Monitored(xo.AdamW())), 2, "our AdamW", optim.AdamW),
-    "in_backward": Race(
+    "Monitored": _against_ours(partial(optim.wrap, xo.Monitored(xo.AdamW())), optim.AdamW),
+    "in_backward": _against_ours(
         partial(behind_a_backward_pass, partial(optim.AdamW, in_backward=True)),
-        2,
-        "our AdamW",
         partial(behind_a_backward_pass, optim.AdamW),
     ),
     "xo.Muon 8-bit": Race(
@@ -199,7 +203,7 @@ def _rows(measure: _Measure, setting: Setting) -> list[Row]:
     for tier in sorted({pair.tier for pair in RACES.values()}):
         for size, (embeddings, others) in _models(setting).items():
             for name, pair in RACES.items():
-                if pair.tier == tier:
+                if pair.tier == tier and pair.only_model in (None, size):
                     matrices = [shape for shape in others if len(shape) == 2]
                     shapes = matrices if pair.takes_matrices else embeddings + others
                     rows.append(Row(f"{size} {name}", partial(_run, measure, pair, shapes)))
