@@ -15,9 +15,11 @@ from xpoptim._backends import backend_of
 LIMITED = {
     "adapters.torch._backward:_hooks": "one for each parameter",
     "adapters.torch._backward:_in_pieces": "at most every parameter",
+    "adapters.torch._backward:_parts": "one for each large parameter, and one for the small",
     "adapters.torch._backward:_ready": "lasts for one step",
-    "adapters.torch._optimizer:state": "one entry for each parameter",
+    "adapters.torch._resizing:state": "one entry for each parameter",
     "adapters.torch._sharding:_peers": "the process groups of one optimizer",
+    "adapters.torch._wrapped:_bases": "one rule for each parameter",
     "adapters._shared.ms_cell:_last": "the arrays of one state",
     "adapters._shared.ms_cell:_parameters": "the arrays of one state",
     "adapters._shared.tf_optimizer:__dict__": "one attribute",

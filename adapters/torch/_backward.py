@@ -50,9 +50,9 @@ class InBackward:
         _watch_clipping()
         _ALIVE.add(self)
         self._catch_up()
-        self.hook()
+        self._hook()
 
-    def hook(self) -> None:
+    def _hook(self) -> None:
         """Listen for the gradients of the parameters that the groups have now."""
         hook = partial(_call_weakly, weakref.WeakMethod(self._take_gradient))
         for param in params_in(self._optimizer.param_groups):
@@ -125,7 +125,8 @@ class InBackward:
             is_part = not is_idle and len(optimizer._params) > 1
             binding = self._whole.part(places, optimizer._params, is_part)
             part = _Part(binding, pick(optimizer._params, places))
-            self._parts |= {} if is_idle else {places: part}
+            if not is_idle:  # which may be other parameters at every step
+                self._parts[places] = part
         if part.binding.refresh(part.params):
             part.view = None
         grads = [x.grad if x in due else None for x in part.params]
@@ -157,8 +158,7 @@ class InBackward:
         finally:
             self._is_learning &= not self._ready
             self._values, self._stepped, self._ready, self._is_queued = None, set(), set(), False
-        if len(self._hooks) < len(params) or not self._hooks.keys() >= self._places.keys():
-            self.hook()
+        self._hook()  # some may have been added or thawed
 
     def _refuse_changes(self) -> None:
         now = _list_values(self._optimizer.param_groups)

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
 from xpoptim._compat.torch import ScalerAware, is_fake
@@ -17,7 +16,7 @@ from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._backward import InBackward, take_over
-from xpoptim.adapters.torch._base import ParamGroup, names_in, on_itself, params_in
+from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -26,8 +25,7 @@ from xpoptim.adapters.torch._entries import (
     read_record,
     without_stale_codes,
 )
-from xpoptim.adapters.torch._groups import Grouped
-from xpoptim.adapters.torch._resizing import find_successors, resize_entry
+from xpoptim.adapters.torch._resizing import Resizable
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Record, Storage, arrays, pack
 
@@ -35,7 +33,7 @@ _GRAD = attrgetter("grad")
 _UNCLIPPED = xo.Rule()
 
 
-class ByGroup(Grouped, ScalerAware):
+class ByGroup(Resizable, ScalerAware):
     """Steps each parameter group with one rule.
 
     `param_groups` and `state` are the only truth, and anyone may edit them between steps. What is
@@ -46,10 +44,8 @@ class ByGroup(Grouped, ScalerAware):
     _needs_no_count = False
     _source: xo.Optimizer  # what may clip the gradients of all groups together
     _lineup: Sequence[Any]  # each group and its parameters, as `_binding` was made for them
-    _binding: Binding | None
     _view: StateView | None
     _storages: list[Any]  # what each group said of storage at the last step
-    _shapes: dict[Tensor, torch.Size]  # those for which the entries were made
     _hooked: InBackward | None
 
     def __init__(
@@ -99,7 +95,8 @@ class ByGroup(Grouped, ScalerAware):
         self._settable_keys = sorted({*self.defaults, *(x.name for x in settings)} - scheduled)
         self._handle = id(self)
         _compiled.OPTIMIZERS[self._handle] = self
-        self._shapes = {x: x.shape for x in params_in(self.param_groups) if not is_lazy(x)}
+        self._shapes = {}
+        self._note_shapes(params_in(self.param_groups))
         if self._in_backward:
             self._hooked = self._hooked or InBackward(self)
 
@@ -182,53 +179,6 @@ class ByGroup(Grouped, ScalerAware):
         view = StateView(self._bind(groups), params_in(groups), self.state, needed, self._counted)
         view.publish(self.state)
 
-    @on_itself
-    def _follow_resizes(self) -> bool:
-        """Fit the entries to the parameters whose shapes have changed. Return whether any has."""
-        groups, shapes = self.param_groups, self._shapes
-        resized = [x for x in params_in(groups) if x in shapes and x.shape != shapes[x]]
-        if not resized or self._division.pieces(resized):  # FSDP1 flattens and unflattens
-            return False
-        self._require_training("follow a parameter that was resized")
-        successors = find_successors(groups, shapes, resized)
-        for old, new in successors.items():
-            self._replace_param(old, new)
-        binding, params = self._bind(groups), params_in(groups)
-        changed = {*resized, *successors.values()}
-        for i, member in enumerate(binding.members(params)):
-            if member.param in changed and member.rule and self.state.get(member.param):
-                entry = self.state[member.param]
-                self.state[member.param] = resize_entry(member, entry, binding.storage_of(i))
-        self._shapes |= {x: x.shape for x in changed}
-        self._binding = None
-        return True
-
-    def state_dict(self) -> StateDict:
-        self._follow_resizes()
-        return super().state_dict()
-
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        self._follow_resizes()
-        super().load_state_dict(state_dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._follow_resizes()
-        return super().__getstate__()
-
-    def eval(self) -> None:
-        """Put the weights to evaluate into the parameters. Every process must call this."""
-        if self._has_eval_weights():
-            self._follow_resizes()
-        super().eval()
-
-    def _replace_param(self, old: Tensor, new: Tensor) -> None:
-        for group in self.param_groups:
-            group["params"][:] = [new if x is old else x for x in group["params"]]
-        tables: list[Any] = [self.state, self._shapes, self._tied, vars(self).get("_bases", {})]
-        for table in tables:
-            if old in table:
-                table[new] = table.pop(old)
-
     # Stepping
 
     def _prepare_to_step(self) -> None:
@@ -292,7 +242,7 @@ class ByGroup(Grouped, ScalerAware):
         if self._binding is None or not same(lineup, before):
             self._groups = list(map(self._new_group, groups))
             self._params = params_in(groups)
-            self._shapes = {x: x.shape for x in self._params if not is_lazy(x)} | self._shapes
+            self._note_shapes(self._params)
             self._binding = self._view = None
             self._ships_others = self._has_eval_weights()
         if self._ships_others:

@@ -180,7 +180,7 @@ class Divisible(Base):
             self._refuse_whole_model("the processes of ZeRO or FSDP")
         if not pieces:
             return
-        if any(isinstance(x, xo.Guarded) for x in host.walk(self._source)):
+        if host.Group(self._source).is_guarded:
             raise ValueError(f"FSDP1 cannot save the history that Guarded keeps. {_USE_FSDP2}")
         trained = [x for x in self._members(self.param_groups) if x.rule and x.param.requires_grad]
         has_shapes = all(piece.shape is not None for piece in pieces.values())

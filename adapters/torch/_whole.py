@@ -7,7 +7,6 @@ import torch
 import xpoptim as xo
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import State
-from xpoptim.adapters.torch._backward_checks import refusal
 from xpoptim.adapters.torch._base import ParamGroup, names_in, untie
 from xpoptim.adapters.torch._copies import copied
 from xpoptim.adapters.torch._entries import Entries
@@ -29,10 +28,9 @@ class WholeModel(ByGroup):
         flags: ParamGroup,
         in_backward: bool = False,
     ) -> None:
-        if in_backward:
-            raise refusal(f"{type(opt).__name__} needs all gradients at once", "Do without it")
         self._source, self._scheduled = opt, True  # so the group counts the steps
-        super().__init__(untie(params)[0], Group(opt).scalars(0) | flags | {"step": 0}, storage)
+        defaults = Group(opt).scalars(0) | flags | {"step": 0}
+        super().__init__(untie(params)[0], defaults, storage, in_backward)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_scheduled": True})

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xpoptim.adapters.torch._base import ParamGroup
 from xpoptim.adapters.torch._entries import Entries
-from xpoptim.host import ACCUMULATED, WINDOWS, Binding, Record, pack, unpack
+from xpoptim.host import WINDOWS, Binding, Record, pack, unpack
 
 
 def note_windows(groups: list[ParamGroup], binding: Binding, params: list[Tensor]) -> None:
@@ -16,23 +16,16 @@ def note_windows(groups: list[ParamGroup], binding: Binding, params: list[Tensor
             group[WINDOWS] = tuple(noted.tolist())
 
 
-def note_plain_run(groups: list[ParamGroup], saved: Entries) -> None:
-    """Give groups that are being loaded a window of one call, if their run did not accumulate."""
-    has_sums = any(ACCUMULATED in entry for entry in saved.values())
-    if saved and not has_sums and not any(WINDOWS in group for group in groups):
-        groups[0][WINDOWS] = (1,)
-
-
 def recount(
     groups: list[ParamGroup], saved: Entries, binding: Binding, params: list[Tensor]
 ) -> Entries:
     """Convert each "step" that is being loaded. Those of `groups` are changed in place."""
     noted = [group.pop(WINDOWS) for group in groups if WINDOWS in group]
     counted = {str(i): x for i, x in enumerate(params) if "step" in saved.get(x, ())}
-    records = {name: Record(int(saved[x]["step"]), {}) for name, x in counted.items()}
+    records = {name: Record(int(saved[x]["step"]), saved[x]) for name, x in counted.items()}
     calls = [int(group["step"]) for group in groups if "step" in group]
     step = max(calls or [record.updates for record in records.values()], default=0)
-    state = pack(step, records) | {WINDOWS: np.array(noted[0], np.int32)}
+    state = pack(step, records) | ({WINDOWS: np.array(noted[0], np.int32)} if noted else {})
     step, records = unpack(binding.recount(params, state))
     for group in groups:
         if "step" in group:

@@ -22,7 +22,7 @@ from xpoptim.adapters.torch._base import (
 from xpoptim.adapters.torch._entries import Entries, Entry, as_real, has_no_values, make_entry
 from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._view import StateView
-from xpoptim.adapters.torch._windows import note_plain_run, note_windows, recount
+from xpoptim.adapters.torch._windows import note_windows, recount
 from xpoptim.host import Group, Storage, arrays
 from xpoptim.like import packages
 
@@ -115,6 +115,11 @@ class Wrapped(ByGroup):
             d = d if self._device is not None else float(d)  # where the counts are, none may wait
             for entries in (x for x in self._estimated if type(d) is not float or x.get("d") != d):
                 entries["d"] = d
+
+    def _replace_param(self, old: Tensor, new: Tensor) -> None:
+        super()._replace_param(old, new)
+        if old in self._bases:
+            self._bases[new] = self._bases.pop(old)
 
     def _link_momenta(self) -> None:
         for i, entries in enumerate(self.param_groups):
@@ -270,9 +275,8 @@ class Wrapped(ByGroup):
         return groups, params
 
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
-        if any(isinstance(x, xo.Accumulate) for x in host.walk(self._source)):
-            note_plain_run(groups, saved)
-        if any(host.WINDOWS in entries for entries in groups):
+        accumulates = any(isinstance(x, xo.Accumulate) for x in host.walk(self._source))
+        if accumulates or any(host.WINDOWS in entries for entries in groups):
             saved = recount(groups, saved, self._bind(self.param_groups), params_in(groups))
         if self._scheduled:
             # What was saved without a schedule has only the counts of its parameters.

@@ -68,6 +68,10 @@ def _stored(mode: str) -> Race:
     return Race(partial(optim.AdamW, **options), 0, dtype=dtype)
 
 
+def _against_muon(ours: _Make, tier: int) -> Race:
+    return Race(ours, tier, "Muon", _torch_muon, takes_matrices=True)
+
+
 def _against_ours(ours: _Make, without: _Make) -> Race:
     return Race(ours, 2, "(ours without)", without, only_model="GPT-2")
 
@@ -81,8 +85,8 @@ RACES = {
     "AdamW bfloat16": _stored("bfloat16, stochastic"),
     "AdamW 8-bit": _stored("int8"),
     "Clipped": Race(partial(optim.wrap, _CLIPPED), 1, "clip + fused", _fused_after_clipping),
-    "Muon": Race(optim.Muon, 1, "Muon", _torch_muon, takes_matrices=True),
-    "xo.Muon": Race(partial(optim.wrap, xo.Muon()), 1, "Muon", _torch_muon, takes_matrices=True),
+    "Muon": _against_muon(optim.Muon, 1),
+    "xo.Muon": _against_muon(partial(optim.wrap, xo.Muon()), 1),
     "LAMB": Race(optim.LAMB, 1),
     "Prodigy": Race(optim.Prodigy, 1),
     "Adafactor": Race(optim.Adafactor, 1, "foreach", partial(torch.optim.Adafactor, foreach=True)),
@@ -94,20 +98,8 @@ RACES = {
         partial(behind_a_backward_pass, partial(optim.AdamW, in_backward=True)),
         partial(behind_a_backward_pass, optim.AdamW),
     ),
-    "xo.Muon 8-bit": Race(
-        partial(optim.wrap, xo.Muon(), state_dtype="int8"),
-        2,
-        "Muon",
-        _torch_muon,
-        takes_matrices=True,
-    ),
-    "xo.Muon float32": Race(
-        partial(optim.wrap, xo.Muon(ns_dtype="float32")),
-        2,
-        "Muon",
-        _torch_muon,
-        takes_matrices=True,
-    ),
+    "xo.Muon 8-bit": _against_muon(partial(optim.wrap, xo.Muon(), state_dtype="int8"), 2),
+    "xo.Muon float32": _against_muon(partial(optim.wrap, xo.Muon(ns_dtype="float32")), 2),
     "SOAP": Race(partial(optim.wrap, _SOAP), 2, period=_SOAP.precondition_frequency),
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from xpoptim._compose.patterns import first_matches, matches
+from xpoptim._compose.patterns import first_matches, list_unmatched
 from xpoptim._core.clips import Clip
 from xpoptim._core.optimizer import Optimizer, changed, refuse_unknown_fields
 from xpoptim._core.rule import PerArray, Rule, is_made_of_rules, is_per_array
@@ -130,8 +130,7 @@ class Groups(PerArray):
     def _unmatched(self, names: Sequence[str]) -> Iterator[str]:
         """Yield a message for each pattern that must match one of `names`, and does not."""
         if isinstance(self.members, Mapping) and self.require_match:
-            matched = set[int]().union(*matches(tuple(self.members), tuple(names)))
-            for pattern in (x for i, x in enumerate(self.members) if i not in matched):
+            for pattern in list_unmatched(tuple(self.members), tuple(names)):
                 hint = suggest(pattern, names)
                 yield f"Groups: the pattern {pattern!r} matches no parameter.{hint}"
 

@@ -73,7 +73,7 @@ def stats(opt: Optimizer, state: State) -> dict[str, Any]:
     """
     members = list(require_optimizer(opt)._walk())
     records, found = unpack(state)[1] if state else {}, dict[str, Any]()
-    if getattr(opt, "_guard", None) is not None:
+    if opt._guard is not None:
         keeper = find_keeper(records)
         (skipped,) = [0.0] if keeper is None else _read([records[keeper].slots[SKIPPED]])
         found["skipped"] = int(skipped) if type(skipped) is float else skipped

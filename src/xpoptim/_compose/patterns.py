@@ -43,3 +43,9 @@ def matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> list[list[int]
 def first_matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
     """Return the position of each name's first pattern, or one past the last."""
     return tuple(found[0] if found else len(patterns) for found in matches(patterns, names))
+
+
+def list_unmatched(patterns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """Return the patterns that match no name."""
+    matched = set[int]().union(*matches(patterns, names))
+    return [pattern for i, pattern in enumerate(patterns) if i not in matched]

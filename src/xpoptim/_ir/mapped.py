@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpoptim._ir.graph import ELEMENTWISE
-from xpoptim._ir.operators import BINARY, SPELLED_AS_OPERATOR, Operand, Shaped
+from xpoptim._ir.operators import BINARY, SPELLED_AS_OPERATOR, Operand, Transposable
 from xpoptim._ir.pieces import Pieces, with_shape
 from xpoptim._ir.shapes import from_the_end, pad_shape
 from xpoptim._ir.symbol import UntraceableError
@@ -24,7 +24,7 @@ _REDUCTIONS = {"sum", "max", "min", "mean", "any", "all"}
 _CREATORS = {"zeros", "ones", "full", "eye", "linspace"}
 
 
-class Mapped(Operand, Shaped):
+class Mapped(Operand, Transposable):
     """A value of each piece, with the shape that it has there.
 
     It has one or both of the two forms that `Pieces` describes, and makes the other on demand.
@@ -50,14 +50,6 @@ class Mapped(Operand, Shaped):
     @property
     def device(self) -> Any:
         return self.either.device
-
-    @property
-    def mT(self) -> Any:
-        return self.xp.matrix_transpose(self)
-
-    @property
-    def T(self) -> Any:
-        return self.xp.permute_dims(self, (1, 0))
 
     def operate(self, function: str, *operands: Any) -> Any:
         if function == "matmul":

@@ -62,6 +62,21 @@ class Shaped:
         return math.prod(self.shape)
 
 
+class Transposable(Shaped):
+    """Derives an array's transposes from the namespace that it belongs to."""
+
+    __slots__ = ()
+    xp: Any
+
+    @property
+    def mT(self) -> Any:
+        return self.xp.matrix_transpose(self)
+
+    @property
+    def T(self) -> Any:
+        return self.xp.permute_dims(self, (1, 0))
+
+
 def is_outranked(x: Operand, other: Any) -> bool:
     return isinstance(other, Operand) and other.outranks and not x.outranks
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from xpoptim._ir.graph import Node
-from xpoptim._ir.operators import BINARY, Operand, Shaped, is_outranked
+from xpoptim._ir.operators import BINARY, Operand, Transposable, is_outranked
 from xpoptim._util.typing import DType, Namespace, Shape
 
 _ON_BOOLEANS = {
@@ -32,7 +32,7 @@ class _Unknown:
     __eq__ = __hash__ = __repr__ = __getattr__ = _look
 
 
-class Symbol(Operand, Shaped):
+class Symbol(Operand, Transposable):
     """A node of a trace, with the shape that the rule expects of it.
 
     Attributes:
@@ -54,14 +54,6 @@ class Symbol(Operand, Shaped):
     @property
     def dtype(self) -> DType:
         return self.xp.dtype(self.node.dtype)
-
-    @property
-    def mT(self) -> Any:
-        return self.xp.matrix_transpose(self)
-
-    @property
-    def T(self) -> Any:
-        return self.xp.permute_dims(self, (1, 0))
 
     def operate(self, function: str, *operands: Any) -> Any:
         return getattr(self.xp, _ON_BOOLEANS.get(function, function))(*operands)

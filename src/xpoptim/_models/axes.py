@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from xpoptim._models.weight import Weight
+from xpoptim._rules.matrices import Axes
 from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Shape
 from xpoptim._util.words import is_for_attention, read_kernel_name, split_words
-
-Axes: TypeAlias = tuple[int, ...]
 
 _VECTOR_WORDS = {"bias", "biases", "scale", "gamma", "beta", "gain", "log", "time", "decay"}
 _VECTOR_WORDS |= {"alpha"}

@@ -11,7 +11,7 @@ import numpy as np
 from xpoptim import schedules
 from xpoptim._compose.groups import AS_GIVEN, Groups
 from xpoptim._compose.layout import Layout, is_elementwise
-from xpoptim._compose.patterns import matches
+from xpoptim._compose.patterns import list_unmatched, matches
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.optimizer import Optimizer, changed, require_optimizer
 from xpoptim._core.rule import Rule, is_per_array
@@ -60,7 +60,7 @@ def for_model(
     if isinstance(model, Optimizer):
         raise TypeError("for_model takes the model first, and then the optimizer")
     _check_member(opt, "opt")
-    rest = _choose_rest(opt) if rest is None else _wrap_like(opt, _check_member(rest, "rest"))
+    rest = _wrap_like(opt, _choose_rest(opt) if rest is None else _check_member(rest, "rest"))
     listing = read_model(model, [stacked] if isinstance(stacked, str) else stacked)
     overridden = _find_overridden(listing.weights, override)
     weights = [x for x in listing.weights if x not in overridden]
@@ -125,15 +125,15 @@ def _wrap_like(opt: Optimizer, rest: Optimizer) -> Optimizer:
 
 
 def _choose_rest(opt: Optimizer) -> Optimizer:
-    """Return `opt`, with AdamW in place of a rule that takes only matrices."""
+    """Return the rule inside the wrappers of `opt`, or AdamW if that takes only matrices."""
+    while isinstance(opt, Wrapper):
+        opt = opt.inner
     try:
         opt.init(np.ones(2))
     except ValueError:
         pass
     else:
         return opt
-    if isinstance(opt, Wrapper):
-        return opt._with({"inner": _choose_rest(opt.inner)})
     kept, values = list(_GRADIENT_TERMS), vars(opt)
     kept += ["decay_mode"] * (values.get("decay_mode") == "cautious")
     kept += ["weight_decay"] * (not opt._is_on("weight_decay") and "weight_decay" in values)
@@ -157,10 +157,9 @@ def _find_overridden(weights: list[Weight], override: Any) -> dict[Weight, Optim
     patterns, members = tuple(override), list(override.values())
     Groups(override)  # which checks it
     names = tuple(name for weight in weights for name in weight.names)
-    found = dict(zip(names, matches(patterns, names), strict=True))
-    for position in sorted(set(range(len(patterns))).difference(*found.values())):
-        pattern = patterns[position]
+    for pattern in list_unmatched(patterns, names):
         raise ValueError(f"override: {pattern!r} matches no parameter.{suggest(pattern, names)}")
+    found = dict(zip(names, matches(patterns, names), strict=True))
     firsts = {x: [i for name in x.names for i in found[name]] for x in weights}
     return {weight: members[min(own)] for weight, own in firsts.items() if own}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from xpoptim._compose.patterns import matches
+from xpoptim._compose.patterns import list_unmatched, matches
 from xpoptim._models.axes import read_axes
 from xpoptim._models.depth import find_block
 from xpoptim._models.fused import find_splits
@@ -46,10 +46,9 @@ def read_model(model: Any, stacked: Sequence[str] = ()) -> Listing:
 
 def _mark_stacks(weights: list[Weight], patterns: Sequence[str]) -> None:
     names = tuple(weight.name for weight in weights)
-    found = matches(tuple(patterns), names)
-    for position in sorted(set(range(len(patterns))).difference(*found)):
-        pattern = patterns[position]
+    for pattern in list_unmatched(tuple(patterns), names):
         raise ValueError(f"stacked={pattern!r} matches no parameter.{suggest(pattern, names)}")
+    found = matches(tuple(patterns), names)
     for weight in (x for x, own in zip(weights, found, strict=True) if own):
         if not weight.shape:
             raise ValueError(f"stacked matches {parameter(weight.name)}, which has no axis")
@@ -58,8 +57,10 @@ def _mark_stacks(weights: list[Weight], patterns: Sequence[str]) -> None:
 
 def _mixes_nothing(weight: Weight, is_first: bool) -> bool:
     """Tell whether it has one input or one output, or is a filter for each channel apart."""
-    if min(weight.fan_in, weight.fan_out) == 1 or weight.is_dense:
-        return min(weight.fan_in, weight.fan_out) == 1
+    if min(weight.fan_in, weight.fan_out) == 1:
+        return True
+    if weight.is_dense:
+        return False
     # In a plain tree, only the first layer is taken to read an image that has one channel.
     groups = getattr(weight.owner, "feature_group_count", 1 if is_first else weight.fan_out)
     is_grouped = getattr(weight.owner, "groups", groups) > 1
@@ -97,7 +98,7 @@ def _read_experts(weights: list[Weight]) -> None:
             _orient_experts(stacks, router.own_shape)
     # What is still left has no router of its own, or one that is not as wide as the experts.
     for weight in (x for x in weights if x.role is None and len(x.own_shape) == 3):
-        if "experts" in weight.words and weight.role is None:
+        if "experts" in weight.words:
             _orient_experts([x for x in around[weight.layer[:-1]] if x.role is None], ())
 
 
@@ -113,10 +114,10 @@ def _orient_experts(stacks: list[Weight], router: Sequence[int]) -> None:
     widths = list(router)
     if widths:
         widths.remove(stacks[0].own_shape[0])
+    downs = [x.shape for x in stacks if _DOWN.search(x.layer[-1])]
+    ups = [x.shape for x in stacks if not _DOWN.search(x.layer[-1])]
     fitting = []
     for outputs, inputs in ((-2, -1), (-1, -2)):
-        downs = [x.shape for x in stacks if _DOWN.search(x.layer[-1])]
-        ups = [x.shape for x in stacks if not _DOWN.search(x.layer[-1])]
         ends = {shape[outputs] for shape in downs} | {shape[inputs] for shape in ups}
         # A gate that is joined to its matrix doubles the outputs.
         ratios = {up[outputs] / down[inputs] for up in ups for down in downs}

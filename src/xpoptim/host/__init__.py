@@ -6,7 +6,7 @@ The adapters are written on these names alone, and `docs/writing-a-host.md` buil
 
 from xpoptim._core.rule import is_made_of_rules
 from xpoptim._core.stepper import LossScale, PartOfModelError
-from xpoptim._core.windows import ACCUMULATED, WINDOWS
+from xpoptim._core.windows import WINDOWS
 from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import LARGEST as MAX_COUNT
 from xpoptim._state.layout import STAMP as SHARED_COUNT
@@ -33,7 +33,6 @@ from xpoptim.host._nests import (
 from xpoptim.host._settings import Setting, map_scalars
 
 __all__ = [
-    "ACCUMULATED",
     "MAX_COUNT",
     "NATIVE",
     "SHARED_COUNT",

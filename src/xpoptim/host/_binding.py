@@ -21,7 +21,7 @@ from xpoptim._core.optimizer import Optimizer, hashable
 from xpoptim._core.rule import is_made_of_rules, is_per_array, refuse_kernels
 from xpoptim._core.stepper import Arrays, LossScale, RuleStepper, StateKey, Stepper, Then
 from xpoptim._core.whole import WholeStepper
-from xpoptim._core.windows import WINDOWS, record_windows
+from xpoptim._core.windows import WINDOWS, note_plain_run, record_windows
 from xpoptim._engine.peers import Peers
 from xpoptim._state.layout import Record, pack, unpack
 from xpoptim._state.model import Model
@@ -328,7 +328,7 @@ class Binding:
         self.refresh(params)
         stepper = self._stepper
         assert isinstance(stepper, RuleStepper)
-        if WINDOWS in state:
+        if WINDOWS in (state := note_plain_run(state)):
             return stepper.convert_counters(state)
         return record_windows(state, stepper.calls_per_step)
 

@@ -134,7 +134,7 @@ class Group:
     @property
     def is_guarded(self) -> bool:
         """Whether a `Guarded` may skip a step, which the state then does not count."""
-        return getattr(self._live, "_guard", None) is not None
+        return self._live._guard is not None
 
     @property
     def has_eval_weights(self) -> bool:

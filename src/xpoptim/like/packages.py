@@ -111,7 +111,7 @@ def _read_prodigyopt(group: _Dict, rule: Any, entries: list[tuple[_Dict, Array]]
         )
     sums = {key: float(group.pop(key)) for key in _PRODIGY_SUMS}
     for entry, param in entries:
-        entry |= sums | {"shared_updates": sums["k"], "s": entry["s"].reshape(param.shape)}
+        entry |= sums | {host.SHARED_COUNT: sums["k"], "s": entry["s"].reshape(param.shape)}
         start = entry["p0"]  # one number stands for a parameter that began at zero
         entry["p0"] = start.reshape(param.shape) if start.ndim else start.expand(param.shape)
     for key in ("d_denom", "d_hat"):
