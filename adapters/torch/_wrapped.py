@@ -274,9 +274,11 @@ class Wrapped(ByGroup):
             self._unpair(entries)
         return groups, params
 
+    def _accumulates(self) -> bool:
+        return any(isinstance(x, xo.Accumulate) for x in host.walk(self._source))
+
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
-        accumulates = any(isinstance(x, xo.Accumulate) for x in host.walk(self._source))
-        if accumulates or any(host.WINDOWS in entries for entries in groups):
+        if self._accumulates() or any(host.WINDOWS in entries for entries in groups):
             saved = recount(groups, saved, self._bind(self.param_groups), params_in(groups))
         if self._scheduled:
             # What was saved without a schedule has only the counts of its parameters.
@@ -288,7 +290,8 @@ class Wrapped(ByGroup):
 
     def resume(self, state: State) -> None:
         """Take a copy of a state of the core, whose arrays may be of any library."""
-        if host.WINDOWS in state:
+        if self._accumulates() or host.WINDOWS in state:
+            host.unpack(state)  # which checks it
             state = self._bind(self.param_groups).recount(params_in(self.param_groups), state)
         (step, records), names = host.unpack(state, wait=True), names_in(self.param_groups)
         for name in records.keys() - set(names):

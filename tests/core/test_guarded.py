@@ -203,6 +203,16 @@ def test_refusals(make, message):
         make()
 
 
+def test_accumulate_around_a_state_of_the_core_goes_on_at_the_same_step():
+    rule, w = xo.SGD(xo.schedules.linear(1.0, 0.0, 10), momentum=0.5), torch.zeros(())
+    state = rule.init({"w": w})
+    for _ in range(6):
+        _, state = rule.step({"w": w}, {"w": torch.zeros(())}, state)
+    optimizer, w.grad = optim.wrap(xo.Accumulate(rule, 4), {"w": w}, state=state), torch.ones(())
+    moves = [(optimizer.step(), float(w))[1] for _ in range(4)]
+    assert moves == pytest.approx([0, 0, 0, -0.4])
+
+
 def test_accumulate_around_a_running_optimizer_goes_on_at_the_same_step():
     rule, w = xo.SGD(xo.schedules.linear(1.0, 0.0, 10), momentum=0.5), torch.zeros(())
     running = optim.wrap(rule, [w])
