@@ -41,6 +41,8 @@ class Adafactor(Descent):
         min_factored_size: Factor the two largest axes, if both are at least this long. `None`
             factors the last two axes of every array that has two.
         momentum: The rate of a moving average over the whole step.
+        scale_decay: Let decoupled decay go by min(η, 1/√t) · max(ε₂, rms(w)) as the step does,
+            and not by η alone.
 
     Shazeer and Stern, "Adafactor: adaptive learning rates with sublinear memory cost", 2018.
 
@@ -63,6 +65,7 @@ class Adafactor(Descent):
     factored: bool = True
     min_factored_size: int | None = None
     momentum: Beta | None = None
+    scale_decay: bool = False
 
     late_slots = ("exp_avg",)
     _complex_modes = ("modulus",)
@@ -70,6 +73,14 @@ class Adafactor(Descent):
     def __post_init__(self) -> None:
         if not isinstance(size := self.min_factored_size, int | float | None):
             raise TypeError(f"Adafactor: min_factored_size must be a size or None, found {size!r}")
+
+    @property
+    def _decays_itself(self) -> bool:
+        return self.scale_decay and super()._decay_mode == "decoupled"
+
+    @property
+    def _decay_mode(self) -> str | None:
+        return None if self._decays_itself else super()._decay_mode
 
     def _factored_axes(self, shape: Shape) -> tuple[int, int] | None:
         """Return the axes that `row_var` and `col_var` average over."""
@@ -113,12 +124,14 @@ class Adafactor(Descent):
         rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
         if self.scale_by_param:
             rate = rate * xp.maximum(self.eps2, self._rms(xp, param))
+        decay = rate * self.weight_decay * param if self._decays_itself else None
         if self.d is not None:
             rate = rate / xp.maximum(1.0, self._rms(xp, u) / self.d)
-        if self.momentum is None:
-            return -rate * u, slots
-        slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
-        return -slots["exp_avg"], slots
+        change = -rate * u
+        if self.momentum is not None:
+            slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
+            change = -slots["exp_avg"]
+        return change if decay is None else change - decay, slots
 
     def _rms(self, xp: Namespace, x: Array) -> Array:
         return norm(xp, x) / math.sqrt(max(math.prod(self._shape(x)), 1))

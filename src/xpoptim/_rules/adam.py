@@ -265,6 +265,7 @@ class Adamax(Descent):
         beta2: β₂.
         eps: ε.
         eps_outside_max: Keep ε out of u, and divide by u + ε.
+        debias_mean: Without it, m stands for m̂.
 
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
 
@@ -279,6 +280,7 @@ class Adamax(Descent):
     beta2: Beta = 0.999
     eps: NonNegative = 1e-8
     eps_outside_max: bool = False
+    debias_mean: bool = True
 
     wide_slots = ("exp_avg",)  # u reaches far lower in 8 bits, so m's noise could be many times u
     _complex_modes = EITHER
@@ -292,6 +294,6 @@ class Adamax(Descent):
         m = average(self.beta1, exp_avg, grad)
         magnitude = self._abs(xp, grad) if self.eps_outside_max else self._abs(xp, grad) + self.eps
         u = xp.maximum(self.beta2 * exp_inf, magnitude)
-        rate = self.lr / bias_correction(xp, self.beta1, t)
+        rate = self.lr / bias_correction(xp, self.beta1, t) if self.debias_mean else self.lr
         change = -rate * m / (u + self.eps if self.eps_outside_max else u)
         return change, {"exp_avg": m, "exp_inf": u}

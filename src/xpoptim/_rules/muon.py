@@ -42,7 +42,8 @@ class Muon(Descent):
         eps: ε.
         adjust_lr_fn: The scale for an R × C matrix. `None` and "original" give √max(1, R/C), for
             weights stored as (out, in). "transposed" gives √max(1, C/R), for (in, out).
-            "match_rms_adamw" gives rms·√max(R, C), and "none" gives 1.
+            "match_rms_adamw" gives rms·√max(R, C), and "none" gives 1. "last_axes" is "original"
+            with the lengths of the array's last two axes for R and C.
         rms: The root mean square that "match_rms_adamw" aims at.
         eps_mode: With "add", divide by ‖X‖ + ε.
         debias: Correct m for starting at zero.
@@ -74,7 +75,9 @@ class Muon(Descent):
     ns_coefficients: Quintic | tuple[Quintic, ...] = (3.4445, -4.775, 2.0315)
     ns_steps: int = 5
     eps: NonNegative = 1e-7
-    adjust_lr_fn: Literal[None, "original", "transposed", "match_rms_adamw", "none"] = None
+    adjust_lr_fn: Literal[
+        None, "original", "transposed", "match_rms_adamw", "last_axes", "none"
+    ] = None
     rms: NonNegative = 0.2
     eps_mode: Literal["floor", "add"] = "floor"
     debias: bool = False
@@ -180,6 +183,8 @@ class Muon(Descent):
 
     def _scaled(self, xp: Namespace, step: Array, matrices: Matrices, slots: Slots) -> Update:
         rows, columns = matrices.size(step.shape)
+        if self.adjust_lr_fn == "last_axes":
+            rows, columns = self._shape(step)[-2:]
         if self.adjust_lr_fn == "match_rms_adamw":
             return -self.lr * self.rms * math.sqrt(max(rows, columns)) * step, slots
         ratio = {"none": 1, "transposed": columns / rows}.get(

@@ -18,6 +18,7 @@ class SGD(Descent):
         dampening: d, which applies from the second step on.
         nesterov: Look ahead along the momentum.
         dampen_first_step: Apply d on the first step too.
+        dampen_lookahead: Apply d to the g of Nesterov momentum too.
         lr_in_momentum: Accumulate ηg, so that a new η reaches only new gradients.
 
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
@@ -33,6 +34,7 @@ class SGD(Descent):
     nesterov: bool = False
     dampen_first_step: bool = False
     lr_in_momentum: bool = False
+    dampen_lookahead: bool = False
 
     late_slots = ("momentum_buffer",)
     _complex_modes = EITHER
@@ -48,6 +50,8 @@ class SGD(Descent):
         admitted = None if self.dampening is None else 1 - self.dampening
         if admitted is not None and not self.dampen_first_step:
             admitted = xp.where(t == 1, 1.0, admitted)
+        if admitted is not None and self.dampen_lookahead:
+            grad, admitted = admitted * grad, None
         return heavy_ball(
             grad,
             momentum_buffer,
