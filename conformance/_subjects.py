@@ -46,6 +46,7 @@ _MODULES = {
     "mindspore.experimental.optim": "mindspore",
     "mindspore.nn": "mindspore_nn",
     "mindspore.nn.optim": "mindspore_nn",
+    "mlx.optimizers": "mlx",
     "mxnet.optimizer": "mxnet",
     "optax.contrib": "optax",
     "tensorflow.keras.optimizers": "keras",

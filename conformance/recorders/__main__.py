@@ -19,6 +19,7 @@ ENVIRONMENTS = {
         ("schedulefree", "prodigyopt", "heavyball", "pytorch_optimizer", "timm"),
     ),
     "mindspore-tvm": ("3.11", ("mindspore", "mindspore_nn", "tvm")),
+    "mlx": ("3.11", ("mlx",)),
     "mxnet-caffe2": ("3.8", ("mxnet", "caffe2")),
     "tensorlayer": ("3.8", ("tensorlayer", "tensorlayerx")),
 }

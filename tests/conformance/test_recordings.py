@@ -43,9 +43,9 @@ def test_a_recording_replays_in_another_dtype(name):
 
 def test_every_framework_and_every_rule_were_really_run():
     recorded = [case for case in CASES.values() if case.source == "framework"]
-    assert {case.framework.removesuffix("X") for case in recorded} == {
+    assert {case.framework.replace("LayerX", "Layer") for case in recorded} == {
         *("PyTorch", "optax", "Keras", "MindSpore", "TensorLayer", "MXNet", "TVM", "Caffe2"),
-        *("schedulefree", "prodigyopt", "HeavyBall", "pytorch-optimizer", "timm"),
+        *("schedulefree", "prodigyopt", "HeavyBall", "pytorch-optimizer", "timm", "MLX"),
     }
     assert set().union(*(case.rules() for case in recorded)) == {rule.__name__ for rule in RULES}
 
@@ -115,6 +115,8 @@ def test_recorder_parses_as_python_38_and_never_imports_the_library(script):
         ("pytorch_optimizer.ScalableShampoo/blocks", {"block_size": 3}),
         ("prodigyopt.Prodigy/safeguarded", {"safeguard_warmup": False}),
         ("tvm.MomentumSGD/tuned", {"dampen_first_step": False}),
+        ("mlx.Muon/tiny-gradients", {"eps_mode": "floor"}),
+        ("mlx.Adamax/tiny-gradients", {"eps_outside_max": False}),
         ("mxnet.AdaGrad/dense-wd0.5", {"decay_mode": "l2"}),
         ("mxnet.AdaGrad/tiny-sparse-gradients", {"eps": 1e-7, "eps_root": None}),
     ],

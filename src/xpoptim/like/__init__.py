@@ -8,9 +8,29 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from xpoptim.like import keras, mindspore, mindspore_nn, mxnet, optax, tensorlayer, torch, tvm
+    from xpoptim.like import (
+        keras,
+        mindspore,
+        mindspore_nn,
+        mlx,
+        mxnet,
+        optax,
+        tensorlayer,
+        torch,
+        tvm,
+    )
 
-__all__ = ["keras", "mindspore", "mindspore_nn", "mxnet", "optax", "tensorlayer", "torch", "tvm"]
+__all__ = [
+    "keras",
+    "mindspore",
+    "mindspore_nn",
+    "mlx",
+    "mxnet",
+    "optax",
+    "tensorlayer",
+    "torch",
+    "tvm",
+]
 
 
 def __getattr__(name: str) -> ModuleType:
