@@ -1,6 +1,7 @@
 """Suites in which the structure of a model grows or changes, and not the size of its arrays."""
 
 import random
+import subprocess
 import sys
 from itertools import count
 
@@ -10,7 +11,7 @@ import torch
 
 import xpoptim as xo
 from benchmarks.contenders import arrays, ours
-from benchmarks.timing import Contender, Result, Timing, once, race, resident
+from benchmarks.timing import Contender, Result, Timing, once, race, resident, summary
 from benchmarks.workloads import WORKLOADS
 from xpoptim.adapters import torch as optim
 
@@ -79,6 +80,33 @@ def nesting():
         forms = {"NumPy": xo.Groups({"l*": inner}), "the flat form": inner}
         timings = race({name: _in_place(opt, _layers(500)) for name, opt in forms.items()}, 101)
         yield Result(f"nested {label}", ("NumPy",), "the flat form", 1.5, timings)
+
+
+_NEW_SHAPES = """
+import sys, time, numpy as np, xpoptim as xo
+
+def time_first_step(opt, shapes, **options):
+    params = [np.random.default_rng(0).standard_normal(shape, "float32") for shape in shapes]
+    state, began = opt.init(params, **options), time.perf_counter()
+    opt.step(params, params, state)
+    return time.perf_counter() - began
+
+time_first_step(xo.SGD(), [3])  # which loads the compiler
+shapes = [(rows, columns) for rows in range(8, 28) for columns in range(30, 40)]
+print(time_first_step(getattr(xo, sys.argv[1])(), shapes, state_dtype=sys.argv[2] or None))
+"""
+
+
+def new_shapes():
+    """The first step of a new process, on 200 small matrices of which no two have one shape."""
+    ways = {"Adafactor": ("Adafactor", ""), "SOAP": ("SOAP", ""), "8-bit Adam": ("Adam", "int8")}
+    samples = {name: [] for name in ways}
+    for name in [*ways] * 3:
+        command = [sys.executable, "-c", _NEW_SHAPES, *ways[name]]
+        samples[name].append(float(subprocess.check_output(command)))
+    yield Result(
+        "200 shapes, first step", ("Adafactor", "SOAP"), "8-bit Adam", 3.0, summary(samples)
+    )
 
 
 def _names(size):

@@ -23,7 +23,7 @@ from benchmarks.contenders import (
     under_a_scheduler,
 )
 from benchmarks.floor import floor
-from benchmarks.growth import experts, nesting, structure
+from benchmarks.growth import experts, nesting, new_shapes, structure
 from benchmarks.long_runs import in_backward, watching
 from benchmarks.matrices import muon, scratch, soap
 from benchmarks.references import adafactor, prodigy, schedule_free
@@ -294,6 +294,7 @@ SUITES = {
         structure,
         training,
         first_step,
+        new_shapes,
         memory,
         eight_bits,
         watching,

@@ -79,6 +79,28 @@ def test_new_scalars_compile_nothing():
         assert (len(traces), machine.compile_graph.cache_info().misses) == (seen, compiled)
 
 
+class ByLengths(xo.Rule):
+    """Its constants are equal for a square matrix, and differ for any other."""
+
+    def update(self, xp, param, grad, t):
+        rows, columns = param.shape
+        return xp.sum(grad, axis=0, keepdims=True) / rows + columns * grad, {}
+
+
+@pytest.mark.parametrize(
+    "opt", [xo.Adafactor(), xo.SOAP(), xo.Muon(), ByLengths()], ids=lambda x: type(x).__name__
+)
+def test_new_shapes_compile_nothing_and_each_keeps_its_own_lengths(opt, monkeypatch):
+    train(opt, "numpy", *problem({"w": (5, 7)}, steps=2), "float64")
+    compiled = machine.compile_graph.cache_info().misses
+    start, grads = problem({"a": (4, 9), "b": (6, 6), "c": (3, 11)}, steps=2)
+    found = train(opt, "numpy", start, grads, "float64")
+    assert machine.compile_graph.cache_info().misses == compiled
+    monkeypatch.setenv("XPOPTIM_FUSE", "0")
+    expected = train(opt, "numpy", start, grads, "float64")
+    assert displacement_error(start, found[0], expected[0]) < 1e-6
+
+
 class Rolled(xo.Rule):
     def update(self, xp, param, grad, t):
         return -2 * xp.roll(grad, 1), {}

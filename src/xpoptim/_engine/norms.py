@@ -13,6 +13,7 @@ import numpy as np
 from xpoptim._backends import NUMPY, Backend, Guard, guard, sole_backend
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._engine.memory import NEAR_NULL
+from xpoptim._ir.constants import Lifted
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.trace import Tracer
 from xpoptim._targets import cpu, cuda
@@ -61,7 +62,9 @@ class Norms:
                     _graph(what, dtype),
                     cpu.Batch if self.gpu is None else partial(cuda.Batch, self.gpu),
                 )
-                if self.gpu is not None and cuda.probe.verdict(graph, what, self.backend, like):
+                if self.gpu is not None and cuda.probe.verdict(
+                    Lifted(graph), what, self.backend, like
+                ):
                     return []
                 # The arrays' addresses are followed by those of their totals, or of their copies.
                 own = np.array(positions)[:, None]

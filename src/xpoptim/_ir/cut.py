@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from xpoptim._ir.constants import lift_constants
 from xpoptim._ir.graph import ELEMENTWISE, Graph, Node
 from xpoptim._ir.integers import DTYPES
 from xpoptim._ir.rewrite import with_products_added, without_arrays
@@ -18,9 +19,10 @@ _VIEWS = {"reshape", "permute_dims", "slice", "broadcast_to", "flip", "linalg.di
 
 
 class Piece(NamedTuple):
-    """A plain graph, and the node of the whole graph that each of its arrays holds."""
+    """A plain graph for any shape, and the node of the whole graph that each array holds."""
 
     graph: Graph
+    constants: tuple[float, ...]
     holds: tuple[int, ...]
 
     @property
@@ -165,4 +167,4 @@ def _piece(
         nodes += [array(new)] if old is None else []
         outputs.append((nodes[-1 if old is None else moved[old]].value, moved[new]))
     inputs = {name: moved[index] for name, index in named.items()}
-    return Piece(Graph(tuple(nodes), inputs, tuple(outputs)), tuple(holds))
+    return Piece(*lift_constants(Graph(tuple(nodes), inputs, tuple(outputs))), tuple(holds))

@@ -47,6 +47,8 @@ class Node(NamedTuple):
     - `count` and `size`: the parameter's count of updates, and its number of elements.
     - `array`: the input array at position `value`.
     - `constant`: the number `value`.
+    - `own`: the parameter's own constant at position `value`, which is finite and not 0. Only
+      kernels get these, from `constants.lift_constants`.
     - `astype`: its argument in this node's dtype, repeated along this node's axes.
     - `sum`, if its `value` is 2: the sum of its argument's squares, squared in float64.
     - `int.<op>`: one of the operations of `integers`, which always has all axes.
@@ -98,6 +100,11 @@ class Graph:
     def arrays(self) -> list[int]:
         """The node of each input array, by position."""
         return [index for index, node in enumerate(self.nodes) if node.op == "array"]
+
+    @cached_property
+    def own(self) -> list[int]:
+        """The node of each of the parameter's own constants, by position."""
+        return [index for index, node in enumerate(self.nodes) if node.op == "own"]
 
     @cached_property
     def ops(self) -> frozenset[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from xpoptim._ir.graph import Graph
+from xpoptim._ir.constants import Lifted
 from xpoptim._targets import cpu, cuda
 from xpoptim._targets.job import Job, Leaf
 from xpoptim._targets.kernel import Batch
@@ -11,7 +11,7 @@ from xpoptim._util.typing import Array
 
 
 def batch_maker(
-    leaf: Leaf, job: Job, like: Array, graphs: Iterable[Graph]
+    leaf: Leaf, job: Job, like: Array, graphs: Iterable[Lifted]
 ) -> Callable[..., Batch] | None:
     """Return what compiles all of `graphs` for arrays beside `like`, if anything can."""
     backend, name = leaf.backend, job.formula(leaf).name

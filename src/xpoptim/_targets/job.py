@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xpoptim._backends import Backend
+from xpoptim._ir.constants import lift_unless_elementwise
 from xpoptim._ir.encoding import SCALES
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.graph import Graph
@@ -244,11 +245,12 @@ class Refusal(NamedTuple):
 # What the targets that lower a graph have in common
 
 
-def kernel_of(leaf: Leaf, job: Job) -> Hashable:
-    """Return what is equal for leaves that can share a kernel."""
-    return leaf.backend, leaf.backend.place(leaf.take(job)), leaf.graph
+def kernel_of(leaf: Leaf, job: Job, graph: Graph | None = None) -> Hashable:
+    """Return what is equal for leaves that can share a kernel: of `graph`, or else of their own."""
+    return leaf.backend, leaf.backend.place(leaf.take(job)), graph or leaf.graph
 
 
 def passes_of(leaf: Leaf) -> str:
-    count = sum(work.axes == ALL_AXES and bool(work.varying) for work in split(leaf.traced))
+    graph = lift_unless_elementwise(leaf.traced).graph  # so that all shapes share the answer
+    count = sum(work.axes == ALL_AXES and bool(work.varying) for work in split(graph))
     return f"{count} pass{'es' * (count > 1)}"

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from xpoptim._ir.graph import Graph
+from xpoptim._ir.constants import Lifted, lift_unless_elementwise
 from xpoptim._ir.grid import renumber_axes
 from xpoptim._targets.job import Commit, Job, Leaf, Runner, join_rows
 from xpoptim._util.lists import picker
@@ -32,7 +32,8 @@ class Batch(Protocol):
 
     It is made from a graph, those sizes, the places of each tensor's inputs in a step's list of
     addresses, likewise those of its outputs, a backend, and any `Shards`. A graph that
-    `needs_shapes` takes them as `shapes`, and its arrays must be in row-major order.
+    `needs_shapes` takes them as `shapes`, and its arrays must be in row-major order. One with `own`
+    nodes takes `constants`: a row for each tensor, or one for all.
     """
 
     def start(self, scalars: Any, t: Any, located: bytes, owners: tuple[Any, ...]) -> Commit:
@@ -45,16 +46,21 @@ class Batch(Protocol):
         """
 
 
-def in_memory_order(leaf: Leaf, job: Job) -> tuple[Graph, Shape]:
+def in_memory_order(leaf: Leaf, job: Job) -> tuple[Lifted, Shape]:
     """Return a leaf's graph and shape, with the axes arranged to make its arrays row-major."""
-    graph, param = leaf.traced, job.arrays[leaf.index]
-    if not graph.broadcasts:
-        return graph, param.shape
+    lifted, param = lift_unless_elementwise(leaf.traced), job.arrays[leaf.index]
+    if not lifted.graph.broadcasts:
+        return lifted, param.shape
     layout = leaf.backend.layout(param)
     assert layout is not None
     order = layout.order() or ()
     axes = tuple(len(layout.shape) - 1 - axis for axis in order)
-    return renumber_axes(graph, axes), tuple(layout.shape[axis] for axis in reversed(order))
+    shape = tuple(layout.shape[axis] for axis in reversed(order))
+    return Lifted(renumber_axes(lifted.graph, axes), lifted.constants), shape
+
+
+def _list_constants(leaves: Sequence[Leaf]) -> list[tuple[float, ...]]:
+    return [lift_unless_elementwise(leaf.traced).constants for leaf in leaves]
 
 
 class Kernel(Runner):
@@ -73,10 +79,11 @@ class Kernel(Runner):
         if not job.inplace:  # the new arrays' addresses follow the job's own
             targets = job.address_indices.max() + 1 + np.arange(written.size).reshape(written.shape)
         self._backend = leaves[0].backend
-        graph = in_memory_order(leaves[0], job)[0]
+        graph = in_memory_order(leaves[0], job)[0].graph
         shapes = [in_memory_order(leaf, job)[1] for leaf in leaves] if graph.needs_shapes else None
+        constants = _list_constants(leaves) if graph.own else ()
         self._batch = make(
-            graph, table[:, 1], sources, targets, self._backend, shards=shards, shapes=shapes
+            graph, table[:, 1], sources, targets, self._backend, shards, shapes, constants
         )
         self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
         self._counts_on_cpu = job.counts_on_cpu

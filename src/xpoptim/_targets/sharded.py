@@ -19,6 +19,7 @@ from xpoptim._backends.dealing import Cuts, Deal
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._backends.torch import TORCH
 from xpoptim._ir import sparsity
+from xpoptim._ir.constants import lift_unless_elementwise
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.passes import Pass, find_trailing
 from xpoptim._targets import cpu, cuda, foreach, staged
@@ -62,7 +63,8 @@ def route(leaf: Leaf, job: Job) -> Route:
         return Route(Gathered, "gathered", summary, mixes_formulas=True)
     where = ", on the local shard" + ("" if elementwise else ", with reductions all-reduced")
     batch = (dtensor.split_of(param), param.device, leaf.graph)
-    if not moved and (make := batch_maker(leaf, job, dtensor.local(param), [leaf.traced])):
+    lifted = lift_unless_elementwise(leaf.traced)
+    if not moved and (make := batch_maker(leaf, job, dtensor.local(param), [lifted])):
         return Route(
             Fused, "fused", (cpu if make is cpu.Batch else cuda).summary(leaf) + where, batch
         )
@@ -84,7 +86,7 @@ def _storage_refusal(leaf: Leaf, job: Job) -> Refusal | None:
     if staged.refusal(leaf, job) is None:
         make = planned(leaf, job, like, "whole")[1]
     else:
-        make = batch_maker(leaf, job, like, [graph])
+        make = batch_maker(leaf, job, like, [lift_unless_elementwise(graph)])
     return None if make else Refusal("there is no kernel for its storage")
 
 

@@ -45,6 +45,7 @@ class Batch:
         backend: Backend,
         shards: Shards | None = None,
         shapes: Sequence[Shape] | None = None,
+        constants: npt.ArrayLike = (),
     ) -> None:
         from xpoptim._targets.cpu import machine  # which loads LLVM
 
@@ -71,6 +72,8 @@ class Batch:
         self._t = graph.inputs["t"]  # the rule's scalars come before it
         self._uniforms = np.zeros((len(sizes), len(graph.nodes)))
         self._uniforms[:, graph.inputs["size"]] = sizes if shards is None else shards.sizes
+        if graph.own:
+            self._uniforms[:, graph.own] = constants
         if graph.index is not None and shards is not None:
             self._uniforms[:, graph.index] = shards.firsts
 

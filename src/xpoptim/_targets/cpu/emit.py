@@ -121,7 +121,7 @@ class _Emitter:
 
     def _uniform(self, index: int, values: dict[int, Value], tensor: str, row: str) -> Value:
         w, node = self.w, self.nodes[index]
-        if node.op in ("scalar", "count", "size", *REDUCTIONS):
+        if node.op in ("scalar", "count", "size", "own", *REDUCTIONS):
             return w.load(row, "double", index)
         if node.op == "constant":
             return constant(node.value, "i1" if node.dtype == "bool" else "double", 1)
@@ -343,7 +343,8 @@ class _Emitter:
 
     def _is_bound(self, index: int) -> bool:
         """Tell whether a node is a constant that needs no care for NaN or for the sign of zero."""
-        return self.nodes[index].op == "constant" and abs(self.nodes[index].value) > 0
+        node = self.nodes[index]
+        return node.op == "own" or (node.op == "constant" and abs(node.value) > 0)
 
     def _operand_type(self, node: Node, arg: int) -> str:
         return ELEMENT[self.graph.operand_dtype(node, arg)]

@@ -29,10 +29,10 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
         return Refusal(reason)
     if refused := refusals.layout_refusal(leaf, job):
         return refused
-    graph = in_memory_order(leaf, job)[0]
-    if reason := probe.verdict(graph, job.formula(leaf).name, backend, param):
+    lifted = in_memory_order(leaf, job)[0]
+    if reason := probe.verdict(lifted, job.formula(leaf).name, backend, param):
         return Refusal(reason)
-    batch = jobs.kernel_of(leaf, job), graph
+    batch = jobs.kernel_of(leaf, job, lifted.graph)
     return Route(_builder(backend.gpu(param)), "fused", summary(leaf), batch)
 
 

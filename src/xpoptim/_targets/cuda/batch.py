@@ -48,7 +48,9 @@ class _Packing:
         workspace_size: In elements.
     """
 
-    def __init__(self, graph: Graph, sizes: Ints, grid: Ints, shards: Shards | None) -> None:
+    def __init__(
+        self, graph: Graph, sizes: Ints, grid: Ints, shards: Shards | None, constants: npt.ArrayLike
+    ) -> None:
         macros = emit.define_macros(graph)
         self.tensor_count = len(sizes)
         self.seats = min(macros["CAPACITY"], self.tensor_count)
@@ -74,6 +76,8 @@ class _Packing:
         tensors["first_block"] = blocks_before - first_blocks[launch_of]
         if graph.index is not None and shards is not None:
             tensors["first_index"] = shards.firsts
+        if graph.own:
+            tensors["constants"] = constants
         if graph.needs_shapes:
             buffer_sizes = _size_buffers(graph, grid)
             buffer_ends = self.workspace_size + buffer_sizes.cumsum().reshape(buffer_sizes.shape)
@@ -209,6 +213,7 @@ class Batch:
         backend: Backend,
         shards: Shards | None = None,
         shapes: Sequence[Shape] | None = None,
+        constants: npt.ArrayLike = (),
     ) -> None:
         from xpoptim._targets.cuda import driver  # which loads NVIDIA's libraries
 
@@ -221,7 +226,7 @@ class Batch:
         self._passes = split(graph)
         # The passes that write come last, so a step that fails before them has changed nothing.
         self._reading_passes = sum(not work.writes for work in self._passes)
-        self._packing = _Packing(graph, np.array(sizes, np.int64), grid, shards)
+        self._packing = _Packing(graph, np.array(sizes, np.int64), grid, shards, constants)
 
         # Functions come in the order in which they must run.
         calls: list[list[_Call]] = [[] for _ in self._passes]

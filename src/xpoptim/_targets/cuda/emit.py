@@ -49,6 +49,7 @@ def define_macros(graph: Graph) -> dict[str, int]:
         "SOURCES": len(arrays),
         "TARGETS": len(graph.outputs),
         "SCALARS": graph.inputs["t"],
+        "CONSTANTS": len(graph.own),
         "NODES": len(graph.nodes),
         "RANK": len(list_spanned_axes(graph, ALL_AXES)),
         "BUFFERS": len(buffers(graph)),
@@ -185,6 +186,8 @@ def _uniform(index: int, node: Node) -> str:
             return "launch.counts ? launch.counts[tensor.count] : tensor.count"
         case "size":
             return "tensor.whole_size"
+        case "own":
+            return f"tensor.constants[{node.value}]"
         case "constant":
             return _exactly(node.value)
         case "array":

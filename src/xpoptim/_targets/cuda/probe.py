@@ -9,7 +9,8 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, Backend
 from xpoptim._backends.namespace import EagerNamespace
-from xpoptim._ir.graph import Graph, Node
+from xpoptim._ir.constants import Lifted
+from xpoptim._ir.graph import Node
 from xpoptim._ir.grid import list_spanned_axes, merge_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE, scales_shape
 from xpoptim._ir.shapes import ALL_AXES, shape_of
@@ -22,9 +23,9 @@ _COUNT = 3
 _SCALE = 94  # of a block without a sign, whose codes from -16 to -1 are 0.125 to 0.5
 
 
-def verdict(graph: Graph, name: str, backend: Backend, like: Array) -> str | None:
+def verdict(lifted: Lifted, name: str, backend: Backend, like: Array) -> str | None:
     """Compare a kernel with NumPy, once. If it fails, warn, and return why."""
-    cell = _cell(graph, backend, backend.gpu(like))
+    cell = _cell(lifted.graph, backend, backend.gpu(like))
     if cell:
         return cell[0]
     if backend.is_capturing(like):
@@ -34,7 +35,7 @@ def verdict(graph: Graph, name: str, backend: Backend, like: Array) -> str | Non
         )
     try:
         with backend.on_device(like), np.errstate(all="ignore"):
-            problem = None if _agrees(graph, backend, like) else "disagrees with NumPy on a probe"
+            problem = None if _agrees(lifted, backend, like) else "disagrees with NumPy on a probe"
     except Exception as error:  # whatever the driver or the compiler raises, the rest may work
         problem = f"failed on a probe ({error!r})"
     cell.append(problem and f"its CUDA kernel {problem}")
@@ -70,12 +71,12 @@ def _shape_of(node: Node, shape: Shape) -> Shape:
     return scales_shape(shape) if node.dtype == SCALES_DTYPE else shape_of(node.axes, shape)
 
 
-def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
+def _agrees(lifted: Lifted, backend: Backend, like: Array) -> bool:
     """Step tensors that lie in one buffer per array: aligned or not, empty, and of several blocks.
 
     The scalars are made up too: the real ones may hide a term, as a warm-up's lr of 0 does.
     """
-    graph = merge_axes(graph, [], [])[0]
+    graph = merge_axes(lifted.graph, [], [])[0]
     rng, nodes = np.random.default_rng(0), [graph.nodes[index] for index in graph.arrays]
     shapes = _shapes(len(list_spanned_axes(graph, ALL_AXES)))
     if graph.has_blocks:
@@ -91,7 +92,9 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
     places = np.arange(located.size).reshape(located.shape)
     written = [array for array, _ in graph.outputs]
     gpu: Any = backend.gpu(like)
-    batch = Batch(gpu, graph, sizes, places, places[:, written], backend, shapes=shapes)
+    batch = Batch(
+        gpu, graph, sizes, places, places[:, written], backend, None, shapes, lifted.constants
+    )
     batch.start(scalars, _COUNT, located.tobytes(), tuple(buffers))()
 
     xp = EagerNamespace(NUMPY, None, "float64" if nodes[0].dtype == "float64" else "float32")
@@ -105,6 +108,7 @@ def _agrees(graph: Graph, backend: Backend, like: Array) -> bool:
         given = graph.given(
             map(xp.number, scalars), arrays, t=xp.number(_COUNT), size=xp.number(size)
         )
+        given.update(zip(graph.own, map(xp.number, lifted.constants), strict=True))
         if size:
             results = graph.evaluate(xp, given, [node for _, node in graph.outputs])
         else:  # NumPy has no maximum of nothing

@@ -21,6 +21,9 @@ struct Tensor {
 #if INDEXED
     long long first_index;
 #endif
+#if CONSTANTS
+    double constants[CONSTANTS];
+#endif
     long long size, whole_size;
     int first_block, count;  // the count itself, or its place among those on the device
 };
@@ -48,6 +51,8 @@ def tensor_dtype(macros: Mapping[str, int]) -> np.dtype[np.void]:
         fields.append(("grid", np.int64, (macros["RANK"] + macros["BUFFERS"],)))
     if macros["INDEXED"]:
         fields.append(("first_index", np.int64))
+    if macros["CONSTANTS"]:
+        fields.append(("constants", np.float64, (macros["CONSTANTS"],)))
     fields += [("size", np.int64), ("whole_size", np.int64)]
     fields += [("first_block", np.int32), ("count", np.int32)]
     return np.dtype(fields)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._ir.constants import Lifted
 from xpoptim._ir.cut import Cut, Piece, Reach, cut
 from xpoptim._ir.shapes import shape_of
 from xpoptim._targets import job as jobs
@@ -32,7 +33,7 @@ def planned(
 ) -> tuple[Cut, Callable[..., Batch] | None]:
     """Cut a leaf's graph, and find what compiles its pieces."""
     parts = cut(leaf.traced, reach)
-    make = batch_maker(leaf, job, like, [x.graph for x in parts.kernels])
+    make = batch_maker(leaf, job, like, [Lifted(x.graph, x.constants) for x in parts.kernels])
     return (cut(leaf.traced, "nothing") if make is None else parts), make
 
 
@@ -252,6 +253,7 @@ class Staged(Runner):
                 self._backend,
                 shards=self._shards(count),
                 shapes=[tuple(param.shape)] * count,
+                constants=piece.constants,
             )
         located = array("Q", self._backend.addresses(arrays)).tobytes()
         return self._batches[piece, count].start(stack.scalars, stack.t, located, (param, arrays))
