@@ -62,8 +62,9 @@ def wrap(
 def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     """Return a copy of a compiled model's run as `(opt, params, state)`, to step or to save.
 
-    `params` holds the training weights, by their variables' paths with dots for slashes. `opt`
-    expects gradients without loss scaling.
+    `params` holds the training weights, by their variables' paths with dots for slashes, and
+    `xo.save` writes the model's other weights with it. `opt` expects gradients without loss
+    scaling.
 
     Raises:
         ValueError: If the core cannot go on with the run exactly.
@@ -115,7 +116,7 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     state, names = host.Binding(opt, params).copy(list(params.values()), state), list(params)
     if isinstance(optimizer, Swapping):  # the run goes on from its training weights
         state = optimizer._undo_swap(state, lambda i, x: params.update({names[i]: arrays.copy(x)}))
-    return opt, params, state
+    return opt, host.with_model(params, model), state
 
 
 def _clipped(opt: xo.Optimizer, optimizer: Any) -> xo.Optimizer:

@@ -172,8 +172,9 @@ def adopt(
 ) -> tuple[xo.Optimizer, dict[str, Tensor], State]:
     """Return `(opt, params, state)` that go on exactly where `optimizer` is, or raise.
 
-    `params` holds the model's own parameters by name, and `state` is a copy. A parameter that the
-    optimizer does not have, or that needs no gradient, is frozen in `opt`.
+    `params` holds the model's own parameters by name, and `xo.save` writes its buffers with it.
+    `state` is a copy. A parameter that the optimizer does not have, or that needs no gradient, is
+    frozen in `opt`.
 
     Args:
         model: The module that names the parameters.

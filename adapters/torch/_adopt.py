@@ -61,7 +61,7 @@ def export(
 
     own = {m.name: host.Group(m.rule) for m in members if m.rule and m.param.requires_grad}
     binding = host.Binding(optimizer._source, params, groups=list(map(own.get, params)))
-    return binding.to_optimizer(list(params.values())), params, state
+    return binding.to_optimizer(list(params.values())), host.with_model(params, model), state
 
 
 def _number(value: Any) -> Any:

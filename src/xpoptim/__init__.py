@@ -23,9 +23,9 @@ from xpoptim._core.language import cond, model_sum
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import Rule, bias_correction
 from xpoptim._explain import explain
+from xpoptim._for_model import for_model
 from xpoptim._minimize.driver import minimize
 from xpoptim._minimize.lbfgs import LBFGS
-from xpoptim._models.for_model import for_model
 from xpoptim._rules.adafactor import Adafactor
 from xpoptim._rules.adagrad import Adadelta, Adagrad
 from xpoptim._rules.adam import Adam, Adamax, AdamW, NAdam, RAdam

@@ -10,7 +10,6 @@ import xpoptim as xo
 # A square kernel, which no shape check can vouch for, and one that Muon scales by its shape.
 START, GRADS = problem({"square": (3, 3), "tall": (4, 2)}, steps=8)
 NAMES = {"square": "z[0].kernel", "tall": "a.kernel"}
-BY_AXIS = (xo.Adafactor, xo.CAME, xo.SM3, xo.SOAP)
 GROUPED = [
     xo.Groups({"sq*": xo.Adam(0.1)}, default=xo.SGD(0.01, momentum=0.9)),
     xo.Groups({"*.kernel": None}, default=xo.Adam(0.1), require_match=False),
@@ -22,9 +21,7 @@ def moved(tree):
     return {NAMES[name]: x.T for name, x in tree.items()}
 
 
-@pytest.mark.parametrize(
-    "opt", [*(rule(0.1) for rule in RULES if rule not in BY_AXIS), *GROUPED], ids=repr
-)
+@pytest.mark.parametrize("opt", [*(rule(0.1) for rule in RULES), *GROUPED], ids=repr)
 def test_a_moved_run_takes_the_same_steps(file, opt):
     xo.save(file, opt, *train(opt, "numpy", START, GRADS[:4]))
     permute = dict.fromkeys(NAMES.values(), (1, 0))
@@ -61,29 +58,27 @@ def test_patterns_that_still_fit_are_kept(file):
 class Whitening(xo.Rule):
     """A user's rule, with a slot that looks like one value per element when the array is square."""
 
+    lr: xo.Scalar = 0.1
+
     def slots(self, xp, param):
-        return {"left": xp.eye(param.shape[0])}
+        return {"left": xp.eye(param.shape[0]), "rows": xp.zeros(param.shape[:1])}
+
+    def update(self, xp, param, grad, t, left, rows):
+        left, rows = left + grad @ grad.mT, rows + xp.sum(grad * grad, axis=1)
+        return -self.lr * (left @ grad) / rows[:, None], {"left": left, "rows": rows}
 
 
-@pytest.mark.parametrize(
-    ("opt", "shape", "slot"),
-    [
-        (xo.Adafactor(), (3, 3), "row_var"),
-        (xo.CAME(), (4, 2), "exp_avg_sq_row"),
-        (xo.SM3(), (3, 3), "sum_0"),
-        (xo.SOAP(), (3, 3), "statistics_0"),
-        (xo.EMA(xo.SOAP()), (1, 3, 3), "statistics_1"),
-        (xo.Shampoo(block_size=2, merge_dims=False, any_rank=True), (2, 2, 2), "statistics_0"),
-        (Whitening(), (3, 3), "left"),
-    ],
-    ids=repr,
-)
-def test_slots_that_belong_to_one_axis_cannot_be_permuted(file, opt, shape, slot):
-    params, rank = {"w": np.ones(shape)}, len(shape)
-    xo.save(file, opt, params, opt.init(params))
-    with pytest.raises(ValueError, match=f"cannot permute parameter 'w'.*{slot}"):
-        xo.load(file, opt=opt, permute={"w": (*range(rank - 2), -1, -2)})
-    assert list(xo.load(file, opt=opt, rename={"w": "v"})[1]) == ["v"]
+@pytest.mark.parametrize("lay_out", [lambda x: x, lambda x: xo.Layout(x, outputs=1)])
+@pytest.mark.parametrize("rule", [Whitening(), xo.SOAP(lambda _: 0.1, eps=0.1)], ids=type)
+def test_an_optimizer_that_holds_code_is_shown_the_axes_that_its_slots_have(file, rule, lay_out):
+    opt = lay_out(rule)
+    xo.save(file, opt, *train(opt, "numpy", START, GRADS[:4]))
+    permute = dict.fromkeys(NAMES.values(), (1, 0))
+    new, params, state = xo.load(file, opt=opt, rename=NAMES.get, permute=permute)
+    for grad in GRADS[4:]:
+        params, state = new.step(params, moved(grad), state)
+    unbroken = train(opt, "numpy", START, GRADS)[0]
+    assert displacement_error(moved(START), params, moved(unbroken)) < 1e-10
 
 
 @pytest.mark.parametrize(
@@ -97,7 +92,15 @@ def test_slots_that_belong_to_one_axis_cannot_be_permuted(file, opt, shape, slot
         (xo.NorMuon(0.1, row_axes=-2, column_axes=-1), (1, 0, 3, 2)),
         (xo.Muon(0.1, column_axes=-1), (3, 0, 1, 2)),
         (xo.Muon(0.1, any_rank=True), (0, 3, 1, 2)),
+        (xo.Muon(0.1, any_rank=True), (1, 0, 3, 2)),
         (xo.CAME(0.1), (1, 0, 2, 3)),
+        (xo.Adafactor(0.1), (2, 3, 1, 0)),
+        (xo.SM3(), (3, 2, 0, 1)),
+        (xo.EMA(xo.Cautious(xo.SOAP(0.1, eps=0.1))), (2, 3, 1, 0)),
+        (xo.Layout(xo.SOAP(0.1, eps=0.1, max_precondition_dim=4), outputs=0), (2, 3, 1, 0)),
+        (xo.Shampoo(0.1, start_step=1, precondition_frequency=1, block_size=3), (3, 2, 0, 1)),
+        (xo.Clipped(xo.Layout(xo.LAMB(0.1), stack=0), 1.0), (1, 0, 2, 3)),
+        (xo.Layout(xo.Adafactor(0.1), outputs=0, split=(3, 6)), (2, 3, 1, 0)),
     ],
     ids=repr,
 )
@@ -115,25 +118,14 @@ def test_a_moved_kernel_takes_the_same_steps(file, opt, order):
     assert displacement_error(turned(start), params, turned(unbroken)) < 1e-10
 
 
-def test_muon_refuses_an_order_that_mixes_its_rows_and_columns(file):
-    params, opt = {"w": np.ones((2, 3, 4))}, xo.Muon(any_rank=True)
-    xo.save(file, opt, params, opt.init(params))
-    with pytest.raises(ValueError, match=r"reorders 'w'.*row_axes"):
-        xo.load(file, permute={"w": (1, 0, 2)})
-
-
-def test_a_layout_is_not_left_with_the_old_axes(file):
-    params, opt = {"w": np.ones((2, 2, 2))}, xo.Layout(xo.LAMB(), stack=0)
-    xo.save(file, opt, params, opt.init(params))
-    with pytest.raises(ValueError, match="whose Layout names its old axes"):
-        xo.load(file, permute={"w": (1, 0, 2)})
-
-
-def test_muon_cannot_have_only_some_matrices_transposed(file):
-    params = {"a": np.ones((4, 2)), "b": np.ones((4, 2))}
-    xo.save(file, xo.Muon(), params, xo.Muon().init(params))
-    with pytest.raises(ValueError, match=r"'a' but not 'b'.*adjust_lr_fn"):
-        xo.load(file, permute={"a": (1, 0)})
+def test_only_some_matrices_are_transposed(file):
+    opt = xo.Muon(0.1)
+    start, grads = problem({"a": (4, 2), "b": (4, 2)}, steps=2)
+    xo.save(file, opt, *train(opt, "numpy", start, grads[:1]))
+    new, params, state = xo.load(file, permute={"a": (1, 0)})
+    params, _ = new.step(params, grads[1] | {"a": grads[1]["a"].T}, state)
+    unbroken = train(opt, "numpy", start, grads)[0]
+    assert displacement_error(start, params | {"a": params["a"].T}, unbroken) < 1e-10
 
 
 W, B = np.ones((2, 3), "float32"), np.ones(2, "float32")

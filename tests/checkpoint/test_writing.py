@@ -156,7 +156,7 @@ BAD_RUNS = {
     "needs an optimizer": lambda opt, p, s: (p, opt, s),
     "state must be the dict": lambda opt, p, s: (opt, p, None),
     "state has no 'step'": lambda opt, p, s: (opt, s, p),
-    "params must be an array or a nest": lambda opt, p, s: (opt, torch.nn.Linear(1, 1), s),
+    "params must be an array or a nest": lambda opt, p, s: (opt, p.values(), s),
     "Linear": lambda opt, p, s: (opt, p | {"head": torch.nn.Linear(1, 1)}, s),
     "Ref at 'b'": lambda opt, p, s: (opt, p | {"b": jax.new_ref(jnp.ones(2))}, s),
     "no slot 'sum'": lambda opt, p, s: (xo.Adagrad(), p, s),

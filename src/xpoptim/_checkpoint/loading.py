@@ -1,48 +1,62 @@
 """From a file to a run."""
 
-import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xpoptim._backends import NUMPY, Backend, Host, backend_of_template
-from xpoptim._checkpoint import meanings, moving, values
+from xpoptim._backends import NUMPY
+from xpoptim._checkpoint import meanings, values
 from xpoptim._checkpoint.container import Reader
-from xpoptim._checkpoint.manifest import Entry, Manifest
-from xpoptim._checkpoint.saving import arrays_of, misfit
+from xpoptim._checkpoint.following import Course, find_course, make_blank
+from xpoptim._checkpoint.manifest import Manifest
+from xpoptim._checkpoint.matching import (
+    MisfitError,
+    Move,
+    Permute,
+    Rename,
+    Side,
+    find_new_names,
+    match,
+)
+from xpoptim._checkpoint.moving import Held, read_as_is, read_moved
+from xpoptim._checkpoint.placing import Placer, check_dtype, find_spec
+from xpoptim._checkpoint.rebuilding import Rebuilder
+from xpoptim._checkpoint.regrouping import freeze, reassign
+from xpoptim._checkpoint.saving import arrays_of, list_untrained, misfit
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import rules_of
-from xpoptim._rules.matrices import Axes
-from xpoptim._state.layout import Record, pack
-from xpoptim._state.storage import USUAL
-from xpoptim._state.tree import flatten
-from xpoptim._util.dtypes import FLOATS
-from xpoptim._util.messages import parameter, some, suggest, type_name
+from xpoptim._core.rule import Rule, is_made_of_rules, rules_of, slots_of
+from xpoptim._models.contents import guess_forms, read_contents
+from xpoptim._models.forms import Form
+from xpoptim._state.layout import pack
+from xpoptim._util.messages import type_name
 from xpoptim._util.typing import Array, State, Tree
-
-_ON_HOST = np.zeros(())
 
 
 def load(
     path: str | os.PathLike[str],
     *,
-    like: Tree = None,
+    like: Any = None,
     opt: Optimizer | None = None,
-    rename: Mapping[str, str] | None = None,
-    permute: Mapping[str, Sequence[int]] | None = None,
+    rename: Rename | None = None,
+    permute: Permute | None = None,
+    flattened: bool | None = None,
 ) -> tuple[Optimizer, Tree, State]:
     """Read what `save` wrote and return `(opt, params, state)`. No code from the file is run.
 
     Args:
-        like: Parameters that give the tree, the backend, the devices and the sharding. They are
-            not changed. Without them, `params` is a dict of NumPy arrays by name.
+        like: A torch, Keras, Flax NNX or MLX model, or a tree of parameters. It gives the names,
+            the layouts, the backend, the devices and the sharding, and is not changed. For a model,
+            `params` has its buffers too, in the tree that its framework loads. Without it, `params`
+            is a dict of NumPy arrays by name.
         opt: The optimizer to go on with, in place of the saved one. It is needed if that one held
             code: a custom rule, or a function as a schedule or a selector.
-        rename: New names by saved name.
+        rename: New names by saved name, or a function that returns one, or None to keep the name.
         permute: Orders of axes, as for `permute_dims`, by new name. Slots follow their parameter.
+        flattened: Whether a layer that reads a flattened image is to be reordered, since one model
+            has the channels first and the other last. `load` asks where it may matter.
 
     Raises:
         ValueError: If the file is damaged, foreign or too new, if it does not fit `like` or `opt`,
@@ -59,169 +73,143 @@ def load(
     """
     if not isinstance(opt, Optimizer | None):
         raise TypeError(f"opt must be an optimizer, found {type_name(opt)}")
-    tree = flatten(like)
+    if not isinstance(flattened, bool | None):
+        raise TypeError(f"flattened must be True or False, found {flattened!r}")
+    tree, forms = read_contents(like)
     templates = None if like is None else arrays_of(tree, "like")
     with Path(path).open("rb") as file:
         reader = Reader(file)
-        manifest = Manifest.read(reader)
-        names = moving.new_names(list(manifest.parameters), {} if rename is None else rename)
-        entries = {names[old]: entry for old, entry in manifest.parameters.items()}
-        axes = moving.checked_axes({} if permute is None else permute, entries, reader.tensors)
-        if (rename or permute) and values.contents(manifest.other)[0]:
-            raise reader.error("has arrays in its state that rename and permute cannot follow")
-        rebuild = _Rebuilder(reader, manifest.optimizer, names) if opt is None else None
-        if templates is not None:
-            _check_template(reader, entries, axes, templates)
-        params, state = _restore(reader, manifest._replace(parameters=entries), axes, templates)
-        if rebuild is not None:
-            opt = rebuild(lambda member: member)
-            if axes and moving.muon_flips(rules_of(opt, params) or {}, params, axes):
-                opt = rebuild(moving.flipped)
-        reader.verify_rest()
-    assert opt is not None
-    rules = rules_of(opt, params) or {}
-    for name, order in axes.items():
-        if order != tuple(sorted(order)) and entries[name].slots:
-            moving.check_slots(rules.get(name), name, params[name], state["slots"][name])
-    problem = misfit(rules, params, state, "")
-    if not problem and rebuild is None:
-        saved = meanings.find_saved_rules(manifest.optimizer, names, params)
-        problem = meanings.explain_misreading(saved, rules, params)
-    if problem:
-        raise reader.error(f"does not fit {type(opt).__name__}: {problem.strip()}")
-    if like is not None:
-        params = tree.updated(params)
-    return opt, params, state
-
-
-class _Rebuilder:
-    """Makes the saved optimizer, for parameters with new names. It refuses early if it cannot."""
-
-    def __init__(self, reader: Reader, data: Any, names: Mapping[str, str]) -> None:
-        self._reader, self._data, self._names = reader, data, names
-        keys, calls = values.contents(data)
-        self._arrays = {key: reader.take(key) for key in keys}
-        for call in calls:
-            if call.kind == "code":
-                raise reader.error(
-                    f"was saved with {call.name}, which is code, and a file holds none: "
-                    "pass the optimizer as load(..., opt=...)"
-                )
-            if (unknown := _unknown_part(call)) is not None:
-                raise reader.error(
-                    f"uses {unknown}, which this xpoptim lacks: upgrade to a newer one, "
-                    "or pass another optimizer as load(..., opt=...)"
-                )
-
-    def __call__(self, adjust: Callable[[Any], Any]) -> Optimizer:
-        def build(call: values.Recipe) -> Any:
-            return adjust(moving.regrouped(call.built_in()(**call.fields), self._names))
-
         try:
-            with self._reader.parsing():
-                opt = values.decode(self._data, self._arrays.__getitem__, build)
-                if not isinstance(opt, Optimizer):
-                    raise TypeError("the run has no optimizer")
-        except moving.UnfollowableError as error:
-            raise self._reader.error(str(error)) from None
+            loader = _Loader(reader, templates, forms)
+            rebuild = Rebuilder(reader, loader.manifest.optimizer) if opt is None else None
+            loader.plan_moves(rename, permute, flattened)
+            opt = loader.plan_rules(opt, rebuild)
+            params, state = loader.read_run()
+            reader.verify_rest()
+            opt = loader.finish(opt, params, state, is_given=rebuild is None)
+        except MisfitError as error:
+            raise reader.error(str(error)) from None
+    return opt, params if like is None else tree.updated(params), state
+
+
+class _Loader:
+    """The stages of `load`, in their order. All that can be is refused before an array is read."""
+
+    def __init__(
+        self, reader: Reader, templates: dict[str, Array] | None, forms: dict[str, Form] | None
+    ) -> None:
+        self._reader, self._templates, self._forms = reader, templates, forms
+        self.manifest = Manifest.read(reader)
+        entries = self.manifest.parameters
+        self._stored = {
+            n: reader.tensors[x.value] for n, x in entries.items() if x.value is not None
+        }
+        with reader.parsing():  # the arrays that the rules are chosen by
+            self._blanks = {
+                n: make_blank(x.shape, NUMPY.dtype(x.dtype)) for n, x in self._stored.items()
+            }
+        stateful = [name for name, entry in entries.items() if entry.slots is not None]
+        self._buffers = list_untrained(self.manifest.forms, stateful)
+        self._is_derived = templates is not None and bool(forms or self.manifest.forms)
+
+    def plan_moves(
+        self, rename: Rename | None, permute: Permute | None, flattened: bool | None
+    ) -> None:
+        self._names = find_new_names(
+            list({**self.manifest.parameters, **(self.manifest.forms or {})}), rename
+        )
+        saved = self._make_side(self._blanks, self.manifest.forms)
+        like = None if self._templates is None else self._make_side(self._templates, self._forms)
+        self._moves = match(saved, like, self._names, permute, flattened)
+        links = [link for move in self._moves for link in move]
+        self._sources = {link.new: link.old for link in reversed(links)}
+        for link in links if self._templates is not None else ():
+            check_dtype(link.new, self._stored[link.old].dtype, (self._templates or {})[link.new])
+        is_unmoved = all(link.old == link.new and link.turn.is_idle for link in links)
+        if not is_unmoved and values.contents(self.manifest.other)[0]:
+            raise MisfitError("has arrays in its state that rename and permute cannot follow")
+
+    def _make_side(self, arrays: Mapping[str, Array], forms: dict[str, Form] | None) -> Side:
+        guessed = guess_forms(arrays) if self._is_derived and not forms and arrays else {}
+        found = {}
+        for name, x in arrays.items():
+            form, shape = (forms or guessed).get(name), find_spec(x)[1]
+            if form is None or form.shape != shape:  # a random key is stored as its data
+                plain = Form.plain(shape, (name,))
+                form = plain if form is None else form._replace(shape=shape, axes=plain.axes)
+            found[name] = form
+        found |= {name: form for name, form in (forms or {}).items() if form.tied_to in found}
+        return Side(found, bool(forms))
+
+    def plan_rules(self, opt: Optimizer | None, rebuild: Rebuilder | None) -> Optimizer:
+        """Return the optimizer that takes the saved one's steps on the moved parameters."""
+        old = {name: x for name, x in self._blanks.items() if name not in self._buffers}
+        new = {}
+        for move in self._moves:
+            for link in (link for link in move if link.old in old):
+                blank = make_blank(link.turn.new, old[link.old].dtype)
+                new[link.new] = (self._templates or {}).get(link.new, blank)
+        if rebuild is None:
+            self._saved = meanings.find_saved_rules(self.manifest.optimizer, old)
+        else:
+            opt, self._saved = rebuild(self._sources), rules_of(rebuild({}), old) or {}
+        assert opt is not None
+        self._trained, chosen = list(new), rules_of(opt, new) or {}
+        given = chosen if rebuild is None else None
+        self._courses: dict[int, Course] = {
+            place: find_course(move, self._saved, given, self._is_derived)
+            for place, move in enumerate(self._moves)
+            if move[0].new in new
+        }
+        rules = {name: rule for x in self._courses.values() for name, rule in x.rules.items()}
+        if any(chosen.get(name) != rule for name, rule in rules.items()):
+            opt = reassign(opt, rules)
         return opt
 
+    def read_run(self) -> tuple[dict[str, Array], State]:
+        manifest, take, placer = self.manifest, self._reader.take, Placer(self._templates or {})
+        for place, move in enumerate(self._moves):
+            for name, held in self._read_move(move, self._courses.get(place, Course({}))).items():
+                placer.add(name, held)
+        for name, entry in manifest.parameters.items():
+            if entry.value is None:
+                placer.add(self._names[name], read_as_is(entry, take))
+        for name, form in (self._forms or {}).items():
+            if name not in placer.params and form.use == "count":
+                count = np.full(form.shape, manifest.step or 0, np.int64)
+                placer.add(name, Held(count, None, None, {}, {}))
 
-def _unknown_part(call: values.Recipe) -> str | None:
-    if call.built_in() is None:
-        return f"the {call.kind} {call.name!r}"
-    known = {field.name for field in dataclasses.fields(call.built_in())}
-    return next((f"{call.name}'s field {key!r}" for key in call.fields if key not in known), None)
+        params = placer.params
+        state = values.decode(manifest.other, lambda key: placer.place(key, take(key)), str)
+        if manifest.step is not None:
+            state = pack(manifest.step, placer.records, list(params.values())) | state
+            state |= {"residuals": placer.residuals} if placer.residuals else {}
+        for name, form in (self._forms or {}).items():
+            if form.tied_to in params:
+                params[name] = params[form.tied_to]
+        return params, state
 
+    def _read_move(self, move: Move, course: Course) -> dict[str, Held]:
+        def list_slots(name: str) -> list[str]:
+            rule, shape = course.rules.get(name), find_spec((self._templates or {})[name])[1]
+            return [] if rule is None else list(slots_of(rule, name, make_blank(shape)).slots)
 
-def _backend(like: Array) -> Backend:
-    backend = backend_of_template(like)
-    assert backend is not None
-    return backend
+        entries, take = self.manifest.parameters, self._reader.take
+        return read_moved(move, entries, take, course.unplaced, list_slots)
 
-
-def _check_template(
-    reader: Reader,
-    entries: Mapping[str, Entry],
-    axes: Mapping[str, Axes],
-    templates: Mapping[str, Array],
-) -> None:
-    saved = {name: reader.tensors[e.value] for name, e in entries.items() if e.value is not None}
-    absent = [name for name in templates if name not in saved]
-    unwanted = [name for name in saved if name not in templates]
-    if absent or unwanted:
-        parts = [f"only like has {some(absent)}"] if absent else []
-        parts += [f"only the file has {some(unwanted)}"] if unwanted else []
-        hint = suggest(absent[0], unwanted) if absent else ""
-        cure = " rename={saved: new} maps one name to another." if absent and unwanted else ""
-        raise reader.error(f"does not fit like: {', and '.join(parts)}.{hint}{cure}")
-    for name, like in templates.items():
-        (dtype, shape), stored = _backend(like).fetched_spec(like), saved[name]
-        found = tuple(stored.shape[axis] for axis in axes.get(name, range(len(stored.shape))))
-        if found != shape:
-            cure = ". permute={name: axes} reorders axes" if sorted(found) == sorted(shape) else ""
-            raise reader.error(
-                f"does not fit like: {parameter(name)} has shape {found}, expected {shape}{cure}"
-            )
-        if dtype != stored.dtype and not FLOATS.get(stored.dtype, 8) < FLOATS.get(dtype, 0):
-            raise reader.error(
-                f"does not fit like: {parameter(name)} was saved as {stored.dtype} and like has "
-                f"{dtype}. A float can be widened, but load will not narrow or convert a dtype"
-            )
-
-
-def _restore(
-    reader: Reader,
-    manifest: Manifest,
-    axes: Mapping[str, Axes],
-    templates: Mapping[str, Array] | None,
-) -> tuple[dict[str, Array], State]:
-    """Read the arrays, moving each to its device before the next is read."""
-    templates = templates or {}
-    anywhere = next(iter(templates.values()), _ON_HOST)
-
-    def read(key: str, name: str) -> Host:
-        x = reader.take(key)
-        return x.transpose(axes[name]) if name in axes and x.shape else x
-
-    def holder(key: str, x: Host, like: Array) -> Backend:
-        backend = _backend(like)
-        if not backend.holds(x.dtype.name, like):
-            raise reader.error(
-                f"does not fit like: {key!r} is {x.dtype.name}, which {backend.name} "
-                "cannot hold there, and load will not narrow a dtype"
-            )
-        return backend
-
-    def place(key: str, x: Host, like: Array) -> Array:
-        return holder(key, x, like).put(x, like)
-
-    params, records, residuals = {}, {}, {}
-    for name, entry in manifest.parameters.items():
-        like = templates.get(name, anywhere)
-        residual = None if entry.residual is None else read(entry.residual, name)
-        doubled = False
-        if entry.value is not None:
-            value = read(entry.value, name)
-            dtype = _backend(like).fetched_spec(like)[0] if name in templates else value.dtype.name
-            if dtype != value.dtype.name:
-                # A wider parameter has room for its residual, and is computed in its own dtype.
-                if residual is not None and residual.shape == value.shape:
-                    if residual.dtype.name == "int8":
-                        residual = USUAL.residual(value, residual)
-                    value, residual = value.astype(NUMPY.dtype(dtype)) + residual, None
-                value, doubled = np.asarray(value, NUMPY.dtype(dtype)), dtype == "float64"
-            params[name] = holder(entry.value, value, like).put_parameter(value, like)
-        if entry.slots is not None and entry.updates is not None:
-            records[name] = Record(entry.updates, {})
-            for slot, x in moving.slots(entry.slots, reader.take, axes.get(name)):
-                x = x.astype("float64") if doubled and x.dtype.name == "float32" else x
-                records[name].slots[slot] = place(entry.slots[slot], x, like)
-        if entry.residual is not None and residual is not None:
-            residuals[name] = place(entry.residual, residual, like)
-
-    state = values.decode(manifest.other, lambda key: place(key, reader.take(key), anywhere), str)
-    if manifest.step is not None:
-        state = pack(manifest.step, records, list(params.values())) | state
-        state |= {"residuals": residuals} if residuals else {}
-    return params, state
+    def finish(
+        self, opt: Optimizer, params: Mapping[str, Array], state: State, is_given: bool
+    ) -> Optimizer:
+        """Check that a step would take the state, and keep it from the buffers."""
+        rules: dict[str, Rule] = rules_of(opt, {n: params[n] for n in self._trained}) or {}
+        problem = misfit(rules, params, state, "")
+        if not problem and is_given:
+            saved = {
+                new: self._saved[old] for new, old in self._sources.items() if old in self._saved
+            }
+            problem = meanings.explain_misreading(saved, rules, params)
+        if problem:
+            raise MisfitError(f"does not fit {type(opt).__name__}: {problem.strip()}")
+        trained = set(self._trained)
+        buffers = [name for name in self._templates or params if name not in trained]
+        return freeze(opt, buffers) if is_made_of_rules(opt) else opt

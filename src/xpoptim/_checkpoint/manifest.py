@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from xpoptim._checkpoint import values
 from xpoptim._checkpoint.container import Reader, to_json
+from xpoptim._models.forms import Form
 from xpoptim._state.layout import LARGEST
 
 
@@ -33,16 +34,22 @@ class Manifest(NamedTuple):
         optimizer: The optimizer, encoded.
         step: The number of steps, or None if the state does not have the usual layout.
         other: The rest of the state, an encoded dict.
+        forms: How a model stored each parameter. A plain tree has none.
     """
 
     optimizer: Any
     step: int | None
     parameters: dict[str, Entry]
     other: Any
+    forms: dict[str, Form] | None = None
 
-    def text(self) -> str:
+    def write(self) -> dict[str, str]:
+        """Return its entries in the metadata."""
         entries = [{"name": name, **entry._asdict()} for name, entry in self.parameters.items()]
-        return to_json(self._asdict() | {"parameters": entries})
+        run = self._asdict() | {"parameters": entries}
+        del run["forms"]  # beside the run, so that a reader which knows no forms can ignore them
+        forms = {name: form._asdict() for name, form in (self.forms or {}).items()}
+        return {"run": to_json(run)} | ({"model": to_json(forms)} if forms else {})
 
     @classmethod
     def read(cls, reader: Reader) -> "Manifest":
@@ -51,7 +58,9 @@ class Manifest(NamedTuple):
             entries = {entry.pop("name"): Entry(**entry) for entry in data["parameters"]}
             if len(entries) < len(data["parameters"]):
                 raise ValueError("a parameter is listed twice")
-            manifest = cls(**data | {"parameters": entries})
+            described = json.loads(reader.metadata.get("model", "{}"))
+            forms = {name: _read_form(fields) for name, fields in described.items()}
+            manifest = cls(**data | {"parameters": entries, "forms": forms or None})
             manifest._check(reader)
         return manifest
 
@@ -71,3 +80,15 @@ class Manifest(NamedTuple):
         for count in (self.step, *(entry.updates for entry in self.parameters.values())):
             if count is not None and not (type(count) is int and 0 <= count <= LARGEST):
                 raise ValueError(f"{count!r} is not a count")
+
+
+def _read_form(fields: dict[str, Any]) -> Form:
+    def freeze(x: Any) -> Any:
+        return tuple(map(freeze, x)) if isinstance(x, list) else x
+
+    form = Form(**{key: freeze(x) for key, x in fields.items()})
+    has_each_axis = sorted(sum(form.axes, ())) == list(range(len(form.shape)))
+    has_labels = form.paths and all(type(label) is str for path in form.paths for label in path)
+    if not (has_each_axis and has_labels and all(form.shape[i] % n == 0 for i, n in form.flat)):
+        raise ValueError(f"{fields} does not describe an array")
+    return form

@@ -11,27 +11,25 @@ from xpoptim._util.messages import parameter
 from xpoptim._util.typing import Array
 
 
-def find_saved_rules(
-    data: Any, names: Mapping[str, str], params: Mapping[str, Array]
-) -> dict[str, Rule]:
-    """Return each parameter's rule under the saved optimizer, or none if only its code could say.
+class _Custom(Rule):
+    """Stands for a rule that is code. The `Layout` around it is in the file."""
 
-    Args:
-        names: The name in `params` for each name in the file.
-    """
+
+def find_saved_rules(data: Any, params: Mapping[str, Array]) -> dict[str, Rule]:
+    """Return each parameter's rule under the saved optimizer, or none if only code could say."""
 
     def build(call: values.Recipe) -> Any:
         kind = call.built_in()
-        is_optimizer = kind is not None and issubclass(kind, Optimizer)
-        return kind(**call.fields) if is_optimizer else _unknown
+        if kind is not None and issubclass(kind, Optimizer):
+            return kind(**call.fields)
+        return _Custom() if call.kind == "code" and call.fields else _unknown
 
-    as_saved = {old: params[new] for old, new in names.items() if new in params}
     try:
         opt = values.decode(data, lambda key: _unknown, build)
-        rules = rules_of(opt, as_saved) if isinstance(opt, Optimizer) else None
-    except (TypeError, ValueError):  # it holds a custom rule or selector, or a newer field
+        rules = rules_of(opt, params) if isinstance(opt, Optimizer) else None
+    except (TypeError, ValueError):  # it holds a selector, or a newer field
         return {}
-    return {names[old]: rule for old, rule in (rules or {}).items()}
+    return rules or {}
 
 
 def _unknown(*args: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,13 @@ from xpoptim._backends import Backend, backend_of_template
 from xpoptim._checkpoint import atomic, container, values
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import Rule, rules_of, slots_of
+from xpoptim._core.rule import Rule, is_made_of_rules, rules_of, slots_of
+from xpoptim._models.contents import read_contents
+from xpoptim._models.forms import Form
+from xpoptim._models.walk import find_framework
 from xpoptim._state.layout import Record, check_keys, unpack
 from xpoptim._state.schema import fit
-from xpoptim._state.tree import Flat, flatten, may_hold_weights
+from xpoptim._state.tree import Flat, may_hold_weights
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, State, Tree
 
@@ -28,6 +31,10 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
     written one at a time, so saving needs little memory. Leaves of `params` that are not arrays
     are left out, and so is code: `load` then needs `opt=` for a custom rule or schedule.
 
+    Args:
+        params: A tree of arrays, or a torch, Keras, Flax NNX or MLX model. With a model, or with
+            what `adopt` returns, its buffers and its layouts are written too.
+
     Raises:
         TypeError, ValueError: If the three do not make a run, before anything is written.
     """
@@ -36,10 +43,20 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
         raise TypeError(f"save needs an optimizer after the path, found {type_name(opt)}")
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that init returned, found {type_name(state)}")
-    arrays, shelf = arrays_of(flatten(params), "params"), _Shelf()
-    rules = rules_of(opt, arrays)
-    if rules is not None:
+    if find_framework(params) == "keras" and opt._has_eval_weights():
+        raise TypeError(
+            "after fit, this Keras model holds the weights to evaluate, and the run needs the "
+            "others: save what xpoptim.adapters.keras.adopt returns"
+        )
+    tree, forms = read_contents(params)
+    # A tied weight is written once, and its form has its other names.
+    arrays = {
+        n: x for n, x in arrays_of(tree, "params").items() if not (forms and forms[n].tied_to)
+    }
+    if is_made_of_rules(opt):
         check_keys(state)
+    buffers, shelf = list_untrained(forms, state.get("slots", ())), _Shelf()
+    rules = rules_of(opt, {name: x for name, x in arrays.items() if name not in buffers})
     is_usual = all(key in state for key in _USUAL[:3])
     usual = {key: state[key] for key in state if is_usual and key in _USUAL}
     other = {key: state[key] for key in state if key not in usual}
@@ -52,17 +69,23 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
         step,
         _entries(arrays, records, usual.get("residuals", {}), shelf),
         values.encode(other, partial(shelf.add, "state", "an array in the state")),
+        forms,
     )
     for call in values.contents(manifest.other)[1]:
         raise TypeError(f"cannot save the state: it holds a {call.name}, which is not data")
     advice = "Is this the state of another model or rule?"
     if rules is not None and rules.keys() - records.keys():
-        advice += " To save a buffer that is not trained, freeze it: Groups({name: None}, ...)."
+        advice += " To save buffers, pass the model, or freeze them: Groups({name: None}, ...)."
     if problem := misfit(rules or {}, arrays, usual, advice):
         raise ValueError(f"cannot save: {problem}")
-    metadata = {"writer": f"xpoptim {sys.modules['xpoptim'].__version__}", "run": manifest.text()}
+    metadata = {"writer": f"xpoptim {sys.modules['xpoptim'].__version__}"} | manifest.write()
     with atomic.replacing(path) as file:
         container.write(file, metadata, shelf.tensors)
+
+
+def list_untrained(forms: Mapping[str, Form] | None, stateful: Iterable[str]) -> set[str]:
+    """Name the arrays that a model does not train, and that its optimizer so knows nothing of."""
+    return {name for name, form in (forms or {}).items() if form.use != "trained"} - set(stateful)
 
 
 def misfit(

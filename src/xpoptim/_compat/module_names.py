@@ -39,3 +39,13 @@ def name_variables(variables: Sequence[Any]) -> list[str]:
         name = variable.path.replace("/", ".")
         names[f"{position}.{name}" if name in names else name] = None
     return list(names)
+
+
+def list_stored_buffers(module: Any) -> dict[str, Any]:
+    """Return those in a torch module's `state_dict`, which under FSDP every rank has to call."""
+    return {
+        f"{path}.{key}" if path else key: buffer
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for key, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+        if key not in owner._non_persistent_buffers_set
+    }

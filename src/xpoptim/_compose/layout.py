@@ -37,6 +37,8 @@ class Layout(Wrapper):
             inputs, and a piece with no others is a vector. With `None`, a piece keeps its axes.
         stack: The axes that count pieces, such as layers or experts.
         split: The number of outputs of each piece, where several are joined, as Q, K and V are.
+        axes: In place of `outputs`, the axis or axes that make each axis of a piece, in order.
+            `load` uses it to show a rule a moved parameter as it was before.
 
     A slot that has a piece's axes, each whole or of length 1, has the parameter's axes in the same
     way: a moment has the parameter's shape, and a 0-d slot one element for each piece. Any other
@@ -54,6 +56,7 @@ class Layout(Wrapper):
     outputs: int | Axes | None = None
     stack: int | Axes | None = None
     split: tuple[int, ...] | None = None
+    axes: tuple[int | Axes, ...] | None = None
 
     _names_axes: ClassVar[bool] = True
     _paired: ClassVar[bool] = False  # whether a complex parameter has given it one more axis
@@ -69,14 +72,22 @@ class Layout(Wrapper):
             vars(self)[key] = axes[0] if axes and len(axes) == 1 else axes or None
         if self.split is not None:
             vars(self)["split"] = _as_sizes(self.split)
+        if self.axes is not None:
+            if self.outputs is not None or not isinstance(self.axes, Iterable):
+                raise ValueError(
+                    "Layout: axes takes the place of outputs, and has an entry for each axis of a "
+                    f"piece, as in (3, (2, 0, 1)), found {self.axes!r}"
+                )
+            groups = [as_axes("Layout: axes", entry) or () for entry in self.axes]
+            vars(self)["axes"] = tuple(x[0] if len(x) == 1 else x for x in groups)
 
     # Around any optimizer
 
     def _around(self, rule: Any) -> Rule:
         # The other wrappers do the same whatever the pieces, and need the parameter as it is.
-        if isinstance(rule, Wrapper) and not isinstance(rule, Cautious | Layout):
-            return rule._around(self._around(rule.inner))
-        if isinstance(rule, Layout) and (self.outputs is not None or self.split is not None):
+        if _stays_outside(rule):
+            return cast(Rule, rule._around(self._around(rule.inner)))
+        if isinstance(rule, Layout) and (self.outputs, self.split, self.axes) != (None,) * 3:
             raise ValueError(
                 "a Layout with outputs or split has another Layout inside it, and only one can say "
                 "what a parameter's outputs are: put the two side by side, in Groups"
@@ -98,7 +109,7 @@ class Layout(Wrapper):
 
     def _find_piece_shape(self, shape: Shape) -> Shape:
         try:
-            return _cut_parts([self], shape, False)[0].pieces.piece_shape
+            return cut_parts([self], shape)[0].pieces.piece_shape
         except ShapeError:  # it may be frozen, or else `slots` raises this with its name
             return shape
 
@@ -130,10 +141,8 @@ class Layout(Wrapper):
 
     def _place(self, xp: Namespace, param: Array) -> tuple[Any, Placement | None]:
         """Return the rule inside, and its pieces. There are none where they would do nothing."""
-        layouts, shape = [self], tuple(param.shape)
-        while isinstance(layouts[-1].inner, Layout):
-            layouts.append(layouts[-1].inner)
-        rule, parts = layouts[-1].inner, _cut_parts(layouts, shape, self._paired)
+        (_, layouts, rule), shape = take_apart(self), tuple(param.shape)
+        parts = cut_parts(layouts, shape, self._paired)
         if len(parts) == 1 and parts[0].pieces.is_whole:
             return rule, None
 
@@ -175,6 +184,22 @@ class Layout(Wrapper):
             return {RESULT: rule.eval_param(xp, values.pop(PARAM), t, **values)}
 
         return placement.run(evaluate_piece, {PARAM: param, **slots})[RESULT]
+
+
+def _stays_outside(rule: Any) -> bool:
+    return isinstance(rule, Wrapper) and not isinstance(rule, Cautious | Layout)
+
+
+def take_apart(rule: Any) -> tuple[list[Wrapper], list[Layout], Any]:
+    """Return the wrappers outside a rule's layouts, those, and what sees the pieces."""
+    around, layouts = [], []
+    while _stays_outside(rule):
+        around.append(rule)
+        rule = rule.inner
+    while isinstance(rule, Layout):
+        layouts.append(rule)
+        rule = rule.inner
+    return around, layouts, rule
 
 
 def is_elementwise(opt: Any) -> bool:
@@ -220,17 +245,22 @@ def _as_sizes(given: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _cut_parts(layouts: Sequence[Layout], shape: Shape, is_paired: bool) -> list[Part]:
+def cut_parts(layouts: Sequence[Layout], shape: Shape, is_paired: bool = False) -> list[Part]:
     """Apply nested layouts to a shape, the outermost first. All but the last only stack."""
+    if not layouts:
+        return [Part(Pieces(shape, (), tuple((axis,) for axis in range(len(shape)))), slice(None))]
     rank, last = len(shape) - is_paired, layouts[-1]
     left, stack = list(range(rank)), list[int]()
     for layout in layouts:
         seen = list(left)
-        stack += _take_axes(layout, "stack", seen, left)
-    # A scalar has no axes to name, and so goes with the vectors and matrices of any framework.
-    outputs = _take_axes(last, "outputs", seen, left) if left else ()
+        stack += _take_axes(layout.stack, "stack", seen, left)
     groups: list[Axes] = [(axis,) for axis in left]
-    if outputs:
+    if last.axes is not None:
+        groups = [_take_axes(entry, "axes", seen, left) for entry in last.axes]
+        if left:
+            raise ShapeError(f"has an axis {left[0]}, which is not in its Layout's {last.axes}")
+    # A scalar has no axes to name, and so goes with the vectors and matrices of any framework.
+    elif left and (outputs := _take_axes(last.outputs, "outputs", seen, left)):
         groups = [outputs, tuple(left)] if left else [outputs]
     pair = [(rank,)] if is_paired else []
     whole = Pieces(shape, tuple(stack), (*groups, *pair))
@@ -254,9 +284,9 @@ def _cut_parts(layouts: Sequence[Layout], shape: Shape, is_paired: bool) -> list
     ]
 
 
-def _take_axes(layout: Layout, key: str, seen: list[int], left: list[int]) -> Axes:
+def _take_axes(given: Any, key: str, seen: list[int], left: list[int]) -> Axes:
     """Return the axes that a field names among those `seen`, and remove them from those `left`."""
-    given, taken = vars(layout)[key], []
+    taken = []
     for axis in as_axes(key, given) or ():
         if not -len(seen) <= axis < len(seen):
             raise ShapeError(f"has no axis {axis}, which its Layout names in {key}={given}")

@@ -113,8 +113,8 @@ class Placement:
                 continue
             if len(self._parts) > 1 and name in arrays:
                 x = x[(*(slice(None),) * self._cut_axis, span, ...)]
-            is_placed = _is_placed(xp.pieces, shape)
-            yield name, xp.from_placed(x, shape) if is_placed else xp.from_stacked(x)
+            placed = is_placed(xp.pieces, shape)
+            yield name, xp.from_placed(x, shape) if placed else xp.from_stacked(x)
 
     def _store_value(self, number: int, name: str, x: Any) -> Array:
         xp, found = self._spaces[number], tuple(getattr(x, "shape", ()))
@@ -126,7 +126,7 @@ class Placement:
         elif found != shape:
             what = "a change" if name == RESULT else f"slot {name!r}"
             raise ValueError(f"the rule returned {what} of shape {found}, expected {shape}")
-        return xp.get_placed(x) if _is_placed(xp.pieces, shape) else xp.get_stacked(x)
+        return xp.get_placed(x) if is_placed(xp.pieces, shape) else xp.get_stacked(x)
 
     @property
     def _cut_axis(self) -> int:
@@ -137,13 +137,13 @@ class Placement:
         rests = set()
         for (pieces, _), shapes in zip(self._parts, self._shapes, strict=True):
             shape = shapes.get(name, ())
-            if not _is_placed(pieces, shape) or shape[:1] != pieces.piece_shape[:1]:
+            if not is_placed(pieces, shape) or shape[:1] != pieces.piece_shape[:1]:
                 return False
             rests.add(shape[1:])
         return len(rests) == 1
 
 
-def _is_placed(pieces: Pieces, shape: Shape) -> bool:
+def is_placed(pieces: Pieces, shape: Shape) -> bool:
     """Tell whether a slot that has `shape` for a piece is stored in the parameter's own axes."""
     return len(shape) in (0, len(pieces.groups)) and pieces.can_place(shape)
 

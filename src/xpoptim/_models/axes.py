@@ -26,7 +26,7 @@ def read_axes(weights: Sequence[Weight]) -> None:
         _read_weight(weight, by_path)
 
 
-def _is_of_kind(module: Any, pattern: str) -> bool:
+def is_of_kind(module: Any, pattern: str) -> bool:
     """Match the names of a module's classes, on which all frameworks agree."""
     return any(re.fullmatch(pattern, kind.__name__) for kind in type(module).__mro__)
 
@@ -51,12 +51,12 @@ def _as_shape(sizes: Any) -> Shape:
 
 def _read_weight(weight: Weight, by_path: Mapping[tuple[str, ...], Weight]) -> None:
     own_words, shape = split_words(weight.leaf), weight.own_shape
-    is_layer = _is_of_kind(weight.owner, r"Linear|Conv\dd|Embedding")
+    is_layer = is_of_kind(weight.owner, r"Linear|Conv\dd|Embedding")
     if weight.leaf == "_flat_param" or (is_layer and weight.leaf == "weight" and len(shape) < 2):
         return  # a sharded or quantised form, which no longer shows what it was
-    if len(shape) < 2 or _is_of_kind(weight.owner, r".*Norm(alization|\dd)?"):
+    if len(shape) < 2 or is_of_kind(weight.owner, r".*Norm(alization|\dd)?"):
         weight.role = "vector"
-    elif any(_is_of_kind(x, "Embed|Embedding|EmbeddingBag") for x in weight.owners):
+    elif any(is_of_kind(x, "Embed|Embedding|EmbeddingBag") for x in weight.owners):
         weight.role = "embedding"
     elif (own_words & _VECTOR_WORDS and not own_words & _TABLE_WORDS) or (
         "experts" in weight.words and re.fullmatch(r"b_?\d", weight.leaf)
@@ -66,7 +66,7 @@ def _read_weight(weight: Weight, by_path: Mapping[tuple[str, ...], Weight]) -> N
         weight.role = "embedding"
     elif outputs := _find_outputs(weight, by_path.get((*weight.path[:-1], _bias_for(weight)))):
         weight.role, weight.outputs = "hidden", tuple(x % len(weight.shape) for x in outputs)
-    elif split_words(weight.layer[-1]) & _TABLE_WORDS or _is_of_kind(weight.owner, ".*Embed.*"):
+    elif split_words(weight.layer[-1]) & _TABLE_WORDS or is_of_kind(weight.owner, ".*Embed.*"):
         weight.role = "embedding"
     elif sum(length > 1 for length in shape) < 2:
         weight.role = "vector"
@@ -83,14 +83,14 @@ def _find_outputs(weight: Weight, bias: Weight | None) -> Axes:
         narrow = shape.index(min(shape))  # the rank, which A has for outputs and B for inputs
         if not weight.words & _TABLE_WORDS and (shape[0] != shape[1] or weight.leaf != "weight"):
             return (first + (narrow if weight.layer[-1][-1] in "aA" else 1 - narrow),)
-    if _is_of_kind(owner, r".*Conv(Transpose)?(\dd|\dD(Transpose)?)?") and len(shape) > 2:
+    if is_of_kind(owner, r".*Conv(Transpose)?(\dd|\dD(Transpose)?)?") and len(shape) > 2:
         weight.is_dense = False
         return _find_kernel_outputs(weight)
     if weight.leaf.endswith("kernel"):
         return _find_dense_outputs(weight)
     if owner is None:
         return _find_outputs_in_tree(weight, bias)
-    if len(shape) == 2 and _is_of_kind(owner, "Linear|MultiheadAttention|(RNN|LSTM|GRU).*"):
+    if len(shape) == 2 and is_of_kind(owner, "Linear|MultiheadAttention|(RNN|LSTM|GRU).*"):
         return (first,)
     if weight.leaf == "weight" and len(shape) == 2:  # a layer of the user's own
         sizes = [getattr(owner, key, None) for key in ("out_features", "nf")]
@@ -101,11 +101,11 @@ def _find_outputs(weight: Weight, bias: Weight | None) -> Axes:
 
 def _find_kernel_outputs(weight: Weight) -> Axes:
     owner = weight.owner
-    is_transposed = _is_of_kind(owner, ".*Transpose.*")
+    is_transposed = is_of_kind(owner, ".*Transpose.*")
     if not weight.leaf.endswith("kernel"):
         has_inputs_first = is_transposed and is_a(owner, "torch.nn.Module")
         return (weight.stack + has_inputs_first,)
-    if weight.leaf == "depthwise_kernel" or _is_of_kind(owner, "Depthwise.*"):
+    if weight.leaf == "depthwise_kernel" or is_of_kind(owner, "Depthwise.*"):
         return (-2, -1)
     return (-2,) if is_transposed and getattr(owner, "transpose_kernel", True) else (-1,)
 

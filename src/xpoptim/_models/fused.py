@@ -20,11 +20,16 @@ def find_splits(weights: Sequence[Weight]) -> None:
     siblings: dict[tuple[str, ...], list[Weight]] = defaultdict(list)
     for weight in hidden:
         siblings[weight.layer[:-1]].append(weight)
+    by_path = {weight.path: weight for weight in weights}
     for weight in (x for x in hidden if len(x.outputs) == 1):
         others = [x for x in siblings[weight.layer[:-1]] if x is not weight]
         sizes = _find_sizes(weight, others)
         if len(sizes) > 1 and min(sizes) > 1 and sum(sizes) == weight.fan_out:
             weight.split = sizes
+            # Where the pieces are layers of their own, each has its bias.
+            bias = by_path.get((*weight.path[:-1], weight.leaf.replace("weight", "bias")))
+            if bias is not None and bias.role == "vector" and bias.own_shape == (sum(sizes),):
+                bias.split = sizes
 
 
 def _find_sizes(weight: Weight, others: list[Weight]) -> tuple[int, ...]:

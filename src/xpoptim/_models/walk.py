@@ -31,10 +31,14 @@ def is_module(model: Any) -> bool:
     return is_a(model, *_MODULES)
 
 
+def find_framework(model: Any) -> str | None:
+    """Name the package of a module. A Keras layer may be torch's too, and counts as Keras's."""
+    return next((kind.partition(".")[0] for kind in _MODULES if is_a(model, kind)), None)
+
+
 def list_weights(model: Any) -> Listing:
-    walks = (_walk_keras, _walk_torch, _walk_nnx, _walk_mlx)  # a Keras layer may be torch's too
-    found = (walk for kind, walk in zip(_MODULES, walks, strict=True) if is_a(model, kind))
-    listing = next(found, _walk_tree)(model)
+    walks = {"keras": _walk_keras, "torch": _walk_torch, "flax": _walk_nnx, "mlx": _walk_mlx}
+    listing = walks.get(find_framework(model) or "", _walk_tree)(model)
     if not listing.weights:
         raise TypeError(
             "expected a torch, Keras, Flax NNX or MLX model that has been built, or a tree of "

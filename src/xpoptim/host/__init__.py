@@ -8,6 +8,7 @@ from xpoptim._core.rule import is_made_of_rules
 from xpoptim._core.stepper import LossScale, PartOfModelError
 from xpoptim._core.windows import WINDOWS
 from xpoptim._engine.peers import Peers
+from xpoptim._models.contents import with_model
 from xpoptim._state.layout import LARGEST as MAX_COUNT
 from xpoptim._state.layout import STAMP as SHARED_COUNT
 from xpoptim._state.layout import Record, as_count, pack, unpack
@@ -66,6 +67,7 @@ __all__ = [
     "to_json",
     "unpack",
     "walk",
+    "with_model",
 ]
 
 for _public in (Binding, Group, LossScale, Member, Peers, Record, Setting, Storage):

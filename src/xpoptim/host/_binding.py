@@ -1,6 +1,5 @@
 """An optimizer bound to a model: the object through which every host steps."""
 
-import glob
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, is_
@@ -9,11 +8,8 @@ from typing import Any, TypeAlias, get_args
 import numpy as np
 
 from xpoptim._backends import backend_of
-from xpoptim._compose.clipping import Clipped
-from xpoptim._compose.groups import Groups
-from xpoptim._compose.guarded import Guarded
+from xpoptim._compose.by_name import assign_by_name
 from xpoptim._compose.layout import lay_out
-from xpoptim._compose.monitored import Monitored
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.complex import stepper_for
 from xpoptim._core.evaluation import evaluated
@@ -228,26 +224,13 @@ class Binding:
         rules = self._rules(params, _PLAIN)
         if tuple(self._aliases) == self.names and source._assign(self.names, params) == rules:
             return self._group.opt
-        around = []  # what spans the model, and so is in no parameter's rule
-        while isinstance(source, Wrapper):
-            if isinstance(source, Clipped | Guarded):
-                around.append(source)
-            elif source._guard is None and not isinstance(source, Monitored):
-                break
-            source = source.inner
-        if any(isinstance(member, Clipped) for member in source._walk()):
+        opt = assign_by_name(source, dict(zip(self.names, rules, strict=True)))
+        if opt is None:
             raise ValueError(
                 "no one optimizer describes clipping within Groups or a wrapper once the groups "
                 "have been changed, or some parameters excluded from the decay: make it outermost"
             )
-        opt = rules[0]
-        if opt is None or any(rule != opt for rule in rules):
-            # With no default, a name that changes on the way raises, and gets no wrong rule.
-            opt = Groups(dict(zip(map(glob.escape, self.names), rules, strict=True)))
-        for wrapper in reversed(around):
-            opt = wrapper._with({"inner": opt})
-        whole: Optimizer = opt
-        return whole
+        return opt
 
     def part(self, positions: Sequence[int], params: Arrays, is_part: bool = True) -> "Binding":
         """Return a binding of some parameters, with the same groups, to step apart from the rest.

@@ -22,7 +22,7 @@ def table(routes: Routes) -> str:
 def name_rule(rule: Any) -> str:
     """Name a rule in its wrappers. A `Layout` shows as its axes, after the rule."""
     if isinstance(rule, Layout):
-        fields = {key: getattr(rule, key) for key in ("stack", "outputs", "split")}
+        fields = {key: getattr(rule, key) for key in ("stack", "outputs", "axes", "split")}
         shown = (f"{key}={x}".replace(" ", "") for key, x in fields.items() if x is not None)
         return f"{name_rule(rule.inner)}[{' '.join(shown)}]"
     inner = f"({name_rule(rule.inner)})" if isinstance(rule, Wrapper) else ""

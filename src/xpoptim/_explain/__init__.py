@@ -4,7 +4,7 @@ from typing import Any
 
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import is_made_of_rules
-from xpoptim._models.report import make_report
+from xpoptim._explain.report import make_report
 from xpoptim._models.walk import is_module, list_weights
 from xpoptim._models.weight import Weight
 from xpoptim._state.model import Model

@@ -206,8 +206,8 @@ def _describe_axes(weight: Weight, opt: Optimizer) -> dict[str, Any]:
     own = tuple(range(weight.stack, len(weight.shape)))
     if weight.role == "hidden":
         return axes | {"outputs": weight.outputs, "split": weight.split}
-    if weight.role == "vector" and len(own) > 1:
-        return axes | {"outputs": own}
+    if weight.role == "vector" and (len(own) > 1 or weight.split):
+        return axes | {"outputs": own, "split": weight.split}
     return axes | ({"outputs": weight.outputs or own[-1]} if len(own) > 2 else {})
 
 

@@ -1,0 +1,148 @@
+"""How a model stores an array, in terms that every framework shares."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from xpoptim._models.axes import is_of_kind, read_axes
+from xpoptim._models.weight import Weight
+from xpoptim._rules.matrices import Axes
+from xpoptim._util.objects import is_a
+from xpoptim._util.typing import Shape
+
+Path: TypeAlias = tuple[str, ...]
+Kind: TypeAlias = Literal["matrix", "convolution", "transposed convolution", "other"]
+Use: TypeAlias = Literal["trained", "fixed", "count", "random"]
+
+
+class Form(NamedTuple):
+    """One array of a model. A checkpoint stores these fields.
+
+    Attributes:
+        paths: The labels that lead to it, in each way in which its framework spells them.
+        axes: Its axes that together make each of these, in order: any that count layers, the
+            outputs, the inputs, and those of a convolution's window. Otherwise its own, one by one.
+        use: A "count" of batches and "random" state have no like in other frameworks.
+        tied_to: The first name of the same array.
+        is_mirrored: Whether a window is stored backwards.
+        channels_first: For a convolution, whether its images have their channels before the rest.
+        flat: Each axis that may run over a flattened image, with the channels of that image.
+    """
+
+    shape: Shape
+    paths: tuple[Path, ...]
+    axes: tuple[Axes, ...]
+    kind: Kind = "other"
+    use: Use = "trained"
+    tied_to: str | None = None
+    is_mirrored: bool = False
+    channels_first: bool | None = None
+    flat: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def plain(cls, shape: Shape, path: Path, use: Use = "trained") -> "Form":
+        return cls(shape, (path,), tuple((axis,) for axis in range(len(shape))), use=use)
+
+    def find_lengths(self) -> Shape:
+        """Return the length of each of `axes`."""
+        return tuple(math.prod(self.shape[axis] for axis in group) for group in self.axes)
+
+
+def split_name(name: str) -> Path:
+    return tuple(re.split(r"[./]", name))
+
+
+def spell_loosely(path: Path) -> tuple[Path, Path]:
+    """The first label may be only a collection, as "params" is, or the name of a Keras model."""
+    return path, path[1:]
+
+
+def read_forms(weights: Sequence[Weight]) -> dict[str, Form]:
+    """Return the form of each weight, under its first name."""
+    read_axes(weights)
+    layers = {x.path[:-1] for x in weights if x.role == "hidden"}
+    forms = {x: _read_form(x, is_in_layer=x.path[:-1] in layers) for x in weights}
+    for weight, axis, channels in _find_flat_axes(forms):
+        forms[weight] = forms[weight]._replace(flat=(*forms[weight].flat, (axis, channels)))
+    return {weight.name: form for weight, form in forms.items()}
+
+
+def _read_form(weight: Weight, is_in_layer: bool) -> Form:
+    form = Form.plain(weight.shape, weight.path, "fixed" if weight.is_frozen else "trained")
+    stack, own = form.axes[: weight.stack], range(weight.stack, len(weight.shape))
+    if is_in_layer and weight.leaf == "bias":  # attention has one for each head and feature
+        return form._replace(axes=(*stack, tuple(own)))
+    if weight.role != "hidden":
+        return form
+    rest = tuple(axis for axis in own if axis not in weight.outputs)
+    if weight.is_dense:
+        return form._replace(kind="matrix", axes=(*stack, weight.outputs, rest))
+
+    owner = weight.owner
+    is_mlx = type(weight.array).__module__.startswith("mlx.")
+    is_kernel = weight.leaf != "weight" and weight.outputs[0] > weight.stack
+    has_window_first = is_mlx or is_kernel  # before the inputs
+    inputs, window = (rest[-1:], rest[:-1]) if has_window_first else (rest[:1], rest[1:])
+    if len(weight.outputs) > 1:  # Keras's depthwise kernel, whose filters each read one channel
+        inputs, window = (), rest
+    is_transposed = is_of_kind(owner, ".*Transpose.*")
+    if is_transposed and not (has_window_first or is_a(owner, "torch.nn.Module")):
+        return form  # no convention is known
+    return form._replace(
+        kind="transposed convolution" if is_transposed else "convolution",
+        axes=(*stack, weight.outputs, inputs, *((axis,) for axis in window)),
+        is_mirrored=is_transposed and not getattr(owner, "transpose_kernel", True),
+        channels_first=_has_channels_first(owner, has_window_first),
+    )
+
+
+def _has_channels_first(owner: Any, has_window_first: bool) -> bool:
+    given = getattr(owner, "data_format", None)
+    return not has_window_first if given is None else bool(given == "channels_first")
+
+
+def _find_flat_axes(forms: dict[Weight, Form]) -> Iterator[tuple[Weight, int, int]]:
+    """Yield the axes that seem to run over a flattened image, going by the order of the layers."""
+    between: list[Weight] = []  # since the last convolution
+    made = 0  # its channels
+    for weight, form in forms.items():
+        if form.channels_first is None:
+            between.append(weight)
+            continue
+        yield from _find_flattened(between, made)
+        taken = getattr(weight.owner, "in_channels", form.find_lengths()[weight.stack + 1])
+        yield from _find_unflattened(between, taken)
+        between, made = [], weight.fan_out
+    yield from _find_flattened(between, made)
+
+
+def _is_image(length: int, channels: int) -> bool:
+    return 1 < channels < length and length % channels == 0
+
+
+def _is_matrix(weight: Weight) -> bool:
+    return weight.role == "hidden" and len(weight.shape) == 2
+
+
+def _find_flattened(after: list[Weight], channels: int) -> Iterator[tuple[Weight, int, int]]:
+    """A matrix reads the image if it takes a multiple of the channels, which no matrix has made."""
+    made: set[int] = set()
+    vectors: list[Weight] = []  # before the first matrix, as those of a norm
+    for weight in after:
+        if not _is_matrix(weight):
+            vectors += [] if made else [weight]
+            continue
+        if _is_image(weight.fan_in, channels) and weight.fan_in not in made:
+            yield weight, 1 - weight.outputs[0], channels
+            yield from ((x, 0, channels) for x in vectors if x.shape == (weight.fan_in,))
+        made.add(weight.fan_out)
+        vectors = []
+
+
+def _find_unflattened(before: list[Weight], channels: int) -> Iterator[tuple[Weight, int, int]]:
+    """The last matrix before a convolution makes its image, if that can have these channels."""
+    last = max((i for i, weight in enumerate(before) if _is_matrix(weight)), default=None)
+    if last is not None and _is_image(length := before[last].fan_out, channels):
+        yield before[last], before[last].outputs[0], channels
+        yield from ((x, 0, channels) for x in before[last:] if x.shape == (length,))
