@@ -22,7 +22,7 @@ def compute_op(backend: Backend, op: str, args: list[Array], constant: int | Non
     match op:
         case "bits" | "float":
             return backend.reinterpret_bits(x, "int32" if op == "bits" else "float32")
-        case "short" | "long":
+        case "short" | "long" | "rarely":
             return x
         case "bfloat16":
             upper = backend.reinterpret_bits(binary("bitwise_and", x, -(1 << 16)), "float32")

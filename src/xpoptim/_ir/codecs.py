@@ -92,25 +92,31 @@ def pack_blocks(
         old_codes: Given in a step, whose `dither` is random.
     """
     bits, offset = _roundable(xp, x), dither(_CUT)
-    size, kept = bits & ~_SIGN, (bits + offset >> _CUT).short()
+    kept = (bits + offset >> _CUT).short()
     level, upper = kept & _LEVELS - 1, kept >> 4
-    excess = size * -1 + (_INFINITY if largest is None else _bits(xp, largest))
-    rank = (upper & 127) + 1 & (excess >> 31).short() - 1  # 0 for what is left out
+    rank = (upper & 127) + 1  # or 0, for what is left out
+    highest = _INFINITY >> _CUT if largest is None else (_bits(xp, largest) >> _CUT).short()
+    is_special = (level - ((_INFINITY >> _CUT) - 1)).at_least(0).at_most(1)
+    rank = rank - is_special.rarely() * (rank * (level - highest).at_least(0).at_most(1))
     tops = Word(xp, "block_max", rank.value, upper.value)
     signed = (tops >> 8) + 127 >> 8  # a block with -0.0 has none
     unsigned = signed ^ 1
     start = ((tops - 1 & 127) + (signed << 3) - 15).at_least(0)
     height = level - (start << 4)
-    code = height.at_least(level.at_most(unsigned)).at_most(unsigned << 7 | 127)
+    code = height.at_most(unsigned << 7 | 127)
     if isinstance(offset, Word):
+        # Half of the work is for values that are too small for their block, and those are rare.
+        is_small = (height * -1 + (unsigned + 1)).at_most(level).at_least(0).at_most(1)
         # By way of the element, since a kernel spreads a block's value only among integers.
         above_gap = (level - height + unsigned + 1).long() << _CUT
         offset = offset - (offset * _FLOOR >> 7) * unsigned.long()  # such a gap ends above 0
-        crosses = _crosses_gap(xp, size, above_gap, offset)
+        crosses = _crosses_gap(xp, bits & ~_SIGN, above_gap, offset)
         # What was 0 starts above the gap: the first steps are the most exposed to noise.
         was_zero = (Word(xp, "widen", old_codes) & 255).at_most(1) ^ 1
-        crosses = crosses | was_zero & level.at_most(unsigned)
-        code = code.at_least(crosses + (crosses & unsigned))
+        least = (crosses | was_zero & unsigned) + unsigned
+        code = code.at_least(is_small.rarely() * least)
+    else:
+        code = code.at_least(level.at_most(unsigned))
     return (code | upper & signed << 7).to("narrow"), (start << 1 | signed).to("scales")
 
 
@@ -128,11 +134,12 @@ def unpack_blocks(xp: Namespace, codes: Any, scales: Any, in_step: bool = False)
     scale, code = Word(xp, "repeat", scales, codes), Word(xp, "widen", codes)
     sign = (scale & 1) << 7
     height = code & (sign ^ 255)
-    base = (scale & 254) << 3 | (code & sign) << 4
-    level = height + base * height.at_most(1)
-    if in_step:
-        is_bound = (height ^ 1 | sign).at_most(1) ^ 1
-        level = level - is_bound * (scale & 254).at_most(1) * _DROP
+    base, signs = (scale & 254) << 3, (code & sign) << 4
+    if not in_step:
+        level = height + (base + signs) * height.at_most(1)
+    else:  # this lowers a height of 1, and no other
+        drop = (scale & 254).at_most(1) * (scale & 1 ^ 1) * _DROP
+        level = height + (base - (drop << 1) + signs) * height.at_most(1) + drop * height.at_most(2)
     return (level.long() << _CUT).to("float")
 
 

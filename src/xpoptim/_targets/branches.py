@@ -32,7 +32,7 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     ):
         return Refusal("a branch must be decided on the arrays", is_routine=True)
     sample = _route(leaf, job, tuple((predicate, True) for predicate in known))[1]
-    if sample.mixes_formulas:  # it runs the rule's own code
+    if sample.path in ("eager", "gathered"):  # it runs the rule's own code
         return sample
     reason = sample.reason + ", for the branch that a step takes" * bool(known)
     return Route(Branches, sample.path, reason, (graph, sample))

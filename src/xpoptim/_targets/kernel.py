@@ -64,7 +64,10 @@ def _list_constants(leaves: Sequence[Leaf]) -> list[tuple[float, ...]]:
 
 
 class Kernel(Runner):
-    """The leaves, which are dense, share a backend, a formula, and a graph `in_memory_order`."""
+    """The leaves, which are dense, share a backend and a graph `in_memory_order`.
+
+    They share a formula too, unless the batch takes a row of scalars for each tensor.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,11 @@ class Kernel(Runner):
         self._batch = make(
             graph, table[:, 1], sources, targets, self._backend, shards, shapes, constants
         )
-        self._formula, self._counts = job.choices[leaves[0].index], table[:, 0].copy()
+        self._counts = table[:, 0].copy()
+        formulas, self._rows = np.unique(
+            [job.choices[x.index] for x in leaves], return_inverse=True
+        )
+        self._formulas: list[int] = formulas.tolist()
         self._counts_on_cpu = job.counts_on_cpu
         self._written: list[int] = written.ravel().tolist()
         self._pick_written = picker(self._written)
@@ -97,7 +104,9 @@ class Kernel(Runner):
             written = tuple(map(backend.empty_like, written))
             located += array("Q", backend.addresses(written)).tobytes()
         t = job.counts[self._counts] if self._counts_on_cpu else (job.counts, self._counts)
-        scalars = job.formulas[self._formula].scalars
+        scalars: Any = job.formulas[self._formulas[0]].scalars
+        if len(self._formulas) > 1:
+            scalars = np.array([job.formulas[i].scalars for i in self._formulas])[self._rows]
         write = self._batch.start(scalars, t, located, (written[0], job.arrays, written))
 
         def commit() -> None:

@@ -16,7 +16,7 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     if refused := refusal(leaf, job) or refusals.layout_refusal(leaf, job):
         return refused
     batch = jobs.kernel_of(leaf, job, in_memory_order(leaf, job)[0].graph)
-    return Route(_build, "fused", summary(leaf), batch)
+    return Route(_build, "fused", summary(leaf), batch, mixes_formulas=True)
 
 
 def refusal(leaf: Leaf, job: Job) -> Refusal | None:

@@ -79,7 +79,7 @@ class Batch:
 
     def start(
         self,
-        scalars: tuple[float, ...],
+        scalars: tuple[float, ...] | Table,
         t: Any,
         located: bytes,
         owners: object,

@@ -17,10 +17,12 @@ from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._targets.cpu import halves
+from xpoptim._targets.cpu.rare import find_rare_nodes
 from xpoptim._targets.cpu.writer import ELEMENT, Value, Writer, constant
 from xpoptim._util.dtypes import FLOATS
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
+_BLOCKS = 4  # of 8 bits are encoded side by side, since each is one long chain of operations
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
@@ -61,12 +63,12 @@ class Compiled(NamedTuple):
     code: object  # the machine code is freed with this
 
 
-def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool, blocks: int) -> str:
-    """Return the text of the module, which encodes so many `blocks` of 8 bits side by side."""
+def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool) -> str:
+    """Return the text of the module."""
     writer = Writer()
     for number, one in enumerate(passes):
-        _Emitter(writer, graph, one, native_float16, blocks).prepare(f"prepare{number}")
-        _Emitter(writer, graph, one, native_float16, blocks).sweep(f"sweep{number}")
+        _Emitter(writer, graph, one, native_float16).prepare(f"prepare{number}")
+        _Emitter(writer, graph, one, native_float16).sweep(f"sweep{number}")
     return writer.text()
 
 
@@ -89,19 +91,19 @@ def _is_streamed(node: Node) -> bool:
 
 
 class _Emitter:
-    def __init__(
-        self, writer: Writer, graph: Graph, one: Pass, native_float16: bool, blocks: int
-    ) -> None:
+    def __init__(self, writer: Writer, graph: Graph, one: Pass, native_float16: bool) -> None:
         self.w = writer
         self.graph, self.nodes = graph, graph.nodes
         self.outputs = {column: graph.outputs[column][1] for column in one.outputs}
         self.one = one
-        self.native_float16, self.blocks = native_float16, blocks
+        self.native_float16 = native_float16
         self.arrays = [node for node in graph.nodes if node.op == "array"]
         self.rank = len(list_spanned_axes(graph, ALL_AXES))
         self.grid = ""  # the row of GRIDS for the chunk in hand
         self.left = ""  # how many elements the vector in hand has, if it may be short
         self.by_blocks = any(self.nodes[index].op == "int.block_max" for index in one.varying)
+        self.rare_by_product = find_rare_nodes(graph, one)
+        self.rare = {index for own in self.rare_by_product.values() for index in own}
 
     def prepare(self, name: str) -> None:
         w = self.w
@@ -135,7 +137,7 @@ class _Emitter:
     def sweep(self, name: str) -> None:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
-        lanes = self.blocks * BLOCK if self.by_blocks else lanes
+        lanes = _BLOCKS * BLOCK if self.by_blocks else lanes
         inner, *outer = axes = list_spanned_axes(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
@@ -231,6 +233,21 @@ class _Emitter:
         def operands(node: Node) -> list[Value]:
             return [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
 
+        def compute_rarely(product: int) -> Value:
+            """Compute the second factor, and all that only it needs, where the first is not 0."""
+            factor, before = values[nodes[product].args[0]], set(values)
+
+            def compute() -> Value:
+                for index in (*self.rare_by_product[product], product):
+                    if index not in values:
+                        values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
+                return values[product]
+
+            result = w.unless_zero(factor, compute)
+            for index in values.keys() - before:  # they exist only in that branch
+                del values[index]
+            return result
+
         for index in one.varying:  # what is the same throughout, such as a key for random bits
             args = nodes[index].args
             if index not in reads and all(a in values or not nodes[a].axes for a in args):
@@ -247,6 +264,11 @@ class _Emitter:
                 is_short = w.let(f"icmp slt i64 {left}, {lanes}")
                 self.left = w.let(f"select i1 {is_short}, i64 {left}, i64 {lanes}")
             for index in (index for index in (*one.repeated, *one.varying) if index not in values):
+                if index in self.rare and index not in reads:
+                    continue
+                if index in self.rare_by_product:
+                    values[index] = compute_rarely(index)
+                    continue
                 if index not in reads:
                     values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
                     continue
@@ -316,6 +338,8 @@ class _Emitter:
         if op in integers.BINARY:
             y = args[1] if node.value is None else x.constant(node.value)
             return w.apply(op, *(w.splat(z, max(x.lanes, y.lanes)) for z in (x, y)))
+        if op == "rarely":
+            return x
         if op != "block_max":
             x = w.binary("lshr", x, 16) if op == "bfloat16" else x
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])

@@ -36,14 +36,6 @@ class Cpu(NamedTuple):
     def converts_float16(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")
 
-    @property
-    def blocks(self) -> int:
-        """How many to encode side by side, since each is one long chain of operations.
-
-        With four on narrower vectors, the loop is twice as long and takes over twice the time.
-        """
-        return 4 if "+avx512bw" in self.features.split(",") else 2
-
     def machine(self) -> Any:
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(cpu=self.name, features=self.features, opt=2, jit=True)
@@ -62,7 +54,7 @@ def this_cpu() -> Cpu:
 
 def module_for(graph: Graph, cpu: Cpu) -> Any:
     """Return the verified LLVM module of `graph`."""
-    text = emit(graph, split(graph), cpu.converts_float16, cpu.blocks)
+    text = emit(graph, split(graph), cpu.converts_float16)
     module = llvm.parse_assembly(text, context=llvm.create_context())
     module.triple = cpu.triple
     module.verify()

@@ -5,7 +5,7 @@ the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE,
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -144,6 +144,22 @@ class Writer:
         self.line(f"br label %{head}")
         self.label(done)
         carried[:] = current
+
+    def unless_zero(self, x: Value, compute: Callable[[], Value]) -> Value:
+        """Return `x` if it is 0 in every lane, as is expected, and else what `compute` writes."""
+        before, rare, done = self.block, self.name("rare"), self.name("rare")
+        mask = self.let(f"bitcast {self.compare('ne', x, 0)} to i{x.lanes}")
+        weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
+        is_any = self.let(f"icmp ne i{x.lanes} {mask}, 0")
+        self.line(f"br i1 {is_any}, label %{rare}, label %{done}, {weights}")
+        self.label(rare)
+        result, last = compute(), self.block
+        self.line(f"br label %{done}")
+        self.label(done)
+        zero = x.constant(0).text
+        return x._replace(
+            text=self.let(f"phi {x.type} [{zero}, %{before}], [{result.text}, %{last}]")
+        )
 
     # Instructions
 
