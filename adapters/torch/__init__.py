@@ -190,6 +190,8 @@ def adopt(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"adopt takes a torch.nn.Module first, found {type_name(model)}")
+    while _adopt.is_trainers_wrapper(optimizer):
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
     kind = type(optimizer)
     is_ours = issubclass(kind, ByGroup) and kind.__module__.startswith("xpoptim.")
     if kind.__name__ in _like.__all__ and kind is getattr(torch.optim, kind.__name__, None):

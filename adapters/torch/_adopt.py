@@ -14,6 +14,12 @@ from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
 
 
+def is_trainers_wrapper(optimizer: Any) -> bool:
+    """Tell whether it is what Accelerate, Lightning or Fabric puts around its `optimizer`."""
+    names = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
+    return any(kind.__name__ in names for kind in type(optimizer).__mro__)
+
+
 def twin(optimizer: torch.optim.Optimizer, kind: type[Named]) -> Named:
     """Return an optimizer of `kind` that looks at the groups and the state of torch's own."""
     flags = ("capturable", "differentiable")
@@ -80,7 +86,8 @@ def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
     if any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError(
             "a scheduler drives this optimizer, and its rate would stay as it is now. Pass "
-            "step=scheduler.last_epoch, and go on with opt.replace(lr=schedule)"
+            "step=scheduler.last_epoch, and go on with opt.replace(lr=schedule), and likewise for "
+            "a momentum that it cycles"
         )
     calls = optimizer._calls()
     return updates if calls is None else calls

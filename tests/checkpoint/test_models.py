@@ -2,6 +2,7 @@
 
 import copy
 
+import equinox
 import jax
 import keras
 import numpy as np
@@ -23,7 +24,7 @@ IMAGES = RNG.normal(1, 2, size=(16, 6, 6, 3)).astype("float32")
 TEXTS = RNG.integers(twins.TOKENS, size=(16, twins.LENGTH), dtype="int32")
 CONV_NET = twins.TorchConvNet, twins.FlaxConvNet, twins.keras_conv_net, IMAGES
 TRANSFORMER = twins.TorchTransformer, twins.FlaxTransformer, twins.KerasTransformer, TEXTS
-STEPS = 3
+STEPS, FLATTENED = 3, {"hidden": (4, 2, 3)}
 
 # The bias of the keys has no gradient but rounding, of which a tiny eps would make whole steps.
 ADAMW, ADAFACTOR = xo.AdamW(0.01, eps=1e-4), xo.Adafactor(0.05, eps1=1e-4)
@@ -64,7 +65,7 @@ def test_a_run_goes_from_torch_to_flax_to_keras_and_back(file, models, choose):
     unbroken = weights(train_torch(model, optimizer, x, 3 * STEPS))
 
     model = make_flax()
-    opt, params, state = xo.load(file, like=model, flattened=x is IMAGES)
+    opt, params, state = xo.load(file, like=model, flattened=FLATTENED)
     nnx.update(model, params)
     optimizer = nnx.Optimizer(model, in_optax.wrap(opt, state=state), wrt=nnx.Param)
 
@@ -88,7 +89,7 @@ def test_a_run_goes_from_torch_to_flax_to_keras_and_back(file, models, choose):
     predicted = np.asarray(model(x))
 
     model = make_torch()
-    opt, params, state = xo.load(file, like=model, flattened=x is IMAGES)
+    opt, params, state = xo.load(file, like=model, flattened=FLATTENED)
     model.load_state_dict(params)
     np.testing.assert_allclose(model.eval()(torch.from_numpy(x)).detach(), predicted, atol=1e-5)
     train_torch(model.train(), in_torch.wrap(opt, model, state=state), x)
@@ -191,7 +192,7 @@ def test_the_buffers_of_an_adopted_run_are_never_left_behind(file):
     model, other = twins.TorchConvNet(), twins.TorchConvNet()
     model(torch.from_numpy(IMAGES))
     optimizer = save_torch(file, model)
-    with pytest.raises(ValueError, match=r"only the file has 'norm.running_mean'.*model itself"):
+    with pytest.raises(ValueError, match=r"only the file has 'norm.running_mean'.*skip="):
         xo.load(file, like=dict(other.named_parameters()))
     for like in (other, in_torch.adopt(model, optimizer)[1], other.state_dict()):
         opt, params, state = xo.load(file, like=like)
@@ -202,7 +203,7 @@ def test_the_buffers_of_an_adopted_run_are_never_left_behind(file):
 
     trained = dict(model.named_parameters())
     xo.save(file, ADAMW, trained, ADAMW.init(trained))
-    with pytest.raises(ValueError, match=r"only like has 'norm.mean', 'norm.var'.*save the model"):
+    with pytest.raises(ValueError, match=r"only like has 'norm.mean', 'norm.var'.*save them"):
         xo.load(file, like=twins.FlaxConvNet())
 
 
@@ -229,6 +230,72 @@ def test_a_plain_tree_is_read_by_its_names(file):
     xo.save(file, opt, params, state)
     back = xo.load(file, like=model, rename=lambda x: x.replace("last", "out"))[1]
     torch.testing.assert_close(back["fc.weight"], model.fc.weight.detach(), rtol=0, atol=0)
+
+
+def test_images_are_reordered_wherever_they_are_flat(file):
+    """Two heads, one with further features and a norm, and a decoder. Convolutions come first."""
+    model = nn.Module()
+    model.up, model.a, model.b = nn.ConvTranspose2d(2, 3, 3), nn.Conv2d(3, 2, 3), nn.Conv2d(3, 1, 3)
+    model.norm, model.fc, model.value = nn.BatchNorm1d(34), nn.Linear(34, 32), nn.Linear(16, 1)
+    made = {"padding": "VALID", "rngs": (rngs := nnx.Rngs(0))}
+    twin = nnx.Dict(
+        up=nnx.ConvTranspose(2, 3, (3, 3), **made),
+        a=nnx.Conv(3, 2, (3, 3), **made),
+        b=nnx.Conv(3, 1, (3, 3), **made),
+        norm=nnx.BatchNorm(34, use_running_average=True, rngs=rngs),
+        fc=nnx.Linear(34, 32, rngs=rngs),
+        value=nnx.Linear(16, 1, rngs=rngs),
+    )
+    model.norm(torch.randn(4, 34) * 9)
+    save_torch(file, model)
+    with pytest.raises(ValueError, match=r"image: 'value' .*, 'fc:out' .*, 'norm' "):
+        xo.load(file, like=twin, flattened={"fc": (2, 4, 4)})
+    flattened = {"value": None, "fc*": (2, 4, 4), "norm": (2, 4, 4)}
+    opt, params, state = xo.load(file, like=twin, flattened=flattened)
+    nnx.update(twin, params)
+
+    x, extra = torch.from_numpy(IMAGES).permute(0, 3, 1, 2), TARGETS[:, :2]
+    flat = torch.cat([model.a(x).flatten(1), torch.from_numpy(extra)], 1)
+    expected = model.up(model.fc(model.eval().norm(flat)).view(-1, 2, 4, 4)).permute(0, 2, 3, 1)
+    flat = np.concatenate([twin.a(IMAGES).reshape(-1, 32), extra], 1)
+    found = twin.up(twin.fc(twin.norm(flat)).reshape(-1, 4, 4, 2))
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-5)
+    xo.save(file, opt, twin, state)
+    back = xo.load(file, like=model, flattened=flattened)[1]
+    assert all(torch.equal(x, back[k]) for k, x in model.state_dict().items() if x.ndim)
+
+
+@pytest.mark.parametrize("library", ["linen", "equinox"])
+def test_a_transposed_convolution_goes_into_a_tree(file, library):
+    model = nn.Sequential(nn.ConvTranspose2d(3, 3, 3), nn.ConvTranspose2d(3, 2, 3))
+    save_torch(file, model)
+    x, key = IMAGES[0].transpose(2, 0, 1), jax.random.key(0)
+    if library == "linen":
+        net = linen.Sequential([linen.ConvTranspose(n, (3, 3), padding="VALID") for n in (3, 2)])
+        params = xo.load(file, like=net.init(key, IMAGES))[1]
+        found = net.apply(params, IMAGES[0]).transpose(2, 0, 1)
+    else:
+        layers = [equinox.nn.ConvTranspose2d(3, n, 3, key=key) for n in (3, 2)]
+        found = xo.load(file, like=equinox.nn.Sequential(layers))[1](x)
+    np.testing.assert_allclose(found, model(torch.from_numpy(x)).detach(), atol=1e-5)
+
+
+def test_a_frozen_layer_and_a_mask_and_activations_that_are_no_layers(file):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 5))
+    model[0].requires_grad_(False)
+    model.register_buffer("mask", torch.ones(2))
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), IMAGES[:, 0, 0].copy()
+    xo.save(file, *in_torch.adopt(train_torch(model, optimizer, x), optimizer))
+    dense = [keras.layers.Dense(3, "tanh", trainable=is_trained) for is_trained in (False, True)]
+    twin = keras.Sequential([keras.Input((3,)), *dense, keras.layers.Dense(5)])
+    with pytest.raises(ValueError, match=r"skip has '2\.\*', which matches no buffer"):
+        xo.load(file, like=twin, skip="2.*")
+    opt, params, state = xo.load(file, like=twin, skip="mask")
+    twin.set_weights(list(params.values()))
+    twin.compile(in_keras.wrap(opt, state=state), "mse")
+    twin.train_on_batch(x, TARGETS)
+    expected = train_torch(model, optimizer, x, 1)(torch.from_numpy(x)).detach()
+    np.testing.assert_allclose(twin(x), expected, atol=1e-6)
 
 
 def language_model(is_tied):
@@ -265,10 +332,10 @@ def test_a_flax_model_resumes_with_its_random_state(file):
 
 def test_what_cannot_be_told_or_followed_is_refused_by_name(file):
     save_torch(file, twins.TorchConvNet(), xo.SOAP())
-    with pytest.raises(ValueError, match=r"how 'hidden.weight' move.*flattened=True"):
+    with pytest.raises(ValueError, match=r"flattened image: 'hidden' \(24 long\)"):
         xo.load(file, like=twins.FlaxConvNet())
     with pytest.raises(ValueError, match=r"'hidden.kernel', whose elements change places.*basis_0"):
-        xo.load(file, like=twins.FlaxConvNet(), flattened=True)
+        xo.load(file, like=twins.FlaxConvNet(), flattened=FLATTENED)
 
     save_torch(file, twins.TorchTransformer(), ADAFACTOR)
     with pytest.raises(ValueError, match=r"cut 'attn.in_proj_weight'.*Adafactor.*for_model"):

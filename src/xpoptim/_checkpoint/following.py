@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpoptim._checkpoint.matching import Link, MisfitError, Move, joins
+from xpoptim._checkpoint.errors import MisfitError
+from xpoptim._checkpoint.matching import Link, Move, joins
 from xpoptim._compose.layout import Layout, cut_parts, is_elementwise, take_apart
 from xpoptim._compose.layout_parts import Part, is_placed
 from xpoptim._core.rule import Rule, needs_layout, slots_of
@@ -17,7 +18,7 @@ from xpoptim._ir.pieces import Pieces
 from xpoptim._util.messages import parameter, some
 from xpoptim._util.typing import Array, Shape
 
-_CURE = "A run that begins with xo.for_model(model, opt) steps attention alike in every framework"
+_CURE = "A run that begins with xo.for_model(model, opt) steps each layer alike in every framework"
 
 
 class Course(NamedTuple):
@@ -118,8 +119,8 @@ def _follow(rule: Rule, link: Link, parts: list[Part], is_joined: bool) -> Rule:
     stack, *groups = found = [turn.follow(axes) for axes in (pieces.stack, *pieces.groups)]
     if None in found or (is_joined and (len(parts) > 1 or groups[:1] != [(0,)])):
         raise MisfitError(
-            f"cannot move {link.old!r} to {link.new!r}, since {_name(rule)} has told axes of the "
-            f"shape {turn.old} apart that are one there. {_CURE}"
+            f"cannot move {link.old!r} to {link.new!r}, since {_name(rule)} has stepped it with "
+            f"the axes {turn.old}, which the shape {turn.new} cannot show it. {_CURE}"
         )
     axes = [group or () for group in groups]
     if axes:  # the new axes of length 1 can go anywhere
@@ -147,4 +148,6 @@ def _lay_out(rule: Rule, fields: Mapping[str, Any] | None) -> Rule:
 
 
 def _name(rule: Rule | None) -> str:
-    return "the saved rule" if rule is None else type(take_apart(rule)[2]).__name__
+    inner = take_apart(rule)[2]
+    name = "the saved rule" if rule is None else type(inner).__name__
+    return name + " with clip_norm" * bool(getattr(inner, "clip_norm", None))

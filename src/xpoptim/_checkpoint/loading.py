@@ -1,7 +1,7 @@
 """From a file to a run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,15 @@ import numpy as np
 
 from xpoptim._backends import NUMPY
 from xpoptim._checkpoint import meanings, values
+from xpoptim._checkpoint.arguments import Permute, Rename, find_new_names, find_skipped
 from xpoptim._checkpoint.container import Reader
+from xpoptim._checkpoint.deriving import Side
+from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._checkpoint.following import Course, find_course, make_blank
+from xpoptim._checkpoint.images import Flattened
 from xpoptim._checkpoint.manifest import Manifest
 from xpoptim._checkpoint.matching import (
-    MisfitError,
     Move,
-    Permute,
-    Rename,
-    Side,
-    find_new_names,
     match,
 )
 from xpoptim._checkpoint.moving import Held, read_as_is, read_moved
@@ -42,7 +41,8 @@ def load(
     opt: Optimizer | None = None,
     rename: Rename | None = None,
     permute: Permute | None = None,
-    flattened: bool | None = None,
+    flattened: Flattened | None = None,
+    skip: str | Sequence[str] = (),
 ) -> tuple[Optimizer, Tree, State]:
     """Read what `save` wrote and return `(opt, params, state)`. No code from the file is run.
 
@@ -55,8 +55,10 @@ def load(
             code: a custom rule, or a function as a schedule or a selector.
         rename: New names by saved name, or a function that returns one, or None to keep the name.
         permute: Orders of axes, as for `permute_dims`, by new name. Slots follow their parameter.
-        flattened: Whether a layer that reads a flattened image is to be reordered, since one model
-            has the channels first and the other last. `load` asks where it may matter.
+        flattened: By layer, the (channels, height, width) of the flattened image that it reads, or
+            None. It is asked for where one model has its channels first and the other last.
+        skip: Patterns for buffers that only one model has. The file's stay behind, and those of
+            `like` stay as they are.
 
     Raises:
         ValueError: If the file is damaged, foreign or too new, if it does not fit `like` or `opt`,
@@ -73,8 +75,6 @@ def load(
     """
     if not isinstance(opt, Optimizer | None):
         raise TypeError(f"opt must be an optimizer, found {type_name(opt)}")
-    if not isinstance(flattened, bool | None):
-        raise TypeError(f"flattened must be True or False, found {flattened!r}")
     tree, forms = read_contents(like)
     templates = None if like is None else arrays_of(tree, "like")
     with Path(path).open("rb") as file:
@@ -82,7 +82,7 @@ def load(
         try:
             loader = _Loader(reader, templates, forms)
             rebuild = Rebuilder(reader, loader.manifest.optimizer) if opt is None else None
-            loader.plan_moves(rename, permute, flattened)
+            loader.plan_moves(rename, permute, flattened, skip)
             opt = loader.plan_rules(opt, rebuild)
             params, state = loader.read_run()
             reader.verify_rest()
@@ -108,18 +108,29 @@ class _Loader:
             self._blanks = {
                 n: make_blank(x.shape, NUMPY.dtype(x.dtype)) for n, x in self._stored.items()
             }
-        stateful = [name for name, entry in entries.items() if entry.slots is not None]
-        self._buffers = list_untrained(self.manifest.forms, stateful)
+        self._stateful = {name for name, entry in entries.items() if entry.slots is not None}
+        self._buffers = list_untrained(self.manifest.forms, self._stateful)
         self._is_derived = templates is not None and bool(forms or self.manifest.forms)
 
     def plan_moves(
-        self, rename: Rename | None, permute: Permute | None, flattened: bool | None
+        self,
+        rename: Rename | None,
+        permute: Permute | None,
+        flattened: Flattened | None,
+        skip: str | Sequence[str],
     ) -> None:
         self._names = find_new_names(
             list({**self.manifest.parameters, **(self.manifest.forms or {})}), rename
         )
         saved = self._make_side(self._blanks, self.manifest.forms)
         like = None if self._templates is None else self._make_side(self._templates, self._forms)
+        # Whatever has no state counts as a buffer of the file. A plain tree may have them anywhere.
+        buffers = [name for name in self._stored if name not in self._stateful]
+        if like is not None:
+            buffers += [n for n, x in like.forms.items() if x.use != "trained" or not like.is_known]
+        skipped = find_skipped(buffers, skip)
+        saved = saved.without({name for name in skipped if name not in self._stateful})
+        like = like and like.without(skipped)
         self._moves = match(saved, like, self._names, permute, flattened)
         links = [link for move in self._moves for link in move]
         self._sources = {link.new: link.old for link in reversed(links)}

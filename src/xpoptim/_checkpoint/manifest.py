@@ -89,6 +89,6 @@ def _read_form(fields: dict[str, Any]) -> Form:
     form = Form(**{key: freeze(x) for key, x in fields.items()})
     has_each_axis = sorted(sum(form.axes, ())) == list(range(len(form.shape)))
     has_labels = form.paths and all(type(label) is str for path in form.paths for label in path)
-    if not (has_each_axis and has_labels and all(form.shape[i] % n == 0 for i, n in form.flat)):
+    if not (has_each_axis and has_labels):
         raise ValueError(f"{fields} does not describe an array")
     return form

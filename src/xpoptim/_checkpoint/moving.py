@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from xpoptim._backends import Host
+from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._checkpoint.manifest import Entry
-from xpoptim._checkpoint.matching import Link, MisfitError, Move
+from xpoptim._checkpoint.matching import Link, Move
 from xpoptim._compose.layout_parts import name_for_part
 from xpoptim._ir.encoding import CODES, GUARD_SLOTS, Encoding, find_encoding, slot_of
 from xpoptim._ir.integers import scales_shape

@@ -70,7 +70,25 @@ def _index_units(forms: Mapping[str, Form]) -> list[dict[Path, Unit]]:
         ]
         counts = Counter(key for key, _ in found)
         indexes.append({key: unit for key, unit in found if counts[key] == 1})
-    return indexes
+    return indexes + list(map(_renumber, indexes))
+
+
+def _renumber(index: dict[Path, Unit]) -> dict[Path, Unit]:
+    """Count only the layers that have weights: an activation is a layer in only some frameworks."""
+    numbers: dict[Path, set[int]] = {}
+    for key in index:
+        for place in (place for place, word in enumerate(key) if word.isdecimal()):
+            numbers.setdefault(key[:place], set()).add(int(key[place]))
+    ranks = {head: {n: rank for rank, n in enumerate(sorted(own))} for head, own in numbers.items()}
+
+    def renumber(key: Path) -> Path:
+        # With a mark, so that such a key matches only another of its kind.
+        return tuple(
+            f"#{ranks[key[:place]][int(word)]}" if word.isdecimal() else word
+            for place, word in enumerate(key)
+        )
+
+    return {renumber(key): unit for key, unit in index.items()}
 
 
 def _make_keys(path: Path) -> Iterator[tuple[Path, int | None]]:

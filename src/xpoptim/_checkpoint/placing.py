@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from xpoptim._backends import NUMPY, Backend, Host, backend_of_template
-from xpoptim._checkpoint.matching import MisfitError
+from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._checkpoint.moving import Held
 from xpoptim._state.layout import Record
 from xpoptim._state.storage import USUAL

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any
 
-from xpoptim._checkpoint.matching import MisfitError
+from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._compose.by_name import assign_by_name
 from xpoptim._compose.groups import AS_GIVEN, Groups
 from xpoptim._compose.patterns import first_matches
@@ -35,9 +35,8 @@ def regroup(member: Any, sources: Mapping[str, str]) -> Any:
             exact[_pattern_for(group, list(sources), pattern)] = inner
         else:
             exact |= dict.fromkeys(map(glob.escape, group), inner)
-    return Groups(
-        exact, by_ndim=member.by_ndim, default=member.default, require_match=member.require_match
-    )
+    # These are no typos, and a host may show its optimizer only the parameters that it trains.
+    return Groups(exact, by_ndim=member.by_ndim, default=member.default, require_match=False)
 
 
 def _pattern_for(group: list[str], names: list[str], old: str) -> str:
@@ -68,7 +67,9 @@ def reassign(opt: Optimizer, rules: Mapping[str, Rule | None]) -> Optimizer:
         )
     tables = (x.members for x in opt._walk() if isinstance(x, Groups))
     first = next((x for x in tables if isinstance(x, Mapping) and AS_GIVEN in x), None)
-    return new if first is None else _put_first(new, {AS_GIVEN: first[AS_GIVEN]}, is_checked=True)
+    entries = {} if first is None else {AS_GIVEN: first[AS_GIVEN]}
+    has_table = any(isinstance(member, Groups) for member in new._walk())
+    return _put_first(new, entries, is_checked=True) if entries or has_table else new
 
 
 def freeze(opt: Optimizer, names: Iterable[str]) -> Optimizer:

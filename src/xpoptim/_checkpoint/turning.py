@@ -64,8 +64,15 @@ class Turn(NamedTuple):
         return found
 
 
-def find_turn(old: Form, new: Form, reorders_flat: bool) -> Turn | None:
-    """Return the way between two forms, or None if they cannot hold the same array."""
+def find_turn(
+    old: Form, new: Form, to_last: Mapping[int, NumPyArray], to_first: Mapping[int, NumPyArray]
+) -> Turn | None:
+    """Return the way between two forms, or None if they cannot hold the same array.
+
+    Args:
+        to_last: By old axis, the order that puts the channels of a flattened image last.
+        to_first: By new axis, the same order, which is to be undone.
+    """
     groups = _align_groups(old, new)
     if groups is None:
         return None
@@ -78,12 +85,10 @@ def find_turn(old: Form, new: Form, reorders_flat: bool) -> Turn | None:
         is_window = before in old.axes[len(old.axes) - len(old.shape) + 2 :]
         if old.is_mirrored != new.is_mirrored and is_window and length > 1:
             orders[position] = np.arange(length)[::-1]
-        for axis, channels in old.flat if reorders_flat else ():
-            if before == (axis,):
-                orders[position] = np.arange(length).reshape(channels, -1).T.ravel()
-        for axis, channels in new.flat if reorders_flat else ():
-            if after == (axis,):
-                orders[position] = np.arange(length).reshape(-1, channels).T.ravel()
+        if len(before) == 1 and before[0] in to_last:
+            orders[position] = to_last[before[0]]
+        if len(after) == 1 and after[0] in to_first:
+            orders[position] = np.argsort(to_first[after[0]])
     return Turn(old.shape, new.shape, pairs, orders)
 
 

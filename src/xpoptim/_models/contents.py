@@ -15,6 +15,7 @@ from xpoptim._compat.module_names import (
 from xpoptim._models.forms import Form, Path, Use, read_forms, spell_loosely, split_name
 from xpoptim._models.walk import find_framework, list_weights
 from xpoptim._state.tree import Flat, flatten
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array, Tree
 
 _MARK = "xpoptim_model"
@@ -36,6 +37,8 @@ def read_contents(model: Any) -> Contents:
     readers = {"keras": _read_keras, "torch": _read_torch, "flax": _read_nnx, "mlx": _read_mlx}
     if (framework := find_framework(model)) is not None:
         return readers[framework](model, read_forms(list_weights(model).weights))
+    if is_a(model, "equinox.Module"):
+        return Contents(flatten(model), read_forms(list_weights(model).weights))
     if not (isinstance(model, OrderedDict) and hasattr(model, _MARK)):
         return Contents(flatten(model), None)
     buffers, fields = getattr(model, _MARK)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xpoptim._models.axes import is_of_kind, read_axes
@@ -27,7 +27,6 @@ class Form(NamedTuple):
         tied_to: The first name of the same array.
         is_mirrored: Whether a window is stored backwards.
         channels_first: For a convolution, whether its images have their channels before the rest.
-        flat: Each axis that may run over a flattened image, with the channels of that image.
     """
 
     shape: Shape
@@ -38,7 +37,6 @@ class Form(NamedTuple):
     tied_to: str | None = None
     is_mirrored: bool = False
     channels_first: bool | None = None
-    flat: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def plain(cls, shape: Shape, path: Path, use: Use = "trained") -> "Form":
@@ -62,10 +60,7 @@ def read_forms(weights: Sequence[Weight]) -> dict[str, Form]:
     """Return the form of each weight, under its first name."""
     read_axes(weights)
     layers = {x.path[:-1] for x in weights if x.role == "hidden"}
-    forms = {x: _read_form(x, is_in_layer=x.path[:-1] in layers) for x in weights}
-    for weight, axis, channels in _find_flat_axes(forms):
-        forms[weight] = forms[weight]._replace(flat=(*forms[weight].flat, (axis, channels)))
-    return {weight.name: form for weight, form in forms.items()}
+    return {x.name: _read_form(x, is_in_layer=x.path[:-1] in layers) for x in weights}
 
 
 def _read_form(weight: Weight, is_in_layer: bool) -> Form:
@@ -87,12 +82,12 @@ def _read_form(weight: Weight, is_in_layer: bool) -> Form:
     if len(weight.outputs) > 1:  # Keras's depthwise kernel, whose filters each read one channel
         inputs, window = (), rest
     is_transposed = is_of_kind(owner, ".*Transpose.*")
-    if is_transposed and not (has_window_first or is_a(owner, "torch.nn.Module")):
-        return form  # no convention is known
+    # Flax and Equinox dilate the image and convolve, where the others take a gradient.
+    is_mirrored = is_a(owner, "equinox.Module") or not getattr(owner, "transpose_kernel", True)
     return form._replace(
         kind="transposed convolution" if is_transposed else "convolution",
         axes=(*stack, weight.outputs, inputs, *((axis,) for axis in window)),
-        is_mirrored=is_transposed and not getattr(owner, "transpose_kernel", True),
+        is_mirrored=is_transposed and is_mirrored,
         channels_first=_has_channels_first(owner, has_window_first),
     )
 
@@ -100,49 +95,3 @@ def _read_form(weight: Weight, is_in_layer: bool) -> Form:
 def _has_channels_first(owner: Any, has_window_first: bool) -> bool:
     given = getattr(owner, "data_format", None)
     return not has_window_first if given is None else bool(given == "channels_first")
-
-
-def _find_flat_axes(forms: dict[Weight, Form]) -> Iterator[tuple[Weight, int, int]]:
-    """Yield the axes that seem to run over a flattened image, going by the order of the layers."""
-    between: list[Weight] = []  # since the last convolution
-    made = 0  # its channels
-    for weight, form in forms.items():
-        if form.channels_first is None:
-            between.append(weight)
-            continue
-        yield from _find_flattened(between, made)
-        taken = getattr(weight.owner, "in_channels", form.find_lengths()[weight.stack + 1])
-        yield from _find_unflattened(between, taken)
-        between, made = [], weight.fan_out
-    yield from _find_flattened(between, made)
-
-
-def _is_image(length: int, channels: int) -> bool:
-    return 1 < channels < length and length % channels == 0
-
-
-def _is_matrix(weight: Weight) -> bool:
-    return weight.role == "hidden" and len(weight.shape) == 2
-
-
-def _find_flattened(after: list[Weight], channels: int) -> Iterator[tuple[Weight, int, int]]:
-    """A matrix reads the image if it takes a multiple of the channels, which no matrix has made."""
-    made: set[int] = set()
-    vectors: list[Weight] = []  # before the first matrix, as those of a norm
-    for weight in after:
-        if not _is_matrix(weight):
-            vectors += [] if made else [weight]
-            continue
-        if _is_image(weight.fan_in, channels) and weight.fan_in not in made:
-            yield weight, 1 - weight.outputs[0], channels
-            yield from ((x, 0, channels) for x in vectors if x.shape == (weight.fan_in,))
-        made.add(weight.fan_out)
-        vectors = []
-
-
-def _find_unflattened(before: list[Weight], channels: int) -> Iterator[tuple[Weight, int, int]]:
-    """The last matrix before a convolution makes its image, if that can have these channels."""
-    last = max((i for i, weight in enumerate(before) if _is_matrix(weight)), default=None)
-    if last is not None and _is_image(length := before[last].fan_out, channels):
-        yield before[last], before[last].outputs[0], channels
-        yield from ((x, 0, channels) for x in before[last:] if x.shape == (length,))
