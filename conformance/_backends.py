@@ -241,6 +241,8 @@ class _TensorFlow(_Moved):
 
 
 class _Mlx(_Moved):
+    paths = ("eager", "jit")
+
     def __init__(self, name: str) -> None:
         super().__init__(name, "mlx.core")
         self.version = self.module.__version__

@@ -1,6 +1,6 @@
 """MLX."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,18 @@ from xpoptim._util.typing import Array, DType
 
 
 def _full(shape: Any, fill_value: Any, dtype: DType) -> Array:
-    # A Python number on its own would pass through float32.
-    return mx.full(shape, mx.array(fill_value, dtype), dtype)
+    value = mx.array(fill_value, dtype)  # a Python number on its own would pass through float32
+    return value if shape == () else mx.full(shape, value, dtype)  # `mx.compile` inlines the first
 
 
 def _argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     return mx.argsort(-x if descending else x, axis)
+
+
+def _qr(x: Array, mode: str = "reduced") -> Any:
+    if mode != "reduced" and x.shape[-2] > x.shape[-1]:
+        raise ValueError(f"MLX has only the reduced QR decomposition, found mode={mode!r}")
+    return mx.linalg.qr(x, stream=mx.cpu)
 
 
 class Mlx(Backend):
@@ -32,7 +38,7 @@ class Mlx(Backend):
             "full": _full,
             # Its decompositions exist only on the CPU, which shares its memory with the GPU.
             "eigh": partial(mx.linalg.eigh, stream=mx.cpu),
-            "qr": partial(mx.linalg.qr, stream=mx.cpu),
+            "qr": _qr,
             # These operators take no Python value on their left.
             **{f"bitwise_{x}": getattr(mx, f"bitwise_{x}") for x in ("and", "or", "xor")},
             **{f"bitwise_{x}": getattr(mx, x) for x in ("left_shift", "right_shift")},
@@ -55,6 +61,9 @@ class Mlx(Backend):
 
     def modes(self) -> Hashable:
         return str(mx.default_device())
+
+    def targets(self, arrays: Sequence[Array]) -> Sequence[str]:
+        return "branches", "mlx", "staged"
 
     def numpy_view(self, x: Array) -> NumPyArray | None:
         # Reading a float would force all the work that has been put off, and cut a derivative.

@@ -46,14 +46,19 @@ class Eager(Runner):
             if job.inplace and leaf.backend.is_mutable(job.arrays[leaf.index])
         ]
 
-    def prepare(self, job: Job) -> Commit:
+    def _compute(self, job: Job) -> dict[int, Array]:
+        """Return each new array, under the position of the old one."""
         results: dict[int, Array] = {}
         for leaf in self._leaves:
             results.update(zip(leaf.written, _update(leaf, job), strict=True))
+        return results
+
+    def prepare(self, job: Job) -> Commit:
+        results = self._compute(job)
 
         def commit() -> None:
             for backend, positions in self._overwritten:
-                for position in positions:
+                for position in filter(results.__contains__, positions):
                     backend.write(job.arrays[position], results.pop(position))
             job.results.update(results)
 

@@ -1,6 +1,7 @@
 """The conformance suite on each library, and what it lists as out of the library's reach."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,7 +15,9 @@ ONE_OF_EACH_KIND = ["CAME", "Prodigy", "NorMuon", "Groups", "Clipped"]
 
 def passing_run(folder, *options):
     command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json", *options]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    # MLX then runs a kernel's operations one by one, and needs no second of C++ for each.
+    environment = os.environ | {"MLX_DISABLE_COMPILE": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads((folder / "report.json").read_text())["results"]
 
@@ -49,3 +52,10 @@ def test_each_kind_of_optimizer_passes_every_check(backend, of_every_check):
     assert {r["optimizer"] for r in passed} == set(ONE_OF_EACH_KIND)
     assert {r["check"] for r in passed} >= {"recordings", "purity", "resume", "none", "shapes"}
     assert "float16" in {r["dtype"] for r in passed}
+
+
+def test_mlxs_recordings_replay_on_mlx(tmp_path):
+    results = passing_run(
+        tmp_path, "--backend", "mlx", "--path", "jit", "--check", "recordings:mlx.*"
+    )
+    assert len({r["variant"] for r in results if r["status"] == "passed"}) == 60
