@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow sweep-models gpu gpu-kit gpu-rehearsal record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow bench-mlx sweep-models gpu gpu-kit gpu-rehearsal record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -61,6 +61,9 @@ bench-quality: .venv-trainers/ready  ## what 8-bit state and stochastic rounding
 
 bench-tensorflow: .venv-libraries/ready  ## apply_gradients in tf.function against Keras
 	.venv-libraries/bin/python -m benchmarks.in_tensorflow
+
+bench-mlx: .venv-libraries/ready  ## the MLX adapter against mlx.optimizers
+	.venv-libraries/bin/python -m benchmarks.in_mlx
 
 sweep-models: .venv-zoo/ready  ## for_model on the language models of transformers, and some of timm
 	.venv-zoo/bin/python -m benchmarks.models causal

@@ -119,6 +119,16 @@ def _keras(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
     return step
 
 
+def _mlx(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
+    optimizer = wrap(opt)
+
+    def step(grads: _Arrays) -> Iterable[Array]:
+        params.update(optimizer.apply_gradients(grads, params))
+        return params.values()
+
+    return step
+
+
 def _keras_backend() -> str | None:
     """Find Keras's backend without importing it, which would fix the choice for the process."""
     if "keras" in sys.modules:
@@ -223,4 +233,5 @@ HOSTS = (
     Host("torch", _torch, "torch", paths=("eager", "fused")),
     Host("optax", _optax, "jax", needs="optax"),
     Host("keras", _keras, needs="keras"),
+    Host("mlx", _mlx, "mlx", paths=("eager", "jit")),
 )

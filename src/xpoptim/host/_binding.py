@@ -285,6 +285,18 @@ class Binding:
         self.refresh(params)
         return self.export(self._stepper.init(params, state))
 
+    def admit(
+        self, params: Arrays, state: State, may_keep: Callable[[str], bool] | None = None
+    ) -> State:
+        """Do as `complete` does, after `Member.check`. Unlike `init`, it works in a trace."""
+        self.refresh(params)
+        records = unpack(state)[1]
+        for member in self.members(params):
+            if member.rule is not None and member.name in records:
+                # A count that is traced cannot say that its parameter has yet to move.
+                member.check(records[member.name]._replace(updates=1), may_keep)
+        return self._stepper.hand_out(self._stepper.init(params, note_plain_run(state)))
+
     def copy(self, params: Arrays, state: State) -> State:
         """Return a copy of these parameters' share of `state`, beside them and stored as it is."""
         self.refresh(params)
