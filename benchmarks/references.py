@@ -45,3 +45,6 @@ def prodigy(shapes=LARGE):
 
     contenders = each_way(xo.Prodigy(), shapes) | {"prodigyopt": in_torch(Prodigy, shapes)}
     yield Result("large, Prodigy", WAYS, "prodigyopt", 1 / 2.5, race(contenders, ROUNDS["large"]))
+    small = [(1536, 384)] * 17  # the peer's temporaries then stay in the cache
+    contenders = each_way(xo.Prodigy(), small) | {"prodigyopt": in_torch(Prodigy, small)}
+    yield Result("10M parameters, Prodigy", WAYS, "prodigyopt", 0.4, race(contenders, 41))

@@ -24,7 +24,14 @@ def eight_bits():
     fused = {"torch fused": in_torch(partial(torch.optim.AdamW, fused=True), LARGE)}
     timings = race(ours | fused, ROUNDS["large"])
     for name in ours:
-        yield Result(f"large, AdamW, {name}", (name,), "torch fused", 1.5, timings)
+        yield Result(f"large, AdamW, {name}", (name,), "torch fused", 1.3, timings)
+    kernels = [(width, width, 3, 3) for width in (64, 128, 256, 512) for _ in range(8)]
+    contenders = {
+        "int8": in_torch(partial(optim.AdamW, state_dtype="int8"), kernels),
+        "torch fused": in_torch(partial(torch.optim.AdamW, fused=True), kernels),
+    }
+    work, timings = "convolutions, AdamW, int8", race(contenders, ROUNDS["large"])
+    yield Result(work, ("int8",), "torch fused", 1.3, timings)
     timings = race(fused | {"bitsandbytes": in_torch(AdamW8bit, LARGE)}, 3)
     yield Result("large, AdamW8bit", ("bitsandbytes",), "torch fused", None, timings)
 

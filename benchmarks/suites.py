@@ -74,17 +74,20 @@ def adamw():
 
 
 def scheduled():
-    """AdamW on a small model, with a rate that a scheduler changes before every step."""
-    shapes = WORKLOADS["tiny"]
-    for groups, label in ((1, "one group"), (26, "26 groups")):
+    """AdamW on small tensors, with a rate that a scheduler changes before every step."""
+    cases = {
+        "4 tensors": (WORKLOADS["tiny"], 1, 2001, 0.7),
+        "20 groups of 4 tensors": (WORKLOADS["tiny"], 20, 301, 0.5),
+        "700 tensors": (WORKLOADS["many"][:700], 1, 61, 0.25),
+    }
+    for label, (shapes, groups, rounds, bound) in cases.items():
         contenders = {
             "adapters.torch": under_a_scheduler(optim.AdamW, shapes, groups),
             "wrap": under_a_scheduler(partial(optim.wrap, xo.AdamW()), shapes, groups),
             "torch fused": under_a_scheduler(torch.optim.AdamW, shapes, groups, fused=True),
         }
-        timings = race(contenders, 2001 if groups == 1 else 301)
-        work = f"tiny, AdamW under a scheduler, {label}"
-        yield Result(work, ("adapters.torch", "wrap"), "torch fused", 1.0, timings)
+        work, timings = f"AdamW under a scheduler, {label}", race(contenders, rounds)
+        yield Result(work, ("adapters.torch", "wrap"), "torch fused", bound, timings)
 
 
 def rules():

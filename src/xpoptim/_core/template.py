@@ -84,7 +84,8 @@ class Template:
             self._dials = [
                 x if type(x) is Dial else Dial(0.0 if type(x) is Hand else float(x)) for x in values
             ]
-            self._blank = self.make_blank()
+            blank = self.make_blank()
+            self._head, self._tail = blank[:2], blank[3:]
         if self._is_frozen and Hand in kinds and kinds <= {float, int, Hand}:
             self.twins = self.key, tuple(values)
         self._hands = [
@@ -136,8 +137,7 @@ class Template:
             for i, hand, calls in self._hands:
                 scalars = (*scalars[:i], hand.at(hand, step, calls), *scalars[i + 1 :])
             if _FLOATS.issuperset(map(type, scalars)):
-                name, key, _, *rest = self._blank
-                return _new_tuple(Formula, (name, key, scalars, *rest))
+                return _new_tuple(Formula, (*self._head, scalars, *self._tail))
         return self._formula(tuple([field.at(x, step, every) for field, x, every in self._scalars]))
 
     def make_blank(self) -> Formula:

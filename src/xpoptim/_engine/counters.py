@@ -48,6 +48,7 @@ class Counters:
         self._increments = self._updated.astype(np.int32)
         self._ceilings = LARGEST - self._increments
         self._mapped: tuple[list[int], Any, Any] = ([], None, None)
+        self._made = b"", 0
 
     def _is_plain(self, job: Job) -> bool:
         first, second = self._backends
@@ -135,9 +136,15 @@ class Counters:
             step = ctypes.c_int32.from_address(where[0])
             counts = np.asarray((ctypes.c_int32 * len(self._updated)).from_address(where[1]))
             self._mapped = (where, step, counts)
-        if step.value < 0 or counts[counts.argmin()] < 0:
+        # Counts that are as the last step made them are in range for `room` more steps.
+        made, room = self._made
+        if room > 0 and step.value >= 0 and counts.tobytes() == made:
+            job.counts = new = counts + self._increments
+        else:
             _refuse_negative(step.value, counts)
-        job.counts = new = np.minimum(counts, self._ceilings) + self._increments
+            job.counts = new = np.minimum(counts, self._ceilings) + self._increments
+            room = LARGEST - int(counts.max())
+        self._made = new.tobytes(), room - 1
 
         def commit() -> None:
             step.value += step.value < LARGEST

@@ -17,6 +17,7 @@ from xpoptim._targets.job import Ints, Job, Leaf, join_rows
 from xpoptim._util.lists import picker
 
 _FEW = 64  # arrays, up to which plain Python is quicker than NumPy
+_REMEMBERED = 4  # lists of addresses that need no second look
 NEAR_NULL = 1 << 40  # a view of freed storage has only its offset for an address
 
 
@@ -67,7 +68,7 @@ class Memory:
         self._positions, self._writes, self._spans = table[0], table[1] != 0, table[2:]
         self._firsts, self._lasts = self._spans[:, :_FEW].tolist()
         self._pack = struct.Struct(f"8x{len(self._positions)}Q").pack
-        self._verified: tuple[list[int] | None, bytes] = (None, b"")
+        self._verified: tuple[bytes, ...] = ()  # an allocator gives gradients a few places in turn
         job.address_indices = np.zeros(len(job.arrays), np.int64)
         job.address_indices[self._positions] = np.arange(1, 1 + len(self._positions))
 
@@ -80,10 +81,9 @@ class Memory:
             self._refuse_repeats(arrays)
         for backend, pick in self._readers:
             found += backend.addresses(pick(arrays))
-        known, job.addresses = self._verified
-        if found == known:
-            return True
         job.addresses = self._pack(*found)
+        if job.addresses in self._verified:
+            return True
         # Spans are apart exactly if their starts and their ends, each sorted alone, alternate.
         if len(found) > _FEW:
             starts, ends = spans = np.frombuffer(job.addresses, np.int64)[1:] + self._spans
@@ -103,7 +103,7 @@ class Memory:
             self._refuse_overlaps(np.array(sure, np.uint64).view(np.int64), arrays)
         if doubtful and 0 in found:
             return False
-        self._verified = (found, job.addresses)
+        self._verified = (job.addresses, *self._verified[: _REMEMBERED - 1])
         return True
 
     def _refuse_repeats(self, arrays: Sequence[Any]) -> None:
