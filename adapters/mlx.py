@@ -343,7 +343,8 @@ class Adafactor(_Named, dialect=like.Adafactor):
 def adopt(model: Any, optimizer: Any) -> _Run:
     """Return `(opt, params, state)` that go on exactly where `optimizer` is, or raise.
 
-    `params` holds the parameters that train or have a state, by name, and `state` is a copy.
+    `params` holds the parameters that train or have a state, by name, and `xo.save` writes the
+    others with it. `state` is a copy.
 
     Args:
         model: The module that `optimizer` updates.
@@ -353,7 +354,9 @@ def adopt(model: Any, optimizer: Any) -> _Run:
         raise TypeError(f"adopt takes an mlx.nn.Module first, found {type_name(model)}")
     values, left = _flatten(model), _flatten(model.trainable_parameters())
     if type(optimizer) is not mlx.optimizers.MultiOptimizer:
-        return (optimizer if type(optimizer) is Wrapped else _twin(optimizer))._export(values, left)
+        ours = optimizer if type(optimizer) is Wrapped else _twin(optimizer)
+        opt, params, state = ours._export(values, left)
+        return opt, host.with_model(params, model), state
 
     opts: dict[str, xo.Optimizer] = {}
     records: dict[str, Record] = {}
@@ -362,7 +365,7 @@ def adopt(model: Any, optimizer: Any) -> _Run:
         opt, params, state = _twin(member)._export(values, share)
         opts |= dict.fromkeys(map(glob.escape, params), opt)
         records |= host.unpack(state)[1]
-    params = {name: values[name] for name in records}
+    params = host.with_model({name: values[name] for name in records}, model)
     return xo.Groups(opts), params, host.pack(int(state["step"]), records, [*params.values()])
 
 

@@ -46,3 +46,12 @@ check dist/*.whl
 check ./source
 check -e ./source
 check "git+file://$work/source"
+
+# The README's examples need torch. The checkout's environment lends it, behind the wheel's own.
+env/bin/python -m pip install -q dist/*.whl
+packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+"$root/.venv/bin/python" -c "$packages" > "$(env/bin/python -c "$packages")/lent.pth"
+sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" > readme.py
+echo "assert xo.__file__.startswith('$(pwd -P)/env/'), xo.__file__" >> readme.py
+env/bin/python readme.py
+echo "ok: the README's examples, from the wheel"

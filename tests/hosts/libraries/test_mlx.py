@@ -382,3 +382,27 @@ def test_a_state_of_another_rule_or_model_is_refused():
         Run(lion).train(1)
     with pytest.raises(ValueError, match="another model"):
         adam.apply_gradients(other, other)
+
+
+def test_a_model_with_buffers_moves_to_keras(tmp_path):
+    import keras
+
+    def run(x):
+        return model.head(model.norm(model.conv(x)).mean((1, 2)))
+
+    model, x = nn.Module(), mx.random.normal((4, 5, 5, 3)) + 1
+    model.conv, model.norm, model.head = nn.Conv2d(3, 3, 3), nn.BatchNorm(3), nn.Linear(3, 3)
+    optimizer = theirs.Adam(0.1)
+    optimizer.update(model, nn.value_and_grad(model, lambda: run(x).square().sum())()[1])
+    xo.save(path := tmp_path / "run.safetensors", *ours.adopt(model, optimizer))
+
+    layers = keras.layers
+    conv, norm = (
+        layers.Conv2D(3, 3, name="conv"),
+        layers.BatchNormalization(-1, 0, 1e-5, name="norm"),
+    )
+    pool, head = layers.GlobalAveragePooling2D(), layers.Dense(3, name="head")
+    twin = keras.Sequential([keras.Input((5, 5, 3)), conv, norm, pool, head])
+    twin.set_weights(list(xo.load(path, like=twin)[1].values()))
+    model.eval()
+    np.testing.assert_allclose(twin(np.array(x)), np.array(run(x)), atol=1e-5)
