@@ -24,6 +24,7 @@ def stepped(width):
 def main():
     driver = SimpleNamespace(
         too_old_or_new=lambda gpu: None,
+        argument_bytes=lambda: 32764,
         loaded=lambda text, names, gpu: dict.fromkeys(names),
         launch=lambda *arguments: None,
     )

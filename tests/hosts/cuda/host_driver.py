@@ -1,7 +1,8 @@
 """A stand-in for NVIDIA's driver, which runs a kernel's text on the host, built by g++.
 
-Each thread is a fiber, so barriers and shared memory are real. It shows that the text computes the
-right numbers, and that the launcher packs its arguments rightly. It shows nothing about a GPU.
+Each thread is a fiber, so barriers, shuffles and shared memory are real, and one that some threads
+miss is an error. It shows that the text computes the right numbers, and that the launcher packs its
+arguments rightly. It shows nothing about a GPU.
 """
 
 import ctypes
@@ -24,34 +25,71 @@ _SHIM = r"""
 #define __forceinline__ static inline
 #define __grid_constant__
 #define __shared__ static
+#define __launch_bounds__(...)
 static struct { unsigned x; } threadIdx, blockIdx;
-static ucontext_t scheduler, fibers[1024];
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+typedef void* Context[5];  // unlike swapcontext, these built-ins make no system call
+static Context scheduler, fibers[1024];
+[[gnu::no_sanitize_address]] static void resume(Context context) { __builtin_longjmp(context, 1); }
+static void swap(Context from, Context to) { if (!__builtin_setjmp(from)) resume(to); }
+static void* waits_at[1024];  // the call at which a thread has stopped, or null once it is done
+static bool is_undefined;
+static void wait_at(void* call) {
+    waits_at[threadIdx.x] = call;
+    swap(fibers[threadIdx.x], scheduler);
+}
+static void __syncthreads() { wait_at(__builtin_return_address(0)); }
+static void __syncwarp() { wait_at(__builtin_return_address(0)); }
+static unsigned __shfl_xor_sync(unsigned mask, unsigned x, int distance) {
+    static unsigned offers[1024];
+    is_undefined |= mask != 0xFFFFFFFF || distance >= 32;
+    offers[threadIdx.x] = x;
+    wait_at(__builtin_return_address(0));
+    x = offers[threadIdx.x ^ distance];
+    wait_at(__builtin_return_address(0));
+    return x;
+}
 """
 _LAUNCHER = r"""
-static_assert(sizeof(Launch) <= 4096);
-static void (*kernel)(Launch);
+extern "C" const int step_bytes = sizeof(Step), launch_bytes = sizeof(Launch);
+static void* kernel;
 static Launch argument;
-static bool finished[1024];
-static char stacks[1024][1 << 16];
-static void thread() { kernel(argument); finished[threadIdx.x] = true; }
-extern "C" void run(void (*function)(Launch), int blocks, int threads, void* given, bool waits) {
+static bool takes_launch;
+static void thread() {
+    if (takes_launch) ((void (*)(Launch)) kernel)(argument);
+    else ((void (*)(Step)) kernel)(argument.step);
+}
+static void serve() {
+    for (;; thread()) wait_at(nullptr);
+}
+static void start_fiber() {
+    static char stacks[1024][1 << 16];
+    ucontext_t fiber;
+    getcontext(&fiber);
+    fiber.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+    makecontext(&fiber, serve, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&fiber);
+}
+// Stricter than CUDA: all threads of a block must stop at the same call, even for a warp's sake.
+static bool run_block(unsigned threads) {
+    do {
+        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
+            swap(scheduler, fibers[threadIdx.x]);
+        for (unsigned other = 1; other < threads; other++)
+            if (waits_at[other] != waits_at[0]) return false;
+    } while (waits_at[0]);
+    return true;
+}
+extern "C" int run(void* function, int blocks, int threads, void* given, int bytes, bool waits) {
     kernel = function;
-    memcpy(&argument, given, sizeof argument);
+    takes_launch = bytes == launch_bytes;
+    is_undefined = false;
+    memcpy(&argument, given, bytes);
+    for (threadIdx.x = 0; waits && threadIdx.x < unsigned(threads); threadIdx.x++) start_fiber();
     for (blockIdx.x = blocks; blockIdx.x--;) {  // in no order that a kernel could count on
-        for (threadIdx.x = 0; threadIdx.x < unsigned(threads); threadIdx.x++) {
-            if (!waits) { thread(); continue; }
-            ucontext_t& fiber = fibers[threadIdx.x];
-            getcontext(&fiber);
-            fiber.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
-            fiber.uc_link = &scheduler;
-            makecontext(&fiber, thread, 0);
-            finished[threadIdx.x] = false;
-        }
-        while (memchr(finished, false, threads))
-            for (threadIdx.x = 0; threadIdx.x < unsigned(threads); threadIdx.x++)
-                if (!finished[threadIdx.x]) swapcontext(&scheduler, &fibers[threadIdx.x]);
+        if (waits && !run_block(threads)) return true;
+        if (!waits) for (threadIdx.x = 0; threadIdx.x < unsigned(threads); threadIdx.x++) thread();
     }
+    return is_undefined;
 }
 """
 OK = real.CUresult.CUDA_SUCCESS
@@ -61,6 +99,7 @@ OK = real.CUresult.CUDA_SUCCESS
 def _built(text):
     # -nostdinc++ takes C's math.h, which compiles faster and has no overloads to hide behind.
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-nostdinc++", "-fno-strict-aliasing"]
+    flags.append("-fcf-protection=none")  # a shadow stack would not follow the fibers
     if "libasan" in os.environ.get("LD_PRELOAD", ""):
         flags += ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0"]
     with tempfile.TemporaryDirectory() as folder:
@@ -116,8 +155,10 @@ class Driver:
         return OK, self.texts[binary]
 
     def cuModuleGetFunction(self, text, name):
-        body = re.search(rf"KERNEL\({name.decode()}\) .*?\n}}", text, re.DOTALL)[0]
-        return OK, (_built(text), name.decode(), "__shared__" in body)
+        library, pattern = _built(text), rf"KERNEL\({name.decode()}, (\w+) (.*?)\n}}"
+        struct, body = re.search(pattern, text, re.DOTALL).groups()
+        size = ctypes.c_int.in_dll(library, f"{struct.lower()}_bytes").value
+        return OK, (library, name.decode(), size, "__sync" in body or "_sharers" in body)
 
     def cuLaunchKernel(self, function, *sizes_and_more):
         blocks, y, z, threads, ty, tz, memory, stream, arguments, extra = sizes_and_more
@@ -125,11 +166,13 @@ class Driver:
         assert (stream, self.current) == (self.stream, [self.context])
         assert blocks > 0
         self.events["launches"] += 1
-        library, name, waits = function
-        argument = ctypes.string_at(ctypes.c_size_t.from_address(arguments).value, 4096)
+        library, name, size, waits = function
+        assert size <= (32764 if self.version >= 12010 else 4096)
+        argument = ctypes.string_at(ctypes.c_size_t.from_address(arguments).value, size)
 
         def run():
-            library.run(getattr(library, name), blocks, threads, argument, waits)
+            failed = library.run(getattr(library, name), blocks, threads, argument, size, waits)
+            assert not failed, f"threads of {name} miss a barrier or a shuffle"
 
         run() if self.graph is None else self.graph.append(run)
         return (OK,)

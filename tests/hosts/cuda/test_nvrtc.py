@@ -10,6 +10,7 @@ from devices.lowerings import ALONG_AXES, OPERATIONS, RULES, Margins
 
 import xpoptim as xo
 from benchmarks.workloads import MODES
+from xpoptim._ir.constants import lift_unless_elementwise
 from xpoptim._ir.formula import trace_formula
 from xpoptim._ir.graph import Graph
 from xpoptim._targets.cuda import driver, emit, structs
@@ -24,37 +25,37 @@ def graph_of(opt, dtype, shape=6, **options):
     specs = tuple((x.dtype.name, x.shape) for x in arrays)
     graph = trace_formula(opt._template.at(0), tuple(state["slots"][""]), specs)
     assert isinstance(graph, Graph), graph
-    return graph
+    return lift_unless_elementwise(graph).graph
 
 
 def source(opt, dtype, shape=6, **options):
-    return emit.emit(graph_of(opt, dtype, shape, **options))
+    return emit.emit(graph_of(opt, dtype, shape, **options), 32764)
 
 
 @pytest.mark.parametrize(
     ("opt", "options", "optional"),
     [
         (xo.AdamW(), {}, set()),
-        (xo.Adafactor(), {}, {"grid"}),
+        (xo.Adafactor(), {}, {"grid", "constants"}),
         (xo.AdamW(), {"state_dtype": "int8"}, {"grid", "first_index"}),
     ],
 )
 def test_the_dtypes_mirror_the_structs(opt, options, optional):
     graph = graph_of(opt, "float32", (64, 128), **options)
-    launch = structs.launch_dtype(emit.define_macros(graph))
+    macros = emit.define_macros(graph, 4096)
+    launch = structs.launch_dtype(macros)
     tensor, scalar = launch["tensors"].base, launch["scalars"].base
-    assert {"grid", "first_index"}.intersection(tensor.names) == optional
-    claims = [f"sizeof(Tensor) == {tensor.itemsize}"]
-    for struct, dtype in {"Launch": launch, "Tensor": tensor, "Scalar": scalar}.items():
+    assert {"grid", "first_index", "constants"}.intersection(tensor.names) == optional
+    mirrors = {"Launch": launch, "Step": launch["step"], "Tensor": tensor, "Scalar": scalar}
+    claims = ["sizeof(Launch) <= 4096", "sizeof(Launch) + sizeof(Tensor) > 4096"]
+    for struct, dtype in mirrors.items():
+        claims.append(f"sizeof({struct}) == {dtype.itemsize}")
         for name, (field, offset) in dtype.fields.items():
-            if name == "unused":
-                claims.append(f"sizeof({struct}) == {offset}")
-            else:
-                claims.append(f"__builtin_offsetof({struct}, {name}) == {offset}")
-                claims.append(f"sizeof({struct}::{name}) == {field.itemsize}")
-    macros = [f"-D{name}={size}" for name, size in emit.define_macros(graph).items()]
+            claims.append(f"__builtin_offsetof({struct}, {name}) == {offset}")
+            claims.append(f"sizeof({struct}::{name}) == {field.itemsize}")
+    defines = [f"-D{name}={size}" for name, size in macros.items()]
     text = structs.STRUCTS + "".join(f"static_assert({claim});\n" for claim in claims)
-    command = ["g++", "-fsyntax-only", *macros, "-x", "c++", "-"]
+    command = ["g++", "-fsyntax-only", *defines, "-x", "c++", "-"]
     subprocess.run(command, input=text, text=True, check=True)
 
 
@@ -64,10 +65,10 @@ def test_the_dtypes_mirror_the_structs(opt, options, optional):
 def test_every_rule_compiles(dtype, architecture):
     """`test_runner.py` compiles them in float32 and float64, for architecture 80."""
     for opt in RULES.values():
-        text, names = source(opt, dtype)
+        text, functions = source(opt, dtype)
         binary = driver.compiled(text, architecture)
         assert binary.startswith(b"\x7fELF")
-        assert [name for name in names if name.encode() not in binary] == []
+        assert [x for x in functions if x.name.encode() not in binary] == []
 
 
 @pytest.mark.parametrize(("dtype", "architecture"), [("float32", 80), ("bfloat16", 90)])

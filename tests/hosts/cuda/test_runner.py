@@ -79,8 +79,9 @@ def test_transposed_arrays_stay_fused(name, inplace):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", "LAMB", "Extremes"])
-def test_awkward_tensors_match_the_cpu_kernel(name, dtype, monkeypatch):
+def test_awkward_tensors_match_the_cpu_kernel(name, dtype, gpu, monkeypatch):
     """Odd sizes, an empty one, misaligned views, several blocks, and more than one launch holds."""
+    gpu.version = 12000  # whose arguments are small
     if fault := os.environ.get("PLANTED"):
         plant(monkeypatch, *PLANTED[fault])
         monkeypatch.setattr(probe, "verdict", lambda *_: None)
@@ -108,8 +109,9 @@ def test_values_of_every_shape_meet(shape, order):
 
 
 @pytest.mark.parametrize(("op", "axes"), [("sum", (-1, -3)), ("max", (-2,))])
-def test_awkward_reductions_in_float32(op, axes):
+def test_awkward_reductions_in_float32(op, axes, gpu):
     """Several layers, blocks and ranks, and more than a launch holds. Whole numbers add exactly."""
+    gpu.version = 12000
     shapes = [(2, 530, 67), (3, 2, 9001), (20_001, 2, 2), (3, 4, 2, 17)]
     shapes += [(2, 3, n) for n in range(2, 50)]
     rng, opt = np.random.default_rng(0), Reduce(op=op, axes=axes)
@@ -123,6 +125,31 @@ def test_awkward_reductions_in_float32(op, axes):
         np.testing.assert_array_equal(host(param), np.broadcast_to(total, param.shape))
 
 
+def test_awkward_blocks_in_float32():
+    """Short blocks, lines across chunks or of more blocks than a chunk has, and bad alignment."""
+    shapes = [(emit.CHUNK + 2, 1), (300, 67), (0, 3), (3, 32), (2, 16 * emit.CHUNK + 21)]
+    start, (grads,) = shaped(shapes, steps=1)
+
+    def stepped(library):
+        def put(x):
+            padded = library.array([*[0] * (len(x) == 3), *x.flat], "float32")
+            return padded[int(len(x) == 3) :].reshape(x.shape)
+
+        opt, params = xo.Lion(0.01), {name: put(x) for name, x in start.items()}
+        state = opt.init(params, state_dtype="int8")
+        opt.step(params, {name: put(x) for name, x in grads.items()}, state, inplace=True)
+        return params, state["slots"]
+
+    np.testing.assert_equal(stepped(cupy), stepped(np))
+
+
+def test_a_block_folds_more_totals_than_it_has_threads():
+    """Whole numbers add exactly, and each chunk has others."""
+    grad = np.arange(emit.THREADS + 3).repeat(emit.CHUNK)[:-5]
+    norm = xo.clip_by_global_norm([cupy.array(x, "float64") for x in (grad[:7], grad)], 1.0)[1]
+    assert host(norm) == pytest.approx(np.sqrt(np.sum(grad**2)), rel=1e-15)
+
+
 def test_adafactor_in_bfloat16_needs_little_memory(monkeypatch):
     opt, (w, grad) = xo.Adafactor(), (cupy.ones((1024, 384), "bfloat16") for _ in "wg")
     backend, asked = BACKENDS[cupy.ndarray], []
@@ -134,10 +161,10 @@ def test_adafactor_in_bfloat16_needs_little_memory(monkeypatch):
 
 
 def plant(monkeypatch, right, wrong):
-    def planted(graph, real=emit.emit):
-        text, names = real(graph)
+    def planted(*arguments, real=emit.emit):
+        text, functions = real(*arguments)
         assert right in text
-        return text.replace(right, wrong), names
+        return text.replace(right, wrong), functions
 
     monkeypatch.setattr(emit, "emit", planted)
 
@@ -200,13 +227,13 @@ def test_only_the_probe_reads_and_launches_do_not_grow_with_the_tensors(name, la
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_adamw_on_the_tensors_of_gpt2_takes_eight_launches_and_one_sweep(dtype, gpu):
+def test_adamw_on_the_tensors_of_gpt2_takes_two_launches_and_one_sweep(dtype, gpu):
     shapes = gpt(width=4, layers=12, vocabulary=9, context=8)
     opt, (params, grads) = xo.AdamW(), ([cupy.ones(x, dtype) for x in shapes] for _ in "pg")
     state = opt.step(params, grads, opt.init(params), inplace=True)[1]
     gpu.events.clear()
     opt.step(params, grads, state, inplace=True)
-    assert (len(shapes), gpu.events) == (148, {"launches": 8})
+    assert (len(shapes), gpu.events) == (148, {"launches": 2})
     (text,) = gpu.texts.values()
     arrays = 4 + (dtype == "bfloat16")  # with its residual
     assert [text.count(x) for x in ("KERNEL(sweep", "= load<", "store(tensor")] == [
@@ -214,6 +241,23 @@ def test_adamw_on_the_tensors_of_gpt2_takes_eight_launches_and_one_sweep(dtype, 
         arrays,
         arrays - 1,
     ]
+
+
+@pytest.mark.parametrize(("version", "launches"), [(12010, 2 + 1), (12000, 13 + 1)])
+def test_600_tensors_take_one_sweep_whatever_an_argument_holds(version, launches, gpu):
+    gpu.version, opt = version, xo.AdamW(0.5, eps=0.0, weight_decay=0.0)
+    params, grads = ([cupy.full(2, n + 1, "float32") for n in range(600)] for _ in "pg")
+    state = opt.step(params, grads, opt.init(params), inplace=True)[1]
+    gpu.events.clear()
+    opt.step(params, grads, state, inplace=True)
+    assert gpu.events == {"launches": launches}
+    np.testing.assert_allclose(host(params)[:, 1], np.arange(600), atol=1e-4)
+
+
+def test_adafactor_has_one_kernel_for_all_matrices_and_one_for_all_vectors(gpu):
+    shapes = set(gpt(width=4, layers=1, vocabulary=9, context=8))
+    check(xo.Adafactor(), data=shaped(sorted(shapes), steps=1))
+    assert len(gpu.texts) == 2
 
 
 def test_sizes_past_32_bits_reach_the_kernel(gpu, monkeypatch):
@@ -264,7 +308,8 @@ def test_all_finite_is_one_pass(value, gpu):
         ("AdamW", "store(tensor.targets[1]", "(void) (tensor.targets[1]", "disagrees"),
         ("NAdam", "*static_cast<double*>(tensor.targets[3]) =", "(void)", "disagrees"),
         ("LAMB", *PLANTED["no barrier"], "disagrees"),
-        ("LAMB", "block = 1;", "block = 2;", "disagrees"),
+        ("LAMB", "chunk = me;", "chunk = me + 1;", "disagrees"),
+        ("LAMB", "__syncthreads();", "if (me) __syncthreads();", "miss a barrier"),
         ("AdamW", *PLANTED["one too many"], "disagrees"),
         ("Adafactor", "layer = 0;", "layer = 1;", "disagrees"),
         ("SM3", "layer++", "layer += 2", "disagrees"),

@@ -43,6 +43,13 @@ def test_the_probe_finds_a_wrong_scale(monkeypatch):
     assert "eager" in path
 
 
+def test_the_probe_finds_sharers_that_keep_their_own_maxima(monkeypatch):
+    plant(monkeypatch, "distance < SHARERS", "distance < 1")
+    param = cupy.ones(4096, "float32")
+    with pytest.warns(RuntimeWarning, match="disagrees with NumPy"):
+        xo.explain(xo.Lion(), param, state=xo.Lion().init(param, state_dtype="int8"))
+
+
 @pytest.mark.usefixtures("torch_on_gpu")
 @pytest.mark.parametrize("compensate", ["stochastic", "int8"])
 def test_replays_draw_new_bits_and_an_overflow_changes_nothing(compensate, gpu):

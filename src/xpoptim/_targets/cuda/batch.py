@@ -4,7 +4,8 @@ A step's kernels share one workspace of float64. It holds, in this order:
 
 1. a row for each tensor, with the uniform value of each node;
 2. a row for each block, with its total of each reduction;
-3. each tensor's buffers, if the graph works along axes.
+3. the table of tensors;
+4. each tensor's buffers, if the graph works along axes.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from xpoptim._backends import NUMPY, Backend
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.grid import list_spanned_axes, merge_axes
 from xpoptim._ir.passes import split
-from xpoptim._targets.cuda import emit, structs
+from xpoptim._targets.cuda import elements, emit, structs
 from xpoptim._targets.job import Commit, Ints
 from xpoptim._targets.kernel import Shards
 from xpoptim._util.typing import Array, Shape
@@ -27,53 +28,56 @@ _WORD = 8  # bytes in a pointer, and in an element of the workspace
 
 
 class _Call(NamedTuple):
-    """One function on the tensors of one launch."""
+    """One function, and the launch that has its argument."""
 
     function: Any
     blocks: int
-    launch: int
+    threads: int
+    launch: int = 0
 
 
 class _Packing:
     """Where each tensor lies in the launches and in the workspace. No step changes it.
 
-    Tensors fill the launches in order, so only the last launch has seats to spare. No kernel reads
-    those: it stops at `tensor_count`.
+    Tensors fill the launches in order, so only the last launch has seats to spare. No block reads
+    those.
 
     Attributes:
-        template: Each `Launch`, but for addresses, scalars and counts. Its `uniforms` and
-            `partials` are offsets in the workspace, in bytes.
+        template: Each `Launch`, but for addresses, scalars and counts. The pointers in its `step`
+            are offsets in the workspace, in bytes.
         seats: The number of tensors in the fullest launch.
-        blocks: For each launch, the number of blocks in a sweep.
+        loads: The number in each.
+        blocks: The number of blocks in a sweep.
         workspace_size: In elements.
     """
 
     def __init__(
-        self, graph: Graph, sizes: Ints, grid: Ints, shards: Shards | None, constants: npt.ArrayLike
+        self,
+        graph: Graph,
+        macros: dict[str, int],
+        sizes: Ints,
+        grid: Ints,
+        shards: Shards | None,
+        constants: npt.ArrayLike,
     ) -> None:
-        macros = emit.define_macros(graph)
         self.tensor_count = len(sizes)
         self.seats = min(macros["CAPACITY"], self.tensor_count)
-        launch_of = np.arange(self.tensor_count) // self.seats
         first_tensors = np.arange(0, self.tensor_count, self.seats)
+        self.loads: list[int] = np.diff(first_tensors, append=self.tensor_count).tolist()
 
         # An empty tensor has a block too, since it still has reductions.
         blocks = np.maximum(1, _divide_up(sizes, emit.CHUNK))
-        blocks_before = blocks.cumsum() - blocks
-        first_blocks = blocks_before[first_tensors]
-        self.blocks: list[int] = np.add.reduceat(blocks, first_tensors).tolist()
-
-        # A kernel numbers tensors and blocks from 0, so each launch points at its own first rows.
-        totals_per_block = max(len(work.reductions) for work in split(graph))
-        partials_start = self.tensor_count * len(graph.nodes)
-        uniforms = first_tensors * len(graph.nodes)
-        partials = partials_start + first_blocks * totals_per_block
-        self.workspace_size = partials_start + int(blocks.sum()) * totals_per_block
+        self.blocks = int(blocks.sum())
 
         tensors = np.zeros(self.tensor_count, structs.tensor_dtype(macros))
+        totals_per_block = max(len(work.reductions) for work in split(graph))
+        partials_start = self.tensor_count * len(graph.nodes)
+        tensors_start = partials_start + self.blocks * totals_per_block
+        self.workspace_size = tensors_start + tensors.nbytes // _WORD
+
         tensors["size"] = sizes
         tensors["whole_size"] = sizes if shards is None else shards.sizes
-        tensors["first_block"] = blocks_before - first_blocks[launch_of]
+        tensors["first_block"] = blocks.cumsum() - blocks
         if graph.index is not None and shards is not None:
             tensors["first_index"] = shards.firsts
         if graph.own:
@@ -81,22 +85,24 @@ class _Packing:
         if graph.needs_shapes:
             buffer_sizes = _size_buffers(graph, grid)
             buffer_ends = self.workspace_size + buffer_sizes.cumsum().reshape(buffer_sizes.shape)
-            # A kernel finds a buffer from its launch's `uniforms`, so only that pointer varies.
-            buffer_offsets = buffer_ends - buffer_sizes - uniforms[launch_of, None]
-            tensors["grid"] = np.hstack([grid, buffer_offsets])
+            tensors["grid"] = np.hstack([grid, buffer_ends - buffer_sizes])
             self.workspace_size += int(buffer_sizes.sum())
 
         self.template = np.zeros(len(first_tensors), structs.launch_dtype(macros))
-        self.template["tensor_count"] = np.bincount(launch_of)
-        self.template["uniforms"] = _WORD * uniforms
-        self.template["partials"] = _WORD * partials
+        self.template["step"] = (
+            self.tensor_count,
+            0,
+            _WORD * partials_start,
+            _WORD * tensors_start,
+        )
+        self.template["first_tensor"] = first_tensors
         self.template["tensors"][:, : self.seats] = self.seat_rows(tensors)
 
     def seat_rows(self, rows: npt.NDArray[Any]) -> npt.NDArray[Any]:
         """Arrange a row for each tensor by launch and by seat. Spare seats get zeros."""
-        seated = np.zeros((len(self.blocks) * self.seats, *rows.shape[1:]), rows.dtype)
+        seated = np.zeros((len(self.loads) * self.seats, *rows.shape[1:]), rows.dtype)
         seated[: self.tensor_count] = rows
-        return seated.reshape(len(self.blocks), self.seats, *rows.shape[1:])
+        return seated.reshape(len(self.loads), self.seats, *rows.shape[1:])
 
 
 def _divide_up(dividends: Ints, divisor: int) -> Ints:
@@ -105,13 +111,13 @@ def _divide_up(dividends: Ints, divisor: int) -> Ints:
 
 def _size_buffers(graph: Graph, grid: Ints) -> Ints:
     """Return the number of elements in each buffer, with a row for each tensor."""
-    buffers = emit.buffers(graph)
+    buffers = elements.buffers(graph)
     sizes = np.zeros((len(grid), len(buffers)), np.int64)
     for column, (index, pass_axes) in enumerate(buffers):
         result_axes = graph.nodes[index].axes
         results = grid[:, list_spanned_axes(graph, result_axes)].prod(axis=1)
         terms = grid[:, list_spanned_axes(graph, pass_axes & ~result_axes)].prod(axis=1)
-        layers = _divide_up(terms, emit.layer_depth(pass_axes, result_axes))
+        layers = _divide_up(terms, elements.layer_depth(pass_axes, result_axes))
         sizes[:, column] = results * layers
     return sizes
 
@@ -131,13 +137,12 @@ class _Arguments:
     ) -> None:
         launches = packing.template.copy()
         tensors = launches["tensors"][:, : packing.seats]
-        self._uniforms_offsets = packing.template["uniforms"]
-        self._partials_offsets = packing.template["partials"]
 
         # Views of `launches`, which keep it alive. Taking a field costs as much as writing it.
         self._tensor_counts = tensors["count"]
-        self._uniforms = launches["uniforms"]
-        self._partials = launches["partials"]
+        # The three pointers of a `Step` follow its count.
+        self._in_workspace: Any = launches["step"].getfield(np.dtype((np.int64, 3)), _WORD)
+        self._workspace_offsets = self._in_workspace.copy()
         self._counts = launches["counts"]
         self._scalar_values = launches["scalars"]["value"]
         self._scalar_addresses = launches["scalars"]["on_device"]
@@ -157,7 +162,7 @@ class _Arguments:
         self._pointers = first_launch + launches.itemsize * np.arange(len(launches))
         (first_list,) = NUMPY.addresses([self._pointers])
         self.calls = [
-            [(call.function, call.blocks, first_list + _WORD * call.launch) for call in of_pass]
+            [(*call[:-1], first_list + _WORD * call.launch) for call in of_pass]
             for of_pass in calls
         ]
 
@@ -174,8 +179,7 @@ class _Arguments:
             self._addresses[...] = addresses.view(self._address_item)
             self._located = located
         if workspace != self._workspace:
-            self._uniforms[...] = self._uniforms_offsets + workspace
-            self._partials[...] = self._partials_offsets + workspace
+            self._in_workspace[...] = self._workspace_offsets + workspace
             self._workspace = workspace
 
     def write_counts(self, counts: Ints | int, address: int = 0) -> None:
@@ -226,14 +230,20 @@ class Batch:
         self._passes = split(graph)
         # The passes that write come last, so a step that fails before them has changed nothing.
         self._reading_passes = sum(not work.writes for work in self._passes)
-        self._packing = _Packing(graph, np.array(sizes, np.int64), grid, shards, constants)
+        argument_bytes = driver.argument_bytes()
+        macros = emit.define_macros(graph, argument_bytes)
+        packing = _Packing(graph, macros, np.array(sizes, np.int64), grid, shards, constants)
+        self._packing = packing
 
         # Functions come in the order in which they must run.
         calls: list[list[_Call]] = [[] for _ in self._passes]
-        for name, function in driver.loaded(*emit.emit(graph), gpu).items():
-            number, has_many_blocks = emit.parse_name(name)
-            for launch, blocks in enumerate(self._packing.blocks):
-                calls[number].append(_Call(function, blocks if has_many_blocks else 1, launch))
+        text, (first, *others) = emit.emit(graph, argument_bytes)
+        loaded = driver.loaded(text, tuple(x.name for x in (first, *others)), gpu)
+        for launch, load in enumerate(packing.loads):
+            calls[0].append(_Call(loaded[first.name], load, first.threads, launch))
+        for name, number, threads, by_chunks in others:
+            blocks = packing.blocks if by_chunks else packing.tensor_count
+            calls[number].append(_Call(loaded[name], blocks, threads))
         self._make_arguments = partial(_Arguments, self._packing, sources, targets, calls)
         # A step owns its arguments from `start` to its commit, so two steps never share any.
         self._idle: list[_Arguments] = []
@@ -265,7 +275,7 @@ class Batch:
 
         def launch(numbers: range) -> None:
             for number in numbers:
-                self._launch(stream, emit.THREADS, arguments.calls[number])
+                self._launch(stream, arguments.calls[number])
                 if self._shards is not None and (reductions := self._passes[number].reductions):
                     self._combine_totals(self._shards, workspace, reductions)
 

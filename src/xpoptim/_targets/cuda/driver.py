@@ -80,6 +80,13 @@ def too_old_or_new(gpu: int) -> str | None:
     return None
 
 
+def argument_bytes() -> int:
+    """Return the size of the largest argument. From CUDA 12.1 it is larger, on sm_70 and later."""
+    major, minor = nvrtc.nvrtcVersion()[1:]
+    oldest = min(_ok(*driver.cuDriverGetVersion()), 1000 * major + 10 * minor)
+    return 32764 if oldest >= 12010 else 4096
+
+
 @lru_cache(maxsize=256)
 def loaded(text: str, names: tuple[str, ...], gpu: int) -> dict[str, Any]:
     """Return the functions of a text. They are never unloaded: a CUDA graph may hold them."""
@@ -93,11 +100,11 @@ def loaded(text: str, names: tuple[str, ...], gpu: int) -> dict[str, Any]:
         driver.cuCtxPopCurrent()
 
 
-def launch(gpu: int, stream: int, threads: int, calls: Iterable[tuple[Any, int, int]]) -> None:
-    """Queue functions, each with its number of blocks and the address of its list of arguments."""
+def launch(gpu: int, stream: int, calls: Iterable[tuple[Any, int, int, int]]) -> None:
+    """Queue functions, each with its blocks, threads and the address of its list of arguments."""
     _ok(*driver.cuCtxPushCurrent(_opened(gpu)[0]))  # this thread may have another, or none
     try:
-        for function, blocks, arguments in calls:
+        for function, blocks, threads, arguments in calls:
             _ok(
                 *driver.cuLaunchKernel(
                     function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0

@@ -1,4 +1,4 @@
-"""The one argument of every kernel: its C structs, and the dtypes that mirror them.
+"""The arguments of a kernel's functions: their C structs, and the dtypes that mirror them.
 
 Both take their sizes from the same macros, which `emit.define_macros` gives.
 """
@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-LAUNCH_BYTES = 4096  # the largest argument that every driver allows
 
 STRUCTS = """
 struct Scalar { double value; const double* on_device; };
@@ -27,9 +25,14 @@ struct Tensor {
     long long size, whole_size;
     int first_block, count;  // the count itself, or its place among those on the device
 };
-struct Launch {
+struct Step {
     long long tensor_count;
     double *uniforms, *partials;  // [tensor][node] and [block][reduction]
+    Tensor* tensors;
+};
+struct Launch {
+    Step step;  // the first, so that the two have one address
+    long long first_tensor;
     const int* counts;
 #if SCALARS
     Scalar scalars[SCALARS];
@@ -40,6 +43,14 @@ struct Launch {
 
 _POINTER = np.int64
 _SCALAR = np.dtype([("value", np.float64), ("on_device", _POINTER)])
+_STEP = np.dtype(
+    [
+        ("tensor_count", np.int64),
+        ("uniforms", _POINTER),
+        ("partials", _POINTER),
+        ("tensors", _POINTER),
+    ]
+)
 
 
 def tensor_dtype(macros: Mapping[str, int]) -> np.dtype[np.void]:
@@ -59,26 +70,20 @@ def tensor_dtype(macros: Mapping[str, int]) -> np.dtype[np.void]:
 
 
 def launch_dtype(macros: Mapping[str, int]) -> np.dtype[np.void]:
-    """Mirror `Launch`, with unused bytes after it to make `LAUNCH_BYTES`."""
-    fields = [
-        *_list_header_fields(macros),
-        ("tensors", tensor_dtype(macros), (macros["CAPACITY"],)),
-    ]
-    unused = LAUNCH_BYTES - np.dtype(fields).itemsize
-    return np.dtype([*fields, ("unused", np.uint8, (unused,))])
+    tensors = ("tensors", tensor_dtype(macros), (macros["CAPACITY"],))
+    return np.dtype([*_list_header_fields(macros), tensors])
 
 
-def count_capacity(macros: Mapping[str, int]) -> int:
-    """Return how many tensors one launch holds. `prepare` has one block, and a thread for each."""
-    room = LAUNCH_BYTES - np.dtype(_list_header_fields(macros)).itemsize
-    return min(room // tensor_dtype(macros).itemsize, macros["THREADS"])
+def count_capacity(macros: Mapping[str, int], argument_bytes: int) -> int:
+    """Return how many tensors one `Launch` holds."""
+    room = argument_bytes - np.dtype(_list_header_fields(macros)).itemsize
+    return room // tensor_dtype(macros).itemsize
 
 
 def _list_header_fields(macros: Mapping[str, int]) -> list[Any]:
     return [
-        ("tensor_count", np.int64),
-        ("uniforms", _POINTER),
-        ("partials", _POINTER),
+        ("step", _STEP),
+        ("first_tensor", np.int64),
         ("counts", _POINTER),
         ("scalars", _SCALAR, (macros["SCALARS"],)),
     ]
