@@ -59,6 +59,9 @@ class CuPy(WithNumPyDtypes):
         with self.on_device(like):
             return cupy.asarray(x)
 
+    def are_together(self, arrays: Sequence[Array]) -> bool:
+        return len({x.device.id for x in arrays}) == 1
+
     def on_device(self, x: Array) -> AbstractContextManager[Any]:
         device: AbstractContextManager[Any] = cupy.cuda.Device(x.device.id)
         return device

@@ -72,6 +72,9 @@ class NumPy(WithNumPyDtypes):
     def device(self, x: Array) -> Any:
         return None
 
+    def are_together(self, arrays: Sequence[Array]) -> bool:
+        return True
+
     def describe(self, x: Array) -> Hashable:
         return _FACTS(x)
 

@@ -20,6 +20,7 @@ from xpoptim._backends.base import NO_DERIVATIVE, Backend, Guard, MemoryLayout, 
 from xpoptim._backends.numpy import NUMPY
 from xpoptim._compat import torch as private
 from xpoptim._compat.torch import is_recording
+from xpoptim._util.lists import picker, same
 from xpoptim._util.typing import Array, DType, Shape
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -27,6 +28,7 @@ _LAZY_DEVICES = ("xla", "lazy")  # they trace operations and fuse them themselve
 _GPUS = ("cuda", "xpu", "mps")
 _HUGE = 1 << 22  # bytes
 _LAYOUT = attrgetter("layout")
+_DEVICE = attrgetter("device")
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
 
 
@@ -115,7 +117,7 @@ class Torch(Backend):
         if not _PLAIN.issuperset(map(type, arrays)):
             return None
         try:
-            return private.guard(arrays)
+            return _guard_with_repeats(arrays)
         except (AttributeError, RuntimeError, TypeError):  # it is private, so it may change
             return None
 
@@ -209,6 +211,9 @@ class Torch(Backend):
         if _has_dtensor([x]):
             x = _dtensor().gather_tensor(x)
         return x.to(like.device)
+
+    def are_together(self, arrays: Sequence[Array]) -> bool:
+        return _PLAIN.issuperset(map(type, arrays)) and len(set(map(_DEVICE, arrays))) == 1
 
     def threads(self) -> Threads:
         return Threads(torch.get_num_threads(), _openmp())
@@ -376,6 +381,22 @@ class Torch(Backend):
     def put_rows(self, table: Array, indices: Array, values: Array) -> Array:
         with _writing(table):
             return table.index_copy_(0, indices, values)
+
+
+def _guard_with_repeats(arrays: Sequence[Array]) -> Guard:
+    """torch's guard fails any tensor that comes twice, as the blank of a measurement does."""
+    firsts: dict[int, int] = {}
+    origins = [firsts.setdefault(id(x), position) for position, x in enumerate(arrays)]
+    if len(firsts) == len(arrays):
+        return private.guard(arrays)
+    pick_distinct, pick_origins = picker(list(firsts.values())), picker(origins)
+    check = private.guard(pick_distinct(arrays))
+
+    def fits(*new: Array) -> bool:
+        repeats_alike = len(new) == len(origins) and same(new, pick_origins(new))
+        return repeats_alike and check(*pick_distinct(new))
+
+    return fits
 
 
 def _takes_foreach_norm(x: Array) -> bool:

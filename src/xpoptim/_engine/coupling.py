@@ -3,19 +3,20 @@
 Both are settled first, and go into each formula as scalars. So no target knows of either.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from xpoptim._backends import Backend, backend_of, require_array
+from xpoptim._backends import Backend, backend_of, require_array, sole_backend
 from xpoptim._engine.plan import Plan
 from xpoptim._ir.formula import Formula
 from xpoptim._ir.sums import Key, UnknownSumsError
 from xpoptim._state.layout import STAMP
-from xpoptim._targets.job import IDLE, Job
+from xpoptim._targets.job import IDLE, Job, Terms
 from xpoptim._util.cache import Cache
+from xpoptim._util.lists import pick
 from xpoptim._util.typing import Array, Namespace
 
 _ROUNDS = Cache()
@@ -101,14 +102,11 @@ class Coupling:
         picked = [index for index, choice in enumerate(choices) if choice != IDLE]
         if not picked:
             return dict.fromkeys(wanted, 0.0)
-        blanks, spare = dict[tuple[Backend, Hashable], Array](), [None] * len(choices) * len(wanted)
-        for index in picked:
-            backend = require_array(param := job.arrays[index], "a parameter")
-            if (place := (backend, backend.place([param]))) not in blanks:
-                with backend.on_device(param):
-                    dtype = backend.widest_float(param)
-                    blanks[place] = backend.xp.zeros((), dtype=dtype, **backend.at(param))
-            spare[index * len(wanted) : (index + 1) * len(wanted)] = [blanks[place]] * len(wanted)
+        params, count = pick(job.arrays, picked), len(wanted)
+        spare: list[Array] = [None] * len(choices) * count
+        for index, blank in zip(picked, _make_blanks(params), strict=True):
+            spare[index * count : (index + 1) * count] = [blank] * count
+        terms: Terms = []
         measurement = replace(
             job,
             arrays=[*job.arrays, *spare],
@@ -117,42 +115,75 @@ class Coupling:
             sparse={i: grad for i, grad in job.sparse.items() if choices[i] != IDLE},
             mode="pure",
             results={},
+            terms=terms,
         )
         with ExitStack() as stack:
-            for backend, _ in blanks if job.inplace else ():
+            for backend in filter(None, set(map(backend_of, params))) if job.inplace else ():
                 stack.enter_context(backend.untracked())
-            for commit in self._plan.for_measuring(len(wanted)).prepare(measurement):
+            for commit in self._plan.for_measuring(count).prepare(measurement):
                 commit()
-            firsts = [len(job.arrays) + index * len(wanted) for index in picked]
-            return {
-                key: _total([measurement.results[first + offset] for first in firsts])
-                for offset, key in enumerate(wanted)
-            }
+            singles = {k: x for k, x in sorted(measurement.results.items()) if k >= len(job.arrays)}
+            return dict(zip(wanted, _add_terms(singles, terms, count), strict=True))
 
 
-def _read_floats(arrays: Sequence[Array]) -> list[float] | None:
-    """Read 0-d arrays, unless that would wait for a device or cut a trace."""
-    found = []
+def _are_together(arrays: Sequence[Array]) -> bool:
+    backend = sole_backend(arrays)
+    return backend is not None and backend.are_together(arrays)
+
+
+def _make_blanks(params: Sequence[Array]) -> list[Array]:
+    """Return for each parameter a 0-d array like its terms. Those in one place share theirs."""
+    if len(params) > 1 and _are_together(params):
+        return _make_blanks(params[:1]) * len(params)
+    by_place, blanks = dict[tuple[Backend, Hashable], Array](), []
+    for param in params:
+        backend = require_array(param, "a parameter")
+        if (place := (backend, backend.place([param]))) not in by_place:
+            with backend.on_device(param):
+                dtype = backend.widest_float(param)
+                by_place[place] = backend.xp.zeros((), dtype=dtype, **backend.at(param))
+        blanks.append(by_place[place])
+    return blanks
+
+
+def _read_floats(arrays: Iterable[Array]) -> list[float] | None:
+    """Read all elements of some arrays, unless that would wait for a device or cut a trace."""
+    found: list[float] = []
     for x in arrays:
         if (view := require_array(x, "a shared slot").numpy_view(x)) is None:
             return None
-        found.append(float(view))
+        found += view.tolist() if view.ndim else [float(view)]
     return found
 
 
-def _run_compiled(function: Any, rows: Sequence[Sequence[Array]]) -> Any:
-    backend = require_array(first := rows[0][0], "a shared slot")
+def _run_compiled(function: Any, lists: list[list[Array]]) -> Any:
+    """Call a function on lists of arrays, where the first of them all is."""
+    together = list(chain(*lists))
+    backend = require_array(first := together[0], "a shared slot")
     with backend.on_device(first):
-        return backend.compiled(function)([[backend.beside(x, first) for x in row] for row in rows])
+        if not _are_together(together):
+            lists = [[backend.beside(x, first) for x in some] for some in lists]
+        return backend.compiled(function)(lists)
 
 
-def _total(terms: Sequence[Array]) -> Any:
-    found = _read_floats(terms)
-    return _run_compiled(_sum, [terms]) if found is None else sum(found)
+def _add_terms(singles: dict[int, Array], terms: Terms, count: int) -> list[Any]:
+    """Return `count` sums. Each parameter's terms are at so many positions in a row."""
+    alone, vectors = list(singles.values()), [vector for _, vector in terms]
+    if (found := _read_floats([*alone, *vectors])) is None:
+        return [
+            _run_compiled(_sum, [alone[k::count], [vector[k::count] for vector in vectors]])
+            for k in range(count)
+        ]
+    # In the order of the parameters, so that a sum does not depend on which of them share a kernel.
+    positions = chain(singles, *(own for own, _ in terms))
+    ordered = [term for _, term in sorted(zip(positions, found, strict=True))]
+    return [sum(ordered[k::count]) for k in range(count)]
 
 
-def _sum(xp: Namespace, rows: list[list[Array]]) -> Array:
-    return xp.sum(xp.stack(rows[0]))
+def _sum(xp: Namespace, lists: list[list[Array]]) -> Array:
+    singles, vectors = lists
+    vectors = [xp.stack(singles), *vectors] if singles else vectors
+    return xp.sum(xp.concat(vectors) if len(vectors) > 1 else vectors[0])
 
 
 def _newest(rows: list[list[Array]]) -> Sequence[Any]:

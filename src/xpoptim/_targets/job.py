@@ -25,6 +25,9 @@ Commit = Callable[[], None]
 Mode = Literal["inplace", "pure", "delta"]
 """With "delta", a step is pure, and the result for a parameter is its change."""
 
+Terms = list[tuple[list[int], Array]]
+"""Vectors of float64, each after the positions of the 0-d results that it stands for."""
+
 IDLE = -1
 """In place of a formula's position: the parameter is frozen, or has no gradient."""
 
@@ -48,6 +51,7 @@ class Job:
         counts_on_cpu: Whether Python can read the counters without waiting.
         skip: A 0-d array on a device. Where it is true, nothing is counted.
         results: Where runners put each new array, under the position of the old one.
+        terms: It is there in a measurement, whose results a runner may put here instead.
         counts: The vector of counts after this step: a NumPy array if it is on the CPU.
         addresses: A list of int64 that starts with 0, and has the address of every array with one.
         address_indices: Each array's index in that list. It is there while runners are being built.
@@ -67,6 +71,7 @@ class Job:
     counts_on_cpu: bool = True
     skip: Array = None
     results: dict[int, Array] = field(default_factory=dict)
+    terms: Terms | None = None
     counts: Array = None
     addresses: bytes = b""
     address_indices: Any = None

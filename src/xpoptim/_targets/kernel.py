@@ -8,9 +8,9 @@ import numpy as np
 
 from xpoptim._ir.constants import Lifted, lift_unless_elementwise
 from xpoptim._ir.grid import renumber_axes
-from xpoptim._targets.job import Commit, Job, Leaf, Runner, join_rows
+from xpoptim._targets.job import Commit, Job, Leaf, Runner, Terms, join_rows
 from xpoptim._util.lists import picker
-from xpoptim._util.typing import Shape
+from xpoptim._util.typing import Array, Shape
 
 
 class Shards(Protocol):
@@ -98,16 +98,14 @@ class Kernel(Runner):
         self._pick_written = picker(self._written)
 
     def prepare(self, job: Job) -> Commit:
+        if job.terms is not None:
+            return self._prepare_terms(job, job.terms)
         backend, inplace = self._backend, job.mode == "inplace"
         written, located = self._pick_written(job.arrays), job.addresses
         if not inplace:
             written = tuple(map(backend.empty_like, written))
             located += array("Q", backend.addresses(written)).tobytes()
-        t = job.counts[self._counts] if self._counts_on_cpu else (job.counts, self._counts)
-        scalars: Any = job.formulas[self._formulas[0]].scalars
-        if len(self._formulas) > 1:
-            scalars = np.array([job.formulas[i].scalars for i in self._formulas])[self._rows]
-        write = self._batch.start(scalars, t, located, (written[0], job.arrays, written))
+        write = self._start(job, located, written)
 
         def commit() -> None:
             if inplace:
@@ -117,3 +115,17 @@ class Kernel(Runner):
             write()
 
         return commit
+
+    def _prepare_terms(self, job: Job, terms: Terms) -> Commit:
+        vector = self._backend.scratch(len(self._written), job.arrays[self._written[0]])
+        (first,) = self._backend.addresses([vector])
+        addresses = first + 8 * np.arange(len(self._written), dtype=np.int64)
+        terms.append((self._written, vector))
+        return self._start(job, job.addresses + addresses.tobytes(), (vector,))
+
+    def _start(self, job: Job, located: bytes, written: tuple[Array, ...]) -> Commit:
+        t = job.counts[self._counts] if self._counts_on_cpu else (job.counts, self._counts)
+        scalars: Any = job.formulas[self._formulas[0]].scalars
+        if len(self._formulas) > 1:
+            scalars = np.array([job.formulas[i].scalars for i in self._formulas])[self._rows]
+        return self._batch.start(scalars, t, located, (written[0], job.arrays, written))

@@ -166,7 +166,7 @@ class Sharded(Runner):
         arrays = list(job.arrays)
         for position in self._positions:
             arrays[position] = dtensor.local(arrays[position])
-        return replace(job, arrays=arrays, results={})
+        return replace(job, arrays=arrays, results={}, terms=None)
 
     def prepare(self, job: Job) -> Commit:
         local = self._local(job)

@@ -38,6 +38,10 @@ class DeviceMethods(DtypeMethods):
         """Return the 0-d array `x` where it can be combined with `like`."""
         return x if self.same_place(x, like) else array_api_compat.to_device(x, self.device(like))
 
+    def are_together(self, arrays: Sequence[Array]) -> bool:
+        """Tell that all lie whole on one device, if that is quicker than to ask of each."""
+        return False
+
     def on_device(self, x: Array) -> AbstractContextManager[Any]:
         """Return a context in which operations on `x` may run."""
         return nullcontext()
