@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-long test-hosts environments lint check-install bench bench-quality bench-tensorflow bench-mlx sweep-models gpu gpu-kit gpu-rehearsal record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-cuda bench-quality bench-tensorflow bench-mlx sweep-models gpu gpu-kit gpu-rehearsal record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -58,6 +58,10 @@ bench-quality: .venv-trainers/ready  ## what 8-bit state and stochastic rounding
 		bitsandbytes matplotlib
 	for part in encodings "quality scratch" "quality distilgpt2" "quality muon" "quality soap"; do \
 		.venv-trainers/bin/python -m benchmarks.$$part || exit; done
+
+bench-cuda: .venv-cuda/ready  ## the CUDA kernels' registers, loads and launches, without a GPU
+	.venv-cuda/bin/python -m pip install -q nvidia-cuda-nvdisasm==13.5.37
+	.venv-cuda/bin/python -m benchmarks.cuda_code
 
 bench-tensorflow: .venv-libraries/ready  ## apply_gradients in tf.function against Keras
 	.venv-libraries/bin/python -m benchmarks.in_tensorflow

@@ -4,6 +4,7 @@ It needs no GPU. GPT-2's 148 tensors are as small as can be, and the driver does
 """
 
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,31 @@ from benchmarks.foreach import core, model, show
 from benchmarks.timing import race
 from benchmarks.workloads import gpt
 from xpoptim._backends.torch import TORCH
-from xpoptim._targets.cuda import probe
+from xpoptim._targets import cuda
+
+
+@contextmanager
+def idle_driver(argument_bytes=32764):
+    """Take CPU tensors for CUDA ones. Yield the texts that are loaded, and the launches."""
+    seen = SimpleNamespace(texts=set(), launches=[])
+
+    def numpy_view(x, real=TORCH.numpy_view):
+        return None if x.is_floating_point() else real(x)  # the counts stay on the CPU
+
+    driver = SimpleNamespace(
+        too_old_or_new=lambda gpu: None,
+        argument_bytes=lambda: argument_bytes,
+        loaded=lambda text, names, gpu: seen.texts.add(text) or {x: x for x in names},
+        launch=lambda gpu, stream, calls: seen.launches.extend(calls),
+    )
+    on_gpu = {"targets": lambda x: ("cuda",), "gpu": lambda x: 0, "stream": lambda x: 0}
+    with (
+        mock.patch.dict(sys.modules, {"xpoptim._targets.cuda.driver": driver}),
+        mock.patch.object(cuda, "driver", driver, create=True),
+        mock.patch.object(cuda.probe, "verdict", return_value=None),
+        mock.patch.multiple(TORCH, numpy_view=numpy_view, **on_gpu),
+    ):
+        yield seen
 
 
 def stepped(width):
@@ -22,20 +47,8 @@ def stepped(width):
 
 
 def main():
-    driver = SimpleNamespace(
-        too_old_or_new=lambda gpu: None,
-        argument_bytes=lambda: 32764,
-        loaded=lambda text, names, gpu: dict.fromkeys(names),
-        launch=lambda *arguments: None,
-    )
     on_cpu = stepped(2)
-    with (
-        mock.patch.dict(sys.modules, {"xpoptim._targets.cuda.driver": driver}),
-        mock.patch.object(probe, "verdict", return_value=None),
-        mock.patch.multiple(
-            TORCH, targets=lambda x: ("cuda",), gpu=lambda x: 0, stream=lambda x: 0
-        ),
-    ):
+    with idle_driver():
         show(race({"the CPU kernel": on_cpu, "the CUDA kernel": stepped(1)}, 2001))
 
 

@@ -10,6 +10,7 @@ from test_runner import PLANTED, plant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xpoptim as xo
+from benchmarks.cuda_code import Calls
 from xpoptim._engine import counters, plan
 from xpoptim.adapters import torch as optim
 
@@ -203,6 +204,20 @@ def test_muon_skips_an_overflow_without_waiting(gpu):
             set_gradients(theirs, step)
             plain.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_prodigy_s_calls_do_not_grow_with_the_tensors():
+    def count_calls(tensors):
+        params = [x for _ in range(tensors) for x in model()]
+        set_gradients(params, 0)
+        optimizer = optim.wrap(xo.Prodigy(), params)
+        for _ in range(3):
+            optimizer.step()
+        with Calls() as calls:
+            optimizer.step()
+        return calls.count
+
+    assert count_calls(1) == count_calls(4) > 0
 
 
 def on_device(state):
