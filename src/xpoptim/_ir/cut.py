@@ -161,7 +161,7 @@ def _piece(
         if index in stored or node.op == "array":
             nodes.append(array(index))
         else:
-            nodes.append(node._replace(args=tuple(moved[arg] for arg in node.args)))
+            nodes.append(node.with_args(moved))
     outputs = []
     for new, old in writes:
         nodes += [array(new)] if old is None else []

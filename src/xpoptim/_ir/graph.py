@@ -1,7 +1,7 @@
 """The traced form of one parameter's update."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -71,6 +71,11 @@ class Node(NamedTuple):
     dtype: str
     axes: int
     value: Any = None
+
+    def with_args(self, moved: Mapping[int, int] | Sequence[int]) -> "Node":
+        """Return this node for a graph in which others have moved. `_replace` is much slower."""
+        args = tuple([moved[arg] for arg in self.args])
+        return self if args == self.args else Node(self.op, args, self.dtype, self.axes, self.value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,10 +170,11 @@ class Graph:
         """Drop what no output depends on. Inputs stay, so that their positions are fixed."""
         roots = [*range(self.inputs["t"]), *self.inputs.values(), *(n for _, n in self.outputs)]
         kept = self.needed_for(roots, lambda _: False)
+        if len(kept) == len(self.nodes):
+            return self
         moved = {old: new for new, old in enumerate(kept)}
-        nodes = (self.nodes[index] for index in kept)
         return Graph(
-            tuple(node._replace(args=tuple(moved[a] for a in node.args)) for node in nodes),
+            tuple([self.nodes[index].with_args(moved) for index in kept]),
             {name: moved[node] for name, node in self.inputs.items()},
             tuple((array, moved[node]) for array, node in self.outputs),
         )

@@ -21,10 +21,10 @@ def decide_branches(graph: Graph, outcomes: tuple[tuple[int, bool], ...]) -> Gra
     """Keep one branch of each `cond` whose predicate is given. The others become `where`."""
     known, same, nodes = dict(outcomes), list(range(len(graph.nodes))), []
     for index, node in enumerate(graph.nodes):
-        args = tuple(same[arg] for arg in node.args)
+        new = node.with_args(same)
         if node.op == "cond" and node.args[0] in known:
-            same[index] = args[1 if known[node.args[0]] else 2]
-        nodes.append(node._replace(op="where" if node.op == "cond" else node.op, args=args))
+            same[index] = new.args[1 if known[node.args[0]] else 2]
+        nodes.append(new._replace(op="where") if node.op == "cond" else new)
     outputs = tuple((array, same[node]) for array, node in graph.outputs)
     return Graph(tuple(nodes), graph.inputs, outputs).prune_nodes()
 

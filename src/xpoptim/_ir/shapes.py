@@ -5,6 +5,9 @@ no set, since nothing varies along it.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
 
 from xpoptim._util.typing import Shape
 
@@ -17,10 +20,12 @@ OTHER = -2
 """In place of a set: the value does not broadcast against the parameter, as its Gram matrix."""
 
 
+@lru_cache(maxsize=256)
 def mask_of(shape: Shape) -> int:
     return sum(1 << bit for bit, length in enumerate(reversed(shape)) if length != 1)
 
 
+@lru_cache(maxsize=256)
 def axes_of(shape: Shape, param: Shape) -> int:
     """Return the axes of `param` along which an array of `shape` varies."""
     if shape and shape == param:
@@ -56,6 +61,12 @@ def from_the_end(axis: int | Iterable[int] | None, rank: int) -> tuple[int, ...]
     if len(set(found)) < len(found):
         raise ValueError(f"an axis is repeated in {axis}")
     return found
+
+
+def join_shapes(shapes: Iterable[Shape]) -> Shape:
+    """Broadcast them. Most are equal or have no axes, and NumPy takes long to find that out."""
+    distinct = set(filter(None, shapes))
+    return np.broadcast_shapes(*distinct) if len(distinct) > 1 else next(iter(distinct), ())
 
 
 def pad_shape(shape: Shape, rank: int) -> Shape:

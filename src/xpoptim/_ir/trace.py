@@ -12,7 +12,7 @@ from xpoptim._ir import integers
 from xpoptim._ir.calls import Functions, Linalg, call
 from xpoptim._ir.graph import COMPARISONS, ELEMENTWISE, LOGICAL, Graph, Node
 from xpoptim._ir.norm import in_one_pass
-from xpoptim._ir.shapes import ALL_AXES, NO_AXES, OTHER, axes_of, from_the_end, union
+from xpoptim._ir.shapes import ALL_AXES, NO_AXES, OTHER, axes_of, from_the_end, join_shapes, union
 from xpoptim._ir.symbol import Symbol, UntraceableError
 from xpoptim._util.dtypes import FLOATS, in_numpy
 from xpoptim._util.typing import DType, Shape
@@ -66,7 +66,8 @@ class Tracer:
 
     def record(self, node: Node, shape: Shape = ()) -> Symbol:
         # The repr tells 0.0 from -0.0, which are equal as keys.
-        index = self._seen.setdefault((node, repr(node.value)), len(self.nodes))
+        key = node, repr(node.value) if node.op == "constant" else ""
+        index = self._seen.setdefault(key, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
         return Symbol(self, index, shape)
@@ -188,7 +189,7 @@ class Tracer:
         common = max(arrays if is_narrow else dtypes)
         args[-len(values) :] = [self._cast(v, common) if v.node.axes else v for v in values]
         dtype = "bool" if op in COMPARISONS else common
-        shape, axes = np.broadcast_shapes(*(x.shape for x in args)), [x.node.axes for x in args]
+        shape, axes = join_shapes([x.shape for x in args]), [x.node.axes for x in args]
         if is_narrow or OTHER in axes:
             return call(self, op, args, shape, dtype)
         node = Node(op, tuple(arg.index for arg in args), dtype, union(axes, self.shape))
