@@ -39,7 +39,7 @@ RESULTS |= dict.fromkeys(("bits", "long", "index"), "int32")
 """The dtype of a result, where it is not that of the first argument."""
 
 BLOCK = 16
-"""It fills one vector of the CPU kernel, and one thread of the CUDA kernel."""
+"""It fills one vector of the CPU kernel, and four threads of the CUDA kernel."""
 
 
 def lines(shape: Shape) -> Shape:

@@ -85,12 +85,13 @@ def test_every_operation_compiles_in_float32():
 
 
 @pytest.mark.parametrize(("dtype", "storage"), [*((x, {}) for x in DTYPES), *MODES.values()])
-def test_adamw_moves_128_bits_at_a_time_and_uses_no_local_memory(dtype, storage):
+def test_adamw_moves_whole_packs_within_64_registers_and_no_local_memory(dtype, storage):
+    """A pack has 128 bits of floats. In 8 bits it has four elements, and so 32 bits of codes."""
     text = source(xo.AdamW(), dtype, 4096, **storage)[0]
     program = nvrtc.nvrtcCreateProgram(text.encode(), b"a.cu", 0, [], [])[1]
     options = [
         *map(str.encode, driver._OPTIONS),
-        b"--gpu-architecture=sm_80",
+        b"--gpu-architecture=sm_90",
         b"--ptxas-options=-v",
     ]
     assert nvrtc.nvrtcCompileProgram(program, len(options), options)[0] == 0
@@ -102,11 +103,17 @@ def test_adamw_moves_128_bits_at_a_time_and_uses_no_local_memory(dtype, storage)
     nvrtc.nvrtcGetProgramLog(program, log)
     sweep = next(x for x in ptx.decode().split(".entry ") if x.startswith("sweep0"))
     for access, arrays in (("ld", 4), ("st", 3)):
-        assert len(re.findall(rf"{access}\.global\.(v4\.[a-z]32|v2\.[a-z]64)", sweep)) >= arrays
+        widths = re.findall(rf"{access}\.global\.(v[24]\.)?u32", sweep)
+        if storage.get("state_dtype") == "int8":
+            assert widths.count("v4." if dtype == "float32" else "v2.") == arrays - 2
+            assert widths.count("") >= 2
+        else:
+            assert widths.count("v4.") >= arrays
     assert ".local" not in sweep
-    assert re.search(
-        r"for sweep0\s.*?(\d+) bytes stack frame, (\d+) bytes spill", log.decode(), re.S
-    ).groups() == ("0", "0")
+    usage = r"for sweep0\s.*?(\d+) bytes stack frame, (\d+) bytes spill.*?Used (\d+) registers"
+    stack, spills, registers = map(int, re.search(usage, log.decode(), re.S).groups())
+    assert (stack, spills) == (0, 0)
+    assert registers <= 64 or dtype == "float64"
 
 
 def test_a_fault_in_the_text_is_caught():

@@ -3,6 +3,8 @@
 Axis `k` has the length `n<k>`, and the position along it is `c<k>`.
 """
 
+from itertools import pairwise
+
 from xpoptim._ir.graph import REDUCTIONS, Graph
 from xpoptim._ir.grid import list_spanned_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
@@ -65,10 +67,10 @@ def express_size(graph: Graph, mask: int) -> str:
 
 
 def declare_position(axes: list[int], flat: str) -> list[str]:
-    lines = []
-    for axis in axes:
-        lines.append(f"long long c{axis} = {flat}{f' % n{axis}' * (axis != axes[-1])};")
-        flat += f" / n{axis}"
+    """Dividing is slow, and most tensors have no need of it for their slowest axes."""
+    lines = [f"long long c{axis} = {flat if axis == axes[0] else 0};" for axis in axes]
+    for k, slower in pairwise(axes):
+        lines.append(f"if (c{k} >= n{k}) {{ c{slower} = c{k} / n{k}; c{k} -= c{slower} * n{k}; }}")
     return lines
 
 

@@ -83,16 +83,11 @@ def write_across(graph: Graph, work: Pass) -> list[str]:
     """Give each partial result to a team of threads."""
     mask = graph.nodes[work.reductions[0]].axes
     crossed, depth = work.axes & ~mask, layer_depth(work.axes, mask)
-    term = [
-        *declare_position(list_spanned_axes(graph, crossed), "term"),
-        *compute_element(graph, work, packed=False),
-        *(accumulate_term(graph, index) for index in work.reductions),
-    ]
     partial = [
-        *declare_position(list_spanned_axes(graph, mask), "(item % results)"),
+        *declare_position(list_spanned_axes(graph, mask), "item % results"),
         f"const long long start = item / results * {depth};",
-        f"const long long stop = start + {depth} < terms ? start + {depth} : terms;",
-        *indent_block("for (long long term = start + me % team; term < stop; term += team)", term),
+        f"const int count = terms - start < {depth} ? terms - start : {depth};",
+        *_for_terms(graph, work, list_spanned_axes(graph, crossed)),
     ]
     stores = [f"{locate_buffer(graph, i, work.axes)}[item] = total{i};" for i in work.reductions]
     body = [
@@ -114,3 +109,18 @@ def write_across(graph: Graph, work: Pass) -> list[str]:
         "long long first = chunk * (THREADS / team);",
         *indent_block("for (; first < items; first += stride)", body),
     ]
+
+
+def _for_terms(graph: Graph, work: Pass, axes: list[int]) -> list[str]:
+    """Terms along one axis, as a matrix has, get a loop without a branch, whose loads overlap."""
+    head = "for (int k = me % team; k < count; k += team)"
+    term = compute_element(graph, work, packed=False)
+    term += [accumulate_term(graph, index) for index in work.reductions]
+    on_line = [
+        f"const long long c{axis} = {'start + k' if axis == axes[0] else 0};" for axis in axes
+    ]
+    quick = ["#pragma unroll 4", *indent_block(head, on_line + term)]
+    if len(axes) == 1:
+        return quick
+    general = indent_block(head, declare_position(axes, "start + k") + term)
+    return [*indent_block(f"if (terms == n{axes[0]})", quick), *indent_block("else", general)]
