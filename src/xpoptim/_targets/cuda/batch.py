@@ -174,7 +174,7 @@ class _Arguments:
         self._has_device_scalars = False
 
     def write_addresses(self, located: bytes, workspace: int) -> None:
-        if located is not self._located:
+        if located != self._located:
             addresses = np.frombuffer(located, np.int64).take(self._address_indices)
             self._addresses[...] = addresses.view(self._address_item)
             self._located = located
