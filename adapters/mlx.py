@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import rate_of
+from xpoptim.adapters._shared.settings import find_reference_rate, rate_of, rescale_rates
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.host import NATIVE, Binding, Compensate, Group, Record, Storage
 from xpoptim.like import mlx as like
@@ -46,7 +47,7 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
 
     _cure = " Only {} can be."
 
-    def __init__(self, group: Group, storage: Storage) -> None:
+    def __init__(self, group: Group, storage: Storage, is_scaled: bool = False) -> None:
         if not host.is_made_of_rules(group.opt):
             raise TypeError(f"MLX needs a rule for each parameter, found {group.opt!r}")
         for method in ("apply_single", "init_single"):
@@ -54,7 +55,7 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
                 raise TypeError(f"{method} would never be called: write an xo.Rule, and wrap it")
         self._group, self._storage, self._opt = group, storage, group.opt
         self._state: State = {}
-        self._revision = 0
+        self._revision, self._is_scaled = 0, is_scaled
         self._load({"step": mx.array(0), "slots": {}, "counts": mx.zeros(0, mx.int32)})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,7 +74,10 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
     def _has_plain_rate(self) -> bool:
         """Tell whether the rule's rate is the array in `state`."""
         rate = self._group.settings.get("lr")
-        return rate is not None and rate.is_shared and not rate.is_schedule
+        return rate is not None and self._drives_rate() and not rate.is_schedule
+
+    def _drives_rate(self) -> bool:
+        return self._is_scaled or self._group.settings["lr"].is_shared
 
     def _follow_rate(self) -> None:
         if _RATE in self._state and self._has_plain_rate():
@@ -85,15 +89,15 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
 
     @property
     def learning_rate(self) -> Array:
-        """The rate of the last step. Of several, it is the default group's, and cannot be set."""
+        """The rate of the last step. Of several, it is the first, and scales the others."""
         return self._state[_RATE]
 
     @learning_rate.setter
     def learning_rate(self, value: xo.Scalar) -> None:
-        was_schedule = rate_of(self._group).is_schedule
+        rate = self._group.settings["lr"] if self._is_scaled else rate_of(self._group)
         self._group.update(lr=value)
         self._show_rate(self.step)
-        if was_schedule or callable(value):
+        if rate.is_schedule or callable(value):
             self._trace_again()
 
     # The state
@@ -165,6 +169,8 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """Return the new parameters, in a tree like `gradients`, or raise and change nothing."""
+        if _SWAPPED in self._state:
+            raise RuntimeError("cannot step inside evaluating(), with the weights to evaluate")
         grads, values = _flatten(gradients), _flatten(parameters)
         binding, before = self._bind(values, grads)
         params = list(map(values.get, binding.names))
@@ -198,11 +204,12 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
         swapped, held = model.parameters(), dict(self._state)
         try:
             yield
-        except BaseException:  # a compiled step that is refused leaves its stand-ins behind
-            model.update(swapped)
-            self._state.update(held)
-            raise
         finally:
+            try:
+                mx.eval(model.parameters(), self._state)
+            except (ValueError, RuntimeError):  # a refused compiled step leaves its stand-ins
+                model.update(swapped)
+                self._state.update(held)
             self._keep(binding.train(list(map(_flatten(model).get, binding.names)), state, write))
 
     def stats(self) -> dict[str, Any]:
@@ -254,7 +261,11 @@ def wrap(
         state: A state of `opt` from any backend, to go on from.
         state_dtype, compensate: As in `Optimizer.init`.
     """
-    optimizer = Wrapped(Group(opt), Storage(state_dtype, compensate))
+    group, reference = Group(opt), find_reference_rate(opt)
+    is_scaled = reference is not None and not group.settings["lr"].is_shared
+    if is_scaled:
+        group = Group(partial(rescale_rates, opt, reference), {"lr": reference})
+    optimizer = Wrapped(group, Storage(state_dtype, compensate), is_scaled)
     if state is not None:
         optimizer._load(state)
     return optimizer

@@ -2,7 +2,6 @@
 
 import json
 import math
-import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -20,30 +19,11 @@ from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim._util.words import read_kernel_name
+from xpoptim.adapters._shared.settings import find_reference_rate, rescale_rates
 from xpoptim.adapters.keras._base import Source, Stepped, store
 from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.host import Binding, Compensate, Group, Storage
 from xpoptim.like import keras as dialect
-
-
-def _reference_rate(opt: xo.Optimizer) -> float | None:
-    """Return the learning rate for Keras to drive, or None if the rest cannot follow it."""
-    group, rates = Group(opt), [vars(x)["lr"] for x in host.walk(opt) if "lr" in vars(x)]
-    if group.has_selector or not rates or not all(isinstance(x, numbers.Real) for x in rates):
-        return None
-    rate = group.settings["lr"].value
-    return float(rate) if rate or not any(rates) else None
-
-
-def _rescale(opt: xo.Optimizer, reference: float | None, lr: Any) -> xo.Optimizer:
-    """Return an optimizer with each learning rate in it multiplied by `lr / reference`."""
-
-    def change(setting: host.Setting) -> Any:
-        if setting.name != "lr":
-            return setting.value
-        return lr if setting.value == reference else lr * (setting.value / reference)
-
-    return opt if reference is None else host.map_scalars(opt, change)
 
 
 def _find_outputs(name: str, rank: int) -> tuple[int, ...]:
@@ -124,7 +104,7 @@ class Wrapped(Swapping):
             if options.get("loss_scale_factor") not in (None, factor):
                 raise ValueError(f"loss_scale_factor is {factor} in opt: give it only once")
             options["loss_scale_factor"] = factor
-        reference = _reference_rate(opt)
+        reference = find_reference_rate(opt)
         super().__init__(**{"learning_rate": reference or 0.0} | options)
         self.opt = opt
         self._reference = reference
@@ -171,7 +151,7 @@ class Wrapped(Swapping):
                 raise ValueError("give the schedule to the wrapped optimizer, not to its wrapper")
             rate = given.numpy()
             if rate != rate.dtype.type(self._reference):
-                opt = _rescale(opt, self._reference, float(rate))
+                opt = rescale_rates(opt, self._reference, float(rate))
         return opt, self._state()
 
     def stats(self) -> dict[str, Any]:
@@ -201,7 +181,7 @@ class Wrapped(Swapping):
             raise TypeError("set weight_decay in the wrapped optimizer, not in its wrapper")
 
     def _source(self) -> Source:
-        return _rescale, {"opt": self.opt, "reference": self._reference}
+        return rescale_rates, {"opt": self.opt, "reference": self._reference}
 
     def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
         binding.refresh(params)

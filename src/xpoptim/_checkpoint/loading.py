@@ -1,7 +1,8 @@
 """From a file to a run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,8 @@ class _Loader:
             }
         self._stateful = {name for name, entry in entries.items() if entry.slots is not None}
         self._buffers = list_untrained(self.manifest.forms, self._stateful)
+        saved = self.manifest.forms or {}
+        self._frozen = {name for name in self._buffers if saved[name].use == "frozen"}
         self._is_derived = templates is not None and bool(forms or self.manifest.forms)
 
     def plan_moves(
@@ -154,28 +157,36 @@ class _Loader:
 
     def plan_rules(self, opt: Optimizer | None, rebuild: Rebuilder | None) -> Optimizer:
         """Return the optimizer that takes the saved one's steps on the moved parameters."""
-        old = {name: x for name, x in self._blanks.items() if name not in self._buffers}
-        new = {}
-        for move in self._moves:
-            for link in (link for link in move if link.old in old):
-                blank = make_blank(link.turn.new, old[link.old].dtype)
-                new[link.new] = (self._templates or {}).get(link.new, blank)
-        if rebuild is None:
-            self._saved = meanings.find_saved_rules(self.manifest.optimizer, old)
-        else:
-            opt, self._saved = rebuild(self._sources), rules_of(rebuild({}), old) or {}
+        saved = None if rebuild is None else rebuild({})
+        opt = opt if rebuild is None else rebuild(self._sources)
         assert opt is not None
-        self._trained, chosen = list(new), rules_of(opt, new) or {}
-        given = chosen if rebuild is None else None
+        trained = self._blanks.keys() - self._buffers
+        self._trained = [new for new, old in self._sources.items() if old in trained]
+        if self._frozen:
+            # They may train again, and must then have their rules. But those need not exist.
+            with suppress(ValueError, MisfitError):
+                return self._follow_rules(opt, saved, trained | self._frozen)
+        return self._follow_rules(opt, saved, trained)
+
+    def _follow_rules(self, opt: Optimizer, saved: Optimizer | None, names: Set[str]) -> Optimizer:
+        old = {name: x for name, x in self._blanks.items() if name in names}
+        new = {}
+        for link in (link for move in self._moves for link in move if link.old in old):
+            blank = make_blank(link.turn.new, old[link.old].dtype)
+            new[link.new] = (self._templates or {}).get(link.new, blank)
+        chosen = rules_of(opt, new) or {}
+        if saved is None:
+            self._saved, given = meanings.find_saved_rules(self.manifest.optimizer, old), chosen
+        else:
+            self._saved, given = rules_of(saved, old) or {}, None
         self._courses: dict[int, Course] = {
             place: find_course(move, self._saved, given, self._is_derived)
             for place, move in enumerate(self._moves)
             if move[0].new in new
         }
         rules = {name: rule for x in self._courses.values() for name, rule in x.rules.items()}
-        if any(chosen.get(name) != rule for name, rule in rules.items()):
-            opt = reassign(opt, rules)
-        return opt
+        is_same = all(chosen.get(name) == rule for name, rule in rules.items())
+        return opt if is_same else reassign(opt, rules)
 
     def read_run(self) -> tuple[dict[str, Array], State]:
         manifest, take, placer = self.manifest, self._reader.take, Placer(self._templates or {})
@@ -221,6 +232,6 @@ class _Loader:
             problem = meanings.explain_misreading(saved, rules, params)
         if problem:
             raise MisfitError(f"does not fit {type(opt).__name__}: {problem.strip()}")
-        trained = set(self._trained)
-        buffers = [name for name in self._templates or params if name not in trained]
+        kept = {*self._trained, *(n for n, old in self._sources.items() if old in self._frozen)}
+        buffers = [name for name in self._templates or params if name not in kept]
         return freeze(opt, buffers) if is_made_of_rules(opt) else opt

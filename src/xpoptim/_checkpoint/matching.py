@@ -116,9 +116,9 @@ def _refuse_unpaired(
     if absent and unwanted:
         cure = f"{suggest(absent[0], unwanted)} rename={{saved: new}} maps one name to another."
         cure += " With a model as like, layers are matched by their paths." * (not is_derived)
-    elif unwanted and all(old[name].use == "fixed" for name in unwanted):
+    elif unwanted and all(old[name].use != "trained" for name in unwanted):
         cure = " These are buffers: pass a model that has them as like, or name them in skip=."
-    elif absent and all(new[name].use == "fixed" for name in absent):
+    elif absent and all(new[name].use != "trained" for name in absent):
         cure = " These are buffers: save them with the parameters, or name them in skip=."
     raise MisfitError(f"does not fit like: {', and '.join(parts)}.{cure}")
 
@@ -127,7 +127,7 @@ def _list_unpaired(forms: Mapping[str, Form], units: list[Unit]) -> list[str]:
     thirds: Counter[str] = Counter()
     for unit in units:
         thirds[unit.name] += 3 if unit.third is None else 1
-    needed = (n for n, x in forms.items() if x.use in ("trained", "fixed") and x.tied_to is None)
+    needed = (n for n, x in forms.items() if x.use not in ("count", "random") and x.tied_to is None)
     return [name for name in needed if thirds[name] != 3]
 
 

@@ -61,7 +61,7 @@ def with_model(params: Mapping[str, Array], model: Any) -> dict[str, Array]:
     buffers = {name: x for name, x in tree.by_name().items() if name not in params}
     fields = {
         name: tuple(
-            form._replace(use="fixed") if name in buffers and form.use == "trained" else form
+            form._replace(use="frozen") if name in buffers and form.use == "trained" else form
         )
         for name, form in (forms or {}).items()
     }

@@ -13,7 +13,7 @@ from xpoptim._util.typing import Shape
 
 Path: TypeAlias = tuple[str, ...]
 Kind: TypeAlias = Literal["matrix", "convolution", "transposed convolution", "other"]
-Use: TypeAlias = Literal["trained", "fixed", "count", "random"]
+Use: TypeAlias = Literal["trained", "frozen", "fixed", "count", "random"]
 
 
 class Form(NamedTuple):
@@ -23,7 +23,8 @@ class Form(NamedTuple):
         paths: The labels that lead to it, in each way in which its framework spells them.
         axes: Its axes that together make each of these, in order: any that count layers, the
             outputs, the inputs, and those of a convolution's window. Otherwise its own, one by one.
-        use: A "count" of batches and "random" state have no like in other frameworks.
+        use: What is "frozen" may train again, and a buffer is "fixed". A "count" of batches and
+            "random" state have no like in other frameworks.
         tied_to: The first name of the same array.
         is_mirrored: Whether a window is stored backwards.
         channels_first: For a convolution, whether its images have their channels before the rest.
@@ -64,7 +65,10 @@ def read_forms(weights: Sequence[Weight]) -> dict[str, Form]:
 
 
 def _read_form(weight: Weight, is_in_layer: bool) -> Form:
-    form = Form.plain(weight.shape, weight.path, "fixed" if weight.is_frozen else "trained")
+    form = Form.plain(weight.shape, weight.path)
+    if weight.is_frozen:  # Keras and MLX have no other mark for a buffer
+        is_statistic = weight.leaf.startswith(("running_", "moving_"))
+        form = form._replace(use="fixed" if is_statistic else "frozen")
     stack, own = form.axes[: weight.stack], range(weight.stack, len(weight.shape))
     if is_in_layer and weight.leaf == "bias":  # attention has one for each head and feature
         return form._replace(axes=(*stack, tuple(own)))

@@ -363,7 +363,7 @@ def test_bad_input_is_refused_and_changes_nothing():
         run.train(1)
     assert np.array_equal(run.weights(), before)
     with pytest.raises(ValueError, match="no single lr"):
-        ours.wrap(xo.Groups({"*bias": xo.SGD(0.1)}, default=xo.SGD(0.2))).learning_rate = 0.3
+        ours.wrap(xo.Groups({"*bias": xo.SGD(abs)}, default=xo.SGD(0.2))).learning_rate = 0.3
     with pytest.raises(TypeError, match="a rule for each parameter"):
         ours.wrap(xo.LBFGS())
     with pytest.raises(ValueError, match="relative_step=False"):
@@ -406,3 +406,25 @@ def test_a_model_with_buffers_moves_to_keras(tmp_path):
     twin.set_weights(list(xo.load(path, like=twin)[1].values()))
     model.eval()
     np.testing.assert_allclose(twin(np.array(x)), np.array(run(x)), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_rate_scales_members_that_have_different_ones(is_compiled):
+    run = Run(ours.wrap(xo.Groups({"*bias": xo.SGD(0.01)}, default=xo.SGD(0.02))), is_compiled)
+    biases, others = theirs.SGD(0.01), theirs.SGD(0.02)
+    expected = Run(theirs.MultiOptimizer([biases, others], [lambda name, _: "bias" in name]))
+    run.train().optimizer.learning_rate = run.optimizer.learning_rate.item() / 4
+    expected.train()
+    biases.learning_rate, others.learning_rate = 0.0025, 0.005
+    assert_alike(run.train(), expected.train())
+
+
+def test_a_layer_that_was_frozen_in_a_checkpoint_can_be_thawed(tmp_path):
+    expected = Run(theirs.SGD(0.01, momentum=0.9))
+    expected.model.layers[0].freeze()
+    xo.save(path := tmp_path / "run", *ours.adopt(expected.train().model, expected.optimizer))
+    opt, params, state = xo.load(path, like=expected.model)
+    run = Run(ours.wrap(opt, state=state))
+    run.model.update(params)
+    expected.model.unfreeze()
+    assert_alike(run.train(), expected.train())
