@@ -420,7 +420,7 @@ def test_the_rate_scales_members_that_have_different_ones(is_compiled):
 
 
 def test_a_layer_that_was_frozen_in_a_checkpoint_can_be_thawed(tmp_path):
-    expected = Run(theirs.SGD(0.01, momentum=0.9))
+    expected = Run(ours.SGD(0.01, momentum=0.9))  # MLX's own cannot take a layer that comes later
     expected.model.layers[0].freeze()
     xo.save(path := tmp_path / "run", *ours.adopt(expected.train().model, expected.optimizer))
     opt, params, state = xo.load(path, like=expected.model)
