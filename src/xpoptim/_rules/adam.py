@@ -206,6 +206,7 @@ class RAdam(Moments):
     Args:
         threshold: The ρ above which the variance counts as tractable.
         nesterov: Use m̂ one step ahead.
+        rest_at_first: Take no step until ρ is over the threshold.
 
     Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
 
@@ -218,6 +219,7 @@ class RAdam(Moments):
     eps_before_debias: bool = True
     threshold: Annotated[Scalar, "[4, inf]"] = 5.0
     nesterov: bool = False
+    rest_at_first: bool = False
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
@@ -233,6 +235,8 @@ class RAdam(Moments):
         tractable = rho > self.threshold
         ratio = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
         r = xp.sqrt(xp.where(tractable, ratio, 1.0))
+        if self.rest_at_first:
+            r = xp.where(tractable, r, 0.0)
         denominator = xp.where(tractable, self._denominator(xp, self._debiased(xp, v, t), t), 1.0)
         return -self.lr * r * m_hat / denominator, {"exp_avg": m, "exp_avg_sq": v}
 
@@ -266,6 +270,7 @@ class Adamax(Descent):
         eps: ε.
         eps_outside_max: Keep ε out of u, and divide by u + ε.
         debias_mean: Without it, m stands for m̂.
+        eps_on_old_max: Take u ← max(β₂u + ε, |g|), in which ε builds up.
 
     Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
 
@@ -281,6 +286,7 @@ class Adamax(Descent):
     eps: NonNegative = 1e-8
     eps_outside_max: bool = False
     debias_mean: bool = True
+    eps_on_old_max: bool = False
 
     wide_slots = ("exp_avg",)  # u reaches far lower in 8 bits, so m's noise could be many times u
     _complex_modes = EITHER
@@ -292,8 +298,12 @@ class Adamax(Descent):
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_inf: Array
     ) -> Update:
         m = average(self.beta1, exp_avg, grad)
-        magnitude = self._abs(xp, grad) if self.eps_outside_max else self._abs(xp, grad) + self.eps
-        u = xp.maximum(self.beta2 * exp_inf, magnitude)
+        old, new = self.beta2 * exp_inf, self._abs(xp, grad)
+        if self.eps_on_old_max:
+            old = old + self.eps
+        elif not self.eps_outside_max:
+            new = new + self.eps
+        u = xp.maximum(old, new)
         rate = self.lr / bias_correction(xp, self.beta1, t) if self.debias_mean else self.lr
         change = -rate * m / (u + self.eps if self.eps_outside_max else u)
         return change, {"exp_avg": m, "exp_inf": u}

@@ -125,6 +125,7 @@ class Yogi(Moments):
 
     Args:
         initial_accumulator_value: Where v starts.
+        fill_mean: Start m there too, and not at 0.
 
     Zaheer et al., "Adaptive methods for nonconvex optimization", 2018.
 
@@ -136,10 +137,12 @@ class Yogi(Moments):
 
     eps: NonNegative = 1e-3
     initial_accumulator_value: NonNegative = 1e-6
+    fill_mean: bool = False
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
+        mean = xp.full_like(param, self.initial_accumulator_value if self.fill_mean else 0.0)
         start = xp.full_like(self._each(xp, param), self.initial_accumulator_value)
-        return {"exp_avg": xp.zeros_like(param), "exp_avg_sq": start}
+        return {"exp_avg": mean, "exp_avg_sq": start}
 
     def descend(
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
@@ -168,6 +171,7 @@ class ADOPT(Descent):
         clip_coef: c. Without it there is no clipping.
         clip_exp: p.
         nesterov: Step along m as it would be after the same gradient once more.
+        clip_counts_first: Clip at ctᵖ, which counts the update that only set v.
 
     Taniguchi et al., "ADOPT: modified Adam can converge with any β₂ with the optimal rate", 2024.
 
@@ -184,6 +188,7 @@ class ADOPT(Descent):
     clip_coef: Limit | None = 1.0
     clip_exp: NonNegative = 0.25
     nesterov: bool = False
+    clip_counts_first: bool = False
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "exp_avg", "exp_avg_sq")
@@ -197,7 +202,8 @@ class ADOPT(Descent):
         v = self.beta2 * exp_avg_sq + xp.where(first, 1.0, 1 - self.beta2) * (grad * grad)
         u = grad / xp.maximum(xp.sqrt(exp_avg_sq), xp.where(first, 1.0, self.eps))
         if self.clip_coef is not None:
-            limit = self.clip_coef * xp.maximum(t - 1, 1.0) ** self.clip_exp
+            age = t if self.clip_counts_first else xp.maximum(t - 1, 1.0)
+            limit = self.clip_coef * age**self.clip_exp
             u = xp.clip(u, -limit, limit)
         m = average(beta1, exp_avg, u)
         change = -self.lr * (average(beta1, m, u) if self.nesterov else m)
@@ -218,6 +224,7 @@ class Adan(Descent):
         eps: ε.
         eps_root: ε_root.
         weight_diff_by_beta2: Take κ = β₂, which looks much further ahead.
+        proximal: With "decoupled" decay, divide the new weight by 1 + ηλ, as the paper does.
 
     Xie et al., "Adan: adaptive Nesterov momentum algorithm for faster optimizing deep models",
     2022.
@@ -235,6 +242,15 @@ class Adan(Descent):
     eps: NonNegative = 1e-8
     eps_root: NonNegative | None = 1e-8
     weight_diff_by_beta2: bool = False
+    proximal: bool = False
+
+    @property
+    def _is_proximal(self) -> bool:
+        return self.proximal and super()._decay_mode == "decoupled"
+
+    @property
+    def _decay_mode(self) -> str | None:
+        return None if self._is_proximal else super()._decay_mode
 
     def slots(self, xp: Namespace, param: Array) -> Slots:
         return zeros(xp, param, "exp_avg", "exp_avg_diff", "exp_avg_sq", "prev")
@@ -261,4 +277,7 @@ class Adan(Descent):
         )
         step = self.lr * first * m + self.lr * kappa * second * v
         change = -step / root(xp, third * n, self.eps, self.eps_root)
+        if self._is_proximal:
+            rate = self.lr * self.weight_decay
+            change = (change - rate * param) / (1 + rate)
         return change, {"exp_avg": m, "exp_avg_diff": v, "exp_avg_sq": n, "prev": grad}

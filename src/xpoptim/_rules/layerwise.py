@@ -120,6 +120,8 @@ class LARS(Descent):
         clip_ratio: Use min(τ / η, 1) in place of τ, so that no array's rate exceeds η.
         inner: A rule that gets τu as its gradient, in place of the last two lines above. Its own
             `lr` is then η, and `momentum` and `nesterov` here have no effect.
+        ratio_guard: With "grad", τ is 1 where ‖g‖ is zero, even if "trust" decay leaves u a norm.
+        lr_in_momentum: Without it, b ← μb + τu and w ← w − ηb, so a new η acts at once.
 
     You et al., "Large batch training of convolutional networks", 2017.
 
@@ -137,6 +139,8 @@ class LARS(Descent):
     guard_zero_norms: bool = True
     clip_ratio: bool = False
     inner: Rule | None = None
+    ratio_guard: Literal["update", "grad"] = "update"
+    lr_in_momentum: bool = True
 
     late_slots = ("momentum_buffer",)
     _complex_modes = EITHER
@@ -151,12 +155,14 @@ class LARS(Descent):
         return {} if self.momentum is None else zeros(xp, param, "momentum_buffer")
 
     def descend(self, xp: Namespace, param: Array, grad: Array, t: Array, **slots: Any) -> Update:
-        weight, size = norm(xp, param), norm(xp, grad)
+        weight, length = norm(xp, param), norm(xp, grad)
+        size = length
         if self._decay_mode == "trust":
             size, grad = size + self.weight_decay * weight, grad + self.weight_decay * param
         above, below = self.trust_coefficient * weight, size + self.eps
         if self.guard_zero_norms:
-            ratio = _ratio_or_one(xp, above, below, weight, size)
+            guard = length if self.ratio_guard == "grad" else size
+            ratio = _ratio_or_one(xp, above, below, weight, guard)
         else:
             ratio = _ratio(xp, above, nonzero(xp, below))
         if self.clip_ratio:
@@ -166,7 +172,12 @@ class LARS(Descent):
             return self.inner.update(xp, param, ratio * grad, t, **slots)
         if self.momentum is None:
             return -self.lr * ratio * grad, {}
-        buffer, rate = slots["momentum_buffer"], self.lr * ratio
+        grad, rate = (grad, self.lr * ratio) if self.lr_in_momentum else (ratio * grad, self.lr)
         return heavy_ball(
-            grad, buffer, rate, self.momentum, nesterov=self.nesterov, lr_in_momentum=True
+            grad,
+            slots["momentum_buffer"],
+            rate,
+            self.momentum,
+            nesterov=self.nesterov,
+            lr_in_momentum=self.lr_in_momentum,
         )
