@@ -7,7 +7,7 @@ PROJECT := pyproject.toml setup.py
 INSTALL := -m pip install -q --no-compile
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: run test test-long test-hosts environments lint check-install bench bench-cuda bench-quality bench-tensorflow bench-mlx sweep-models gpu gpu-kit gpu-rehearsal record clean
+.PHONY: run test test-long test-hosts environments lint check-install bench bench-cuda bench-quality bench-tensorflow bench-mlx sweep-models formulas gpu gpu-kit gpu-rehearsal record clean
 .SECONDARY:
 
 run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run conformance
@@ -72,6 +72,11 @@ bench-mlx: .venv-libraries/ready  ## the MLX adapter against mlx.optimizers
 sweep-models: .venv-zoo/ready  ## for_model on the language models of transformers, and some of timm
 	.venv-zoo/bin/python -m benchmarks.models causal
 	.venv-zoo/bin/python -m benchmarks.models vision
+
+formulas: .venv-zoo/ready .venv-libraries/ready  ## docs/formulas.md: which rule other libraries' optimizers are
+	.venv-zoo/bin/python -m pip install -q --no-deps -r requirements/bench.txt
+	.venv-zoo/bin/python tools/formulas.py timm pytorch-optimizer bitsandbytes
+	.venv-libraries/bin/python tools/formulas.py mlx paddlepaddle
 
 gpu-kit:  ## build/gpu.pyz, one file that checks and times xpoptim on an offline GPU machine
 	$(PYTHON) tools/gpu_kit.py build/gpu.pyz

@@ -4,10 +4,9 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from xpoptim import Clipped, Optimizer
 from xpoptim._core.rule import is_per_array
@@ -15,6 +14,7 @@ from xpoptim._core.stepper import PartOfModelError
 from xpoptim._util.typing import Array
 from xpoptim.conformance._backends import Cell
 from xpoptim.conformance._compare import compare
+from xpoptim.conformance._foreign import drivers
 from xpoptim.conformance._results import Finding
 from xpoptim.conformance._trials import Problem, Trial, blaming, follow, not_run
 from xpoptim.host import Binding
@@ -24,31 +24,12 @@ _Step: TypeAlias = Callable[[_Arrays], Iterable[Array]]
 """Takes the gradients by name, and returns the new parameters in the same order."""
 
 
-class _Variable(np.ndarray[Any, Any]):
-    """An array with a name, as a host's variables have."""
-
-    name: str
-
-    @classmethod
-    def each(cls, params: _Arrays) -> Iterator["_Variable"]:
-        for name, param in params.items():
-            variable = param.view(cls)
-            variable.name = name
-            yield variable
-
-
 def _tensorlayer(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    optimizer, variables = wrap(opt), list(_Variable.each(params))
-
-    def step(grads: _Arrays) -> Iterable[Array]:
-        optimizer.apply_gradients(zip(grads.values(), variables, strict=True))
-        return variables
-
-    return step
+    return drivers.Pairs(partial(wrap, opt), params).step
 
 
 def _mindspore(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    variables = list(_Variable.each(params))
+    variables = list(drivers.Variable.each(params))
     optimizer = wrap(opt, variables)
 
     def step(grads: _Arrays) -> Iterable[Array]:
@@ -84,49 +65,19 @@ def _tvm(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
 
 
 def _torch(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    optimizer = wrap(opt, [(name, param.requires_grad_()) for name, param in params.items()])
-
-    def step(grads: _Arrays) -> Iterable[Array]:
-        for name, param in params.items():
-            param.grad = grads[name]
-        optimizer.step()
-        return params.values()
-
-    return step
+    return drivers.Torch(lambda _: wrap(opt, list(params.items())), params).step
 
 
 def _optax(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    transformation = wrap(opt)
-    state = transformation.init(params)
-
-    def step(grads: _Arrays) -> Iterable[Array]:
-        nonlocal state
-        updates, state = transformation.update(grads, state, params)
-        params.update(sys.modules["optax"].apply_updates(params, updates))
-        return params.values()
-
-    return step
+    return drivers.Optax(partial(wrap, opt), params).step
 
 
 def _keras(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    keras, optimizer = sys.modules["keras"], wrap(opt)
-    variables = [keras.Variable(param, name=name) for name, param in params.items()]
-
-    def step(grads: _Arrays) -> Iterable[Array]:
-        optimizer.apply(list(map(keras.ops.convert_to_tensor, grads.values())), variables)
-        return [variable.numpy() for variable in variables]
-
-    return step
+    return drivers.Keras(partial(wrap, opt), params).step
 
 
 def _mlx(wrap: Any, opt: Optimizer, params: _Arrays) -> _Step:
-    optimizer = wrap(opt)
-
-    def step(grads: _Arrays) -> Iterable[Array]:
-        params.update(optimizer.apply_gradients(grads, params))
-        return params.values()
-
-    return step
+    return drivers.Mlx(partial(wrap, opt), params).step
 
 
 def _keras_backend() -> str | None:

@@ -100,7 +100,7 @@ class Case:
 
     def optimizer(self) -> Optimizer:
         """Make the recorded call on the dialect."""
-        built: Optimizer = _evaluate(ast.parse(self.call, mode="eval").body, self.dialect)
+        built: Optimizer = evaluate(ast.parse(self.call, mode="eval").body, self.dialect)
         return built
 
     def rules(self) -> frozenset[str]:
@@ -109,7 +109,7 @@ class Case:
         return frozenset(type(one).__name__ for one in members if isinstance(one, Rule))
 
 
-def _evaluate(node: ast.expr, dialect: str) -> Any:
+def evaluate(node: ast.expr, dialect: str) -> Any:
     """Evaluate literals, and calls of the dialect's functions and of `piecewise`: nothing else."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         return ast.literal_eval(node)
@@ -122,8 +122,8 @@ def _evaluate(node: ast.expr, dialect: str) -> Any:
         function = partial(translated, node.func.id)
     else:
         function = getattr(importlib.import_module(f"xpoptim.like.{dialect}"), node.func.id)
-    arguments = [_evaluate(argument, dialect) for argument in node.args]
-    keywords = {str(keyword.arg): _evaluate(keyword.value, dialect) for keyword in node.keywords}
+    arguments = [evaluate(argument, dialect) for argument in node.args]
+    keywords = {str(keyword.arg): evaluate(keyword.value, dialect) for keyword in node.keywords}
     return function(*arguments, **keywords)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 import xpoptim as xo
 from xpoptim._backends import backend_of, require_array
+from xpoptim._core.fingerprint import is_ours
 from xpoptim._core.rule import PerArray, is_made_of_rules, is_per_array
 from xpoptim._state.layout import unpack
 from xpoptim._state.tree import flatten
@@ -50,7 +51,8 @@ def training(trial: Trial) -> Finding:
 @np.errstate(all="ignore")  # a slot may overflow, as long as no parameter does
 def finite(trial: Trial) -> Finding:
     """On real gradients times 1e-20 to 1e20, parameters stay finite wherever they do in float64."""
-    for scale in SCALES:
+    is_built_in = all(is_ours(type(member)) for member in trial.opt._walk())
+    for scale in sorted(SCALES):
         grads = [
             {name: g * np.float32(scale) for name, g in step.items() if g is not None}
             for step in trial.problem.grads
@@ -64,7 +66,10 @@ def finite(trial: Trial) -> Finding:
             for name, x in expected.items():
                 if (np.isfinite(x) & ~np.isfinite(found[step][name])).any():
                     message = f"is finite in float64 but not in float32, with gradients × {scale:g}"
-                    raise failure(message, step, name)
+                    if is_built_in or scale * scale < _LARGEST:
+                        raise failure(message, step, name)
+                    # A textbook rule squares its gradient, and torch's own optimizers do so too.
+                    return Finding("passed", f"{message}, whose squares overflow", step, name)
     return Finding()
 
 

@@ -2,25 +2,29 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
 import xpoptim as xo
 from xpoptim._core.rule import PerArray
-from xpoptim.conformance._backends import REFERENCE
+from xpoptim.conformance._backends import REFERENCE, Values
+from xpoptim.conformance._foreign.arguments import Place
+from xpoptim.conformance._foreign.subject import Foreign
 from xpoptim.conformance._subjects import OWN, Call, dialect_function, function_of
 from xpoptim.conformance._trials import Problem, Verdict, follow
 
 SCALES = (1.0, 1e-2, 1e-4, 1e-6)
 STEPS = 100
+
+Scenario: TypeAlias = tuple[str, xo.Optimizer | Foreign, xo.Optimizer | Foreign]
 
 _SHAPES = {"weight": (5, 7)}
 _ROUNDING = 1e-12
@@ -67,16 +71,6 @@ _WORDS = {
 }
 
 
-class Place(NamedTuple):
-    """An argument of a dialect's function, or one item of it."""
-
-    argument: str
-    item: int | None = None
-
-    def __str__(self) -> str:
-        return self.argument if self.item is None else f"{self.argument}[{self.item}]"
-
-
 @dataclass(frozen=True)
 class Side:
     """A dialect's function, with the arguments that it is given."""
@@ -98,6 +92,11 @@ class Side:
 
     def __str__(self) -> str:
         return f"{self.dialect}.{self.name}"
+
+    @property
+    def owner(self) -> str:
+        """Whose words its arguments are in."""
+        return self.dialect
 
     @property
     def function(self) -> Callable[..., xo.Optimizer]:
@@ -124,6 +123,16 @@ class Side:
         }
         return f"{self.name}({', '.join(map('='.join, shown.items()))})"
 
+    @property
+    def code(self) -> str:
+        """The expression that makes it."""
+        return f"xo.{self.call}" if self.dialect == OWN else f"xo.like.{self.dialect}.{self.call}"
+
+    @property
+    def real(self) -> xo.Optimizer | Foreign:
+        """What is run, to measure it as it is."""
+        return self.opt
+
     @cached_property
     def opt(self) -> xo.Optimizer:
         try:
@@ -140,16 +149,17 @@ class Side:
             raise ValueError(f"{self} does not update a matrix with these arguments")
         return rule
 
+    @property
+    def may_decay(self) -> bool:
+        """Whether it has a decay, or an argument for one. If not, its mode means nothing."""
+        return "weight_decay" in self.places or self.value("weight_decay") is not None
+
     def value(self, field: str) -> Any:
         value = getattr(self.rule, field)
         return None if self.rule._fields[field].is_off(value) else value
 
     def setting(self, place: Place, value: Any) -> "Side":
-        if place.item is not None:
-            items = list(self.arguments[place.argument])
-            items[place.item] = value
-            value = tuple(items)
-        return replace(self, given={**self.given, place.argument: value})
+        return replace(self, given={**self.given, **place.write(self.arguments, value)})
 
     @cached_property
     def places(self) -> dict[str, Place]:
@@ -169,8 +179,7 @@ class Side:
         value = self.value(field)
         if field in self.places:
             place = self.places[field]
-            given = self.arguments[place.argument]
-            return f"{place}={given if place.item is None else given[place.item]!r}"
+            return f"{place}={place.read(self.arguments)!r}"
         if isinstance(value, bool):
             return "yes" if value else "no"
         if callable(value):
@@ -194,8 +203,11 @@ class Difference:
 
     @classmethod
     def of(cls, *texts: str) -> "Difference":
-        """Parse both sides. One that has no default learning rate takes the other's."""
-        sides = [Side.parse(text) for text in texts]
+        return cls.between([Side.parse(text) for text in texts])
+
+    @classmethod
+    def between(cls, sides: list[Side]) -> "Difference":
+        """Give a side that has no default learning rate the other's."""
         rates = (side.arguments.get(key) for side in sides for key in _LR)
         lr = next((rate for rate in rates if isinstance(rate, int | float)), 1e-3)
         for position, side in enumerate(sides):
@@ -214,7 +226,8 @@ class Difference:
         """The fields that both rules have, and in which they differ."""
         first, second = self.first, self.second
         shared = (field for field in first.rule._fields if field in second.rule._fields)
-        return [field for field in shared if first.value(field) != second.value(field)]
+        differing = [field for field in shared if first.value(field) != second.value(field)]
+        return [x for x in differing if x != "decay_mode" or (first.may_decay and second.may_decay)]
 
     def is_default(self, field: str) -> bool:
         """Tell whether both frameworks have an argument for a field. If not, it is a switch."""
@@ -240,10 +253,10 @@ class Difference:
                     side = changed
         return side
 
-    def scenarios(self) -> Iterator[tuple[str, xo.Optimizer, xo.Optimizer]]:
+    def scenarios(self) -> Iterator[Scenario]:
         """Yield pairs to measure. Some switches matter only once another term is on."""
         first, second = self.first, self.matched
-        yield "as they are", first.opt, self.second.opt
+        yield "as they are", first.real, self.second.real
         if second != self.second:
             yield "with the same arguments", first.opt, second.opt
         for field, value in (("weight_decay", 0.1), ("momentum", 0.9)):
@@ -256,23 +269,44 @@ class Difference:
                 yield label, pair[0], pair[1]
 
 
-def drift(first: xo.Optimizer, second: xo.Optimizer, scale: float) -> float:
-    """Return how far apart two optimizers end, over the larger of their displacements."""
+def gaps(first: xo.Optimizer | Foreign, second: xo.Optimizer | Foreign, scale: float) -> Values:
+    """Return how far apart two optimizers are after each step, over the larger displacement."""
     problem = Problem.random(_SHAPES, "float64", STEPS, scale)
     try:
-        ends = [follow(opt, REFERENCE, problem)[STEPS]["weight"] for opt in (first, second)]
+        runs = [
+            x.follow(problem) if isinstance(x, Foreign) else follow(x, REFERENCE, problem)
+            for x in (first, second)
+        ]
     except Verdict as verdict:
         raise ValueError(f"cannot measure the drift: {verdict.finding}") from None
-    reach = np.max([np.linalg.norm(end - problem.start["weight"]) for end in ends])
-    return float(np.linalg.norm(ends[0] - ends[1]) / reach) if reach else 0.0
+    moves = np.array(
+        [[x["weight"] - problem.start["weight"] for x in run.values()] for run in runs]
+    )
+    reach = np.linalg.norm(moves, axis=(2, 3)).max(axis=0)
+    shares: Values = np.linalg.norm(moves[0] - moves[1], axis=(1, 2)) / np.where(reach, reach, 1)
+    return shares
+
+
+def tabulate_distances(scenarios: Iterable[Scenario]) -> Group:
+    numbers = _section("gradient scale", *(f"{scale:g}" for scale in SCALES), justify="right")
+    for label, first, second in scenarios:
+        numbers.add_row(label, *(_percent(gaps(first, second, scale)[-1]) for scale in SCALES))
+    title = f"Distance after {STEPS} steps, as a share of the displacement"
+    return Group(Text(title, "bold"), numbers)
+
+
+def _section(title: str, *headings: str, justify: Any = "left") -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    table.add_column(title, overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify=justify, overflow="fold")
+    return table
 
 
 def reproduction(source: Side, host: Side) -> list[str]:
     """Return the code that gives `source`'s numbers behind the interface of `host`'s framework."""
     adapter = host.dialect.removesuffix("_nn")
-    opt = (
-        f"xo.{source.call}" if source.dialect == OWN else f"xo.like.{source.dialect}.{source.call}"
-    )
+    opt = source.code
     if adapter == OWN:
         return ["import xpoptim as xo", f"opt = {opt}"]
     return [
@@ -283,24 +317,14 @@ def reproduction(source: Side, host: Side) -> list[str]:
 
 def show(difference: Difference, console: Console) -> None:
     first, second = difference.first, difference.second
-    rows = [
-        (label, [drift(a, b, scale) for scale in SCALES]) for label, a, b in difference.scenarios()
-    ]
-
-    def section(title: str, *headings: str, justify: Any = "left") -> Table:
-        table = Table(box=None, pad_edge=False, padding=(0, 1))
-        table.add_column(title, overflow="fold")
-        for heading in headings:
-            table.add_column(heading, justify=justify, overflow="fold")
-        return table
-
+    distances = tabulate_distances(difference.scenarios())
     if not difference.same_rule:
         kinds = (type(side.rule).__name__ for side in (first, second))
         console.print("These are different rules: {} and {}.\n".format(*kinds))
     elif not difference.fields:
         same = f"{first} and {second} have the same defaults and switches.\n"
         console.print(same, soft_wrap=True)  # on one line, for a script to find
-    words = section("", str(first), str(second))
+    words = _section("", str(first), str(second))
     for title, default in (("Defaults", True), ("Switches", False)):
         fields = [field for field in difference.fields if difference.is_default(field) == default]
         if fields:
@@ -310,17 +334,13 @@ def show(difference: Difference, console: Console) -> None:
     if difference.fields:
         console.print(words, "")
 
-    console.print(Text(f"Distance after {STEPS} steps, as a share of the displacement", "bold"))
-    numbers = section("gradient scale", *(f"{scale:g}" for scale in SCALES), justify="right")
-    for label, drifts in rows:
-        numbers.add_row(label, *map(_percent, drifts))
-    console.print(numbers)
+    console.print(distances)
 
     if difference.matched != second:
-        console.print(f"\nThe same arguments, in the words of {second.dialect}:")
+        console.print(f"\nThe same arguments, in the words of {second.owner}:")
         console.print(Text(f"  {difference.matched.call}", "cyan"), soft_wrap=True)
     for source, host in ((first, second), (second, first)):
-        if source.dialect != host.dialect:
+        if source.dialect != host.dialect or source.owner not in (source.dialect, host.owner):
             console.print(Text(f"\n{source}, exactly, inside {host.dialect}", "bold"))
             for line in reproduction(source, host):
                 console.print(Text(f"  {line}", "cyan"), soft_wrap=True)

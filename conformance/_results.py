@@ -18,6 +18,7 @@ class Finding:
     """The outcome of one check. Only a comparison of two runs has an error.
 
     Attributes:
+        message: Why it failed or was not run. In a pass, something that the user should know.
         step: For a failure, the first step that differs, from 1.
         parameter: For a failure, the parameter that differs there.
         curve: The error at each step that was compared.
@@ -114,9 +115,18 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
+    """Every result of a run.
+
+    Attributes:
+        like: The optimizer whose recordings were replayed through others, if that was the run.
+        unrecorded: The optimizers that were compared only with themselves.
+    """
+
     backends: tuple[Backend, ...]
     results: tuple[Result, ...]
     seconds: float = 0.0
+    like: str = ""
+    unrecorded: tuple[str, ...] = ()
 
     @property
     def counts(self) -> Counter[Status]:

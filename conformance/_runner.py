@@ -102,7 +102,9 @@ def run(selection: Selection, progress: Progress = _silent, workers: int = 1) ->
     else:
         reports = [_run(selection, progress)]
     results = tuple(result for report in reports for result in report.results)
-    return Report(reports[0].backends, results, time.perf_counter() - began)
+    asked = selection.subjects if selection.patterns("recordings") else ()
+    unrecorded = tuple(x.name for x in asked if x.recorded and not _recorded.recordings_of(x))
+    return Report(reports[0].backends, results, time.perf_counter() - began, unrecorded=unrecorded)
 
 
 def _run(selection: Selection, progress: Progress = _silent) -> Report:

@@ -37,6 +37,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "SOAP": {"eps": 0.1, "precondition_frequency": 8},
 }
 
+_FOREIGN = " For another library's, say which it should equal, as in --like torch.Adam."
+
 OWN = "xo"
 """In place of a dialect: one of the rules themselves."""
 
@@ -97,7 +99,7 @@ def select(spec: str) -> Subject:
     """Resolve `Adam`, `keras.RMSprop` or `module:Class`, any of them with literal arguments."""
     call = Call.parse(spec)
     if ":" in call.name:
-        target = _imported(call.name)
+        target = imported(call.name)
         name = spec.partition(":")[2]
     elif "." in call.name:
         dialect, function = dialect_function(call.name)
@@ -115,9 +117,12 @@ def select(spec: str) -> Subject:
         opt = target(*call.args, **call.keywords) if callable(target) else target
     except Exception as error:
         hint = "" if call.called else f'. Arguments go in brackets: "{spec}(...)"'
+        is_foreign = isinstance(target, type) and not issubclass(target, xo.Optimizer)
+        hint = f".{_FOREIGN}" if is_foreign else hint
         raise ValueError(f"cannot build {spec}: {error}{hint}") from error
     if not isinstance(opt, xo.Optimizer):
-        raise ValueError(f"{spec} gives a {type(opt).__name__}, expected an xpoptim optimizer")
+        found = type(opt).__name__
+        raise ValueError(f"{spec} gives a {found}, expected an xpoptim optimizer.{_FOREIGN}")
     return Subject(name, opt, spec)
 
 
@@ -205,7 +210,7 @@ def function_of(dialect: str, name: str) -> Callable[..., xo.Optimizer]:
     return function
 
 
-def _imported(name: str) -> Any:
+def imported(name: str) -> Any:
     module, _, path = name.partition(":")
     try:
         found = importlib.import_module(module)

@@ -70,13 +70,21 @@ def omissions(report: Report) -> Iterator[str]:
         yield f"not run: {', '.join(names)} ({reason})"
     cases: dict[str, list[str]] = {}
     for case, finding, _ in report.results:
-        if finding.status == "not run":
+        if finding.status == "not run" and report.like:
+            yield f"not run: {case.variant} ({finding.message})"
+        elif finding.status == "not run":
             adapter = f"the {case.variant} adapter: " * (case.check == "adapters")
             cases.setdefault(adapter + finding.message, []).append(case.optimizer)
     for reason, names in cases.items():
         distinct = dict.fromkeys(names)
         whose = ", ".join(distinct) if len(distinct) < 4 else f"{len(distinct)} optimizers"
         yield f"not run: {_cases(len(names))} of {whose} ({reason})"
+    yield from notes(report)
+    for name in report.unrecorded:
+        yield (
+            f"note: no recording applies to {name}, so its formula was not checked. "
+            "Use --like or `xpoptim identify` for that."
+        )
     partial = (result for result in report.results if result.finding.eager)
     for (name, path), results in grouped(partial, lambda case: (case.optimizer, case.path)).items():
         parameter, reason = next(iter(results[0].finding.eager.items()))
@@ -84,6 +92,13 @@ def omissions(report: Report) -> Iterator[str]:
             f"part: {_cases(len(results))} of {name} did not show the {path} path for every "
             f"parameter ({parameter!r}: {reason})"
         )
+
+
+def notes(report: Report) -> Iterator[str]:
+    """Yield what a check found that is no failure, once for each optimizer."""
+    noted = (x for x in report.results if x.finding.status == "passed" and x.finding.message)
+    for name, results in grouped(noted, lambda case: case.optimizer).items():
+        yield f"note: {name}: {results[0].finding}"
 
 
 def _cases(count: int) -> str:

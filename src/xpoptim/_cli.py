@@ -1,6 +1,7 @@
 """The `xpoptim` command."""
 
 import argparse
+import importlib.util
 import io
 import os
 import sys
@@ -17,6 +18,10 @@ import xpoptim as xo
 from xpoptim import __version__, _checkpoint
 from xpoptim.conformance import _adapters, _diff, _html, _runner, _subjects, _text
 from xpoptim.conformance._backends import DTYPES, KNOWN, PATHS, USUAL
+from xpoptim.conformance._foreign import difference, like
+from xpoptim.conformance._foreign.identify import identify
+from xpoptim.conformance._foreign.subject import Foreign
+from xpoptim.conformance._results import Report
 
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
@@ -27,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser().parse_args(argv)
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for module:Class, as `python -m xpoptim` would find it
         command: Callable[[argparse.Namespace], int] = arguments.command
         return command(arguments)
     except BrokenPipeError:  # as under `| head`
@@ -71,6 +78,12 @@ def _parser() -> argparse.ArgumentParser:
         conformance.add_argument(
             option, action="extend", nargs="+", default=[], metavar="NAME", help=meaning
         )
+    conformance.add_argument(
+        "--like",
+        metavar="NAME",
+        help="such as torch.Adam: replay its recordings through --optimizer, which may then be "
+        "another library's",
+    )
     conformance.add_argument("--json", type=Path, metavar="FILE", help="write every result")
     conformance.add_argument("--html", type=Path, metavar="FILE", help="write a page with plots")
     conformance.add_argument(
@@ -86,8 +99,11 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     diff = command("diff", _difference)
-    diff.add_argument("first", help='such as keras.RMSprop or "keras.RMSprop(momentum=0.9)"')
+    diff.add_argument("first", help='such as "keras.RMSprop(momentum=0.9)", or module:Class')
     diff.add_argument("second", help="such as torch.RMSprop")
+    command("identify", _identify).add_argument(
+        "optimizer", help='module:Class, such as timm.optim:Lamb or "optax:adam(0.1, b2=0.99)"'
+    )
     command("list", _list)
     command("inspect", _inspect).add_argument("file", type=Path, metavar="FILE")
     return parser
@@ -95,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _conformance(arguments: argparse.Namespace) -> int:
     """Check optimizers against the real frameworks, and across backends."""
-    selection = _selection(arguments)
+    run = _suite(arguments) if arguments.like is None else _replays(arguments)
     if arguments.jobs < 1:
         raise ValueError(f"--jobs must be at least 1, found {arguments.jobs}")
     outputs = {arguments.json: lambda report: report.to_json(), arguments.html: _html.page}
@@ -105,21 +121,51 @@ def _conformance(arguments: argparse.Namespace) -> int:
     for path in outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("a").close()  # find out now, not after the run, that it cannot be written
-    _adapters.choose_keras_backend([*selection.backends, *selection.if_installed])
-    with _progress() as progress:
-        report = _runner.run(selection, progress, arguments.jobs)
+    report = run()
     for path, render in outputs.items():
         path.write_text(render(report), encoding="utf-8")
     _text.show(report, _console(), verbose=arguments.verbose)
     return 0 if report.passed else _FAILED
 
 
+def _suite(arguments: argparse.Namespace) -> Callable[[], Report]:
+    selection = _selection(arguments)
+
+    def run() -> Report:
+        _adapters.choose_keras_backend([*selection.backends, *selection.if_installed])
+        with _progress() as progress:
+            return _runner.run(selection, progress, arguments.jobs)
+
+    return run
+
+
+def _replays(arguments: argparse.Namespace) -> Callable[[], Report]:
+    checks = [word.partition(":") for word in arguments.check]
+    if not arguments.optimizer:
+        raise ValueError("--like needs an --optimizer to replay the recordings through")
+    if arguments.path or arguments.dtype or any(name != "recordings" for name, _, _ in checks):
+        raise ValueError(
+            "--like only replays recordings: leave out --path, --dtype and other checks"
+        )
+    _subjects.dialect_function(arguments.like)
+    _choose_keras_backend()
+    subjects = [Foreign.parse(spec) for spec in arguments.optimizer]
+    for subject in subjects:
+        subject.require_backends(arguments.backend)
+    globs = [glob or "*" for _, _, glob in checks] or ["*"]
+    return lambda: like.run(subjects, arguments.like, globs)
+
+
+def _choose_keras_backend() -> None:
+    """Importing Keras fails unless it finds TensorFlow, or has been told of another backend."""
+    if not importlib.util.find_spec("tensorflow"):
+        _adapters.choose_keras_backend(USUAL)
+
+
 def _selection(arguments: argparse.Namespace) -> _runner.Selection:
     def chosen(words: Sequence[str], choices: Iterable[str], what: str) -> list[str]:
         return [_subjects.match(word, choices, what) for word in words] or list(choices)
 
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for module:Class, as `python -m xpoptim` would find it
     checks = [
         _subjects.match(name, _runner.DESCRIPTIONS, "check") + colon + pattern
         for name, colon, pattern in (word.partition(":") for word in arguments.check)
@@ -160,9 +206,21 @@ def _cores() -> int:
 
 
 def _difference(arguments: argparse.Namespace) -> int:
-    """Say how two frameworks' optimizers differ, and how to get one inside the other."""
-    _diff.show(_diff.Difference.of(arguments.first, arguments.second), _console())
+    """Say how two optimizers differ, and how to get one inside the other's framework."""
+    if ":" in arguments.first.partition("(")[0] + arguments.second.partition("(")[0]:
+        _choose_keras_backend()
+        difference.show(arguments.first, arguments.second, _console())
+    else:
+        _diff.show(_diff.Difference.of(arguments.first, arguments.second), _console())
     return 0
+
+
+def _identify(arguments: argparse.Namespace) -> int:
+    """Name the rule, switches and values that give another library's numbers."""
+    _choose_keras_backend()
+    found = identify(Foreign.parse(arguments.optimizer))
+    print(found)
+    return _FAILED if found.opt is None else 0
 
 
 def _list(arguments: argparse.Namespace) -> int:

@@ -176,6 +176,11 @@ class SquareOverflows(Momentum):
         return grad * xp.abs(grad) / (grad * grad + 1)
 
 
+class FourthPowerOverflows(Momentum):
+    def direction(self, xp, grad):
+        return xp.sign(grad) * (100 * grad) ** 4 / ((100 * grad) ** 4 + 1)
+
+
 FAULTS = [
     (EpsUnderRoot, "numpy", "recordings", r"step \d+, parameter '[\w.]+': .* differs from"),
     (BiasCorrectionOffByOne, "numpy", "recordings", r"step 1, parameter '[\w.]+': .* differs from"),
@@ -202,7 +207,7 @@ FAULTS = [
     (BlowsUp, "numpy", "agreement", "step 1, parameter 'weight': is not finite"),
     (DividesByADeadUnit, "numpy", "training", "step 1, parameter 'embedding.weight': is not fin"),
     (SquareUnderflows, "numpy", "finite", "not in float32, with gradients × 1e-20"),
-    (SquareOverflows, "numpy", "finite", r"not in float32, with gradients × 1e\+20"),
+    (FourthPowerOverflows, "numpy", "finite", r"not in float32, with gradients × 1e\+10"),
 ]
 
 
@@ -232,6 +237,13 @@ def test_an_answer_that_float32_cannot_hold_is_no_fault():
             return grad * xp.abs(grad)
 
     assert run(Quadratic(), backends=["numpy"], checks=["finite"]).passed
+
+
+def test_a_square_that_overflows_at_1e20_fails_only_a_built_in_rule(capsys, monkeypatch):
+    check(SquareOverflows(), backends=["numpy"])
+    assert "not in float32, with gradients × 1e+20" in capsys.readouterr().out
+    monkeypatch.setattr("xpoptim.conformance._checks.is_ours", lambda kind: True)
+    assert run(SquareOverflows(), backends=["numpy"], paths=["eager"], checks=["finite"]).failures
 
 
 def test_a_faulty_subclass_is_found_inside_a_wrapper():

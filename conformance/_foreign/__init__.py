@@ -1,0 +1,1 @@
+"""Other people's optimizers: driving them, replaying recordings, and finding their formula."""
