@@ -34,9 +34,9 @@ def arrays(backend, shapes, dtype="float32"):
     return jax.block_until_ready(made) if backend == "jax" else made
 
 
-def ours(opt, backend, shapes, dtype="float32", inplace=True, jit=False):
+def ours(opt, backend, shapes, dtype="float32", inplace=True, jit=False, **storage):
     params = arrays(backend, shapes, dtype)
-    run = [params, opt.init(params)]
+    run = [params, opt.init(params, **storage)]
     step = jax.jit(opt.step, donate_argnums=(0, 2)) if jit else None
 
     def take(grads):

@@ -29,7 +29,7 @@ from benchmarks.matrices import muon, scratch, soap
 from benchmarks.references import adafactor, prodigy, schedule_free
 from benchmarks.storage import eight_bits, resuming
 from benchmarks.timing import Contender, Result, Timing, extra_memory, once, race, sample, summary
-from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS
+from benchmarks.workloads import LARGE, ROUNDS, WORKLOADS, gpt
 from xpoptim._engine import forget
 from xpoptim.adapters import torch as optim
 
@@ -154,6 +154,22 @@ def on_jax():
         yield Result(f"{workload}, AdamW", subjects, "optax", 1.1, summary(later))
 
 
+def eight_bits_on_jax():
+    """The first step of 8-bit AdamW on 24 layers, which compiles, and the later ones."""
+    shapes, work = gpt(128, 24, 1024, 128), "24 layers, 8-bit AdamW"
+    make = partial(ours, xo.AdamW(), "jax", shapes, state_dtype="int8")
+    contenders = {"JAX": make(), "JAX under jit": make(jit=True)}
+    contenders["optax"] = in_optax(optax.adamw(1e-3), shapes)
+    first = {}
+    for name, contender in contenders.items():
+        jax.clear_caches()
+        forget()
+        first[name] = Timing.exactly(once(contender))
+    subjects = ("JAX", "JAX under jit")
+    yield Result(f"{work}, compiling", subjects, "optax", 3.0, first)
+    yield Result(work, subjects, "optax", None, race(contenders, 15))
+
+
 def _clip(params):
     torch.nn.utils.clip_grad_norm_(params, max_norm=1.0)
 
@@ -268,6 +284,17 @@ def first_step():
     yield Result("large, first step's extra time", WAYS, "one second", 0.3, timings)
 
 
+def importing():
+    """A new process that imports xpoptim, against one that imports only NumPy."""
+
+    def importer(module):
+        command = [sys.executable, "-c", f"import {module}"]
+        return Contender(lambda _: subprocess.run(command, check=True))
+
+    timings = race({name: importer(name) for name in ("xpoptim", "numpy")}, 9)
+    yield Result("import", ("xpoptim",), "numpy", None, timings)
+
+
 def memory():
     """How far resident memory peaks during a step, over the parameters' bytes. Linux only."""
     for opt in (xo.AdamW(), xo.LAMB()):
@@ -289,6 +316,7 @@ SUITES = {
         scratch,
         pure,
         on_jax,
+        eight_bits_on_jax,
         clipping,
         sparse,
         scaling,
@@ -296,6 +324,7 @@ SUITES = {
         nesting,
         structure,
         training,
+        importing,
         first_step,
         new_shapes,
         memory,

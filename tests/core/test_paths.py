@@ -153,12 +153,15 @@ def test_import_is_light_and_llvmlite_is_optional():
     script = """
 import sys
 import xpoptim as xo
-assert not {"torch", "jax", "llvmlite", "cupy"} & set(sys.modules)
+assert not {"torch", "jax", "llvmlite", "cupy", "ml_dtypes", "rich"} & set(sys.modules)
 sys.modules["llvmlite"] = None
 import numpy as np
 opt, w = xo.SGD(0.25), np.ones(2)
 print(xo.explain(opt, w), opt.step(w, w, opt.init(w))[0])
+assert "ml_dtypes" not in sys.modules
+print(xo.Adam().init(w, state_dtype="bfloat16")["slots"][""]["exp_avg"].dtype)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "eager: llvmlite cannot be loaded" in done.stdout, done.stderr
+    assert "bfloat16" in done.stdout, done.stderr
     assert "[0.75 0.75]" in done.stdout

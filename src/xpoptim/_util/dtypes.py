@@ -1,6 +1,5 @@
 """Dtypes, which the library knows by their names."""
 
-import ml_dtypes
 import numpy as np
 
 from xpoptim._util.typing import DType
@@ -22,4 +21,8 @@ def has_16_bits(dtype: str) -> bool:
 
 
 def in_numpy(name: str) -> DType:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # takes longer to load than all the rest, and few programs need it
+
+    return np.dtype(ml_dtypes.bfloat16)

@@ -23,6 +23,7 @@ import xpoptim as xo
 from xpoptim import Groups, Optimizer, Rule, Scalar
 from xpoptim._core.fields import Signed
 from xpoptim._core.rule import PerArray
+from xpoptim._util.dtypes import in_numpy
 from xpoptim._util.pairs import halves
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType
@@ -708,7 +709,7 @@ def _decayed(rule: Rule, weight_decay: Scalar | None, mask: Any) -> PerArray:
 
 def _refuse_narrow(owner: str, **dtypes: DType) -> None:
     for name, dtype in dtypes.items():
-        if dtype is not None and np.dtype(dtype).itemsize < 4:
+        if dtype is not None and in_numpy(dtype).itemsize < 4:
             raise ValueError(
                 f"{owner}: {name} of fewer than 32 bits is not supported in a dialect: give init "
                 "state_dtype=, or use xpoptim.adapters.optax"
