@@ -16,8 +16,10 @@ def compute_op(backend: Backend, op: str, args: list[Array], constant: int | Non
         return backend.function(function)(x, y)
 
     if op in BINARY:
-        x = binary(op, x, args[1] if constant is None else constant)
         shift = constant if op == "bitwise_right_shift" else None
+        if shift and (shifted := backend.shift_in_zeros(x, shift)) is not None:
+            return shifted
+        x = binary(op, x, args[1] if constant is None else constant)
         return binary("bitwise_and", x, (1 << 32 - shift) - 1) if shift else x
     match op:
         case "bits" | "float":
@@ -35,7 +37,7 @@ def compute_op(backend: Backend, op: str, args: list[Array], constant: int | Non
             return backend.astype(_blocks(xp, x)[..., 0], backend.dtype("int8"))
         case "repeat":
             return _repeat_blocks(backend, backend.astype(x, int32), _shape(args[1]))
-    low, high = (xp.max(_blocks(xp, byte), axis=-1) for byte in args)
+    low, high = backend.max_of_each([_blocks(xp, byte) for byte in args])
     return _repeat_blocks(backend, low + high * 256, _shape(x))
 
 

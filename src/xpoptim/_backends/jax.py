@@ -55,6 +55,10 @@ def _no_derivative(primals: Any, tangents: Any) -> Any:  # JAX would take it for
     raise ValueError(f"{NO_DERIVATIVE} with jax.lax.stop_gradient")
 
 
+def _larger_of_each(ones: list[Array], others: list[Array]) -> list[Array]:
+    return list(map(jax.lax.max, ones, others))
+
+
 def _fit_sharding(sharding: Any, shape: Shape) -> Any:
     """Return `sharding` without the cuts that do not divide an array of this shape."""
     kept = []
@@ -171,6 +175,14 @@ class Jax(Backend):
 
     def reinterpret_bits(self, x: Array, dtype: str) -> Array:
         return _bits(x) if dtype == "int32" else x.view(dtype)
+
+    def shift_in_zeros(self, x: Array, bits: int) -> Array:
+        return jax.lax.shift_right_logical(x, np.int32(bits))
+
+    def max_of_each(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        # One reduction, since XLA copies all the work before one into its kernel.
+        lowest = [np.int32(-(2**31))] * len(arrays)
+        return jax.lax.reduce(list(arrays), lowest, _larger_of_each, [arrays[0].ndim - 1])  # type: ignore[no-any-return]
 
     def from_pairs(self, x: Array) -> Array:
         return jax.lax.complex(x[..., 0], x[..., 1])

@@ -1,6 +1,6 @@
 """A library's namespace, and its dtypes by the names that the rest of the code uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xpoptim._backends.facade import LackingError
 from xpoptim._util.dtypes import COMPLEX, FLOATS, working
@@ -47,6 +47,14 @@ class DtypeMethods:
         if not hasattr(x, "view"):
             raise LackingError(self.name, "way to take a float's bits for an integer")
         return x.view(self.dtype(dtype)) if x.shape else x[None].view(self.dtype(dtype))[0]
+
+    def shift_in_zeros(self, x: Array, bits: int) -> Array | None:
+        """Shift an int32 right as if it had no sign, if the library has one operation for that."""
+        return None
+
+    def max_of_each(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Return the largest along the last axis of each of some like int32 arrays."""
+        return [self.xp.max(x, axis=-1) for x in arrays]
 
     # Complex numbers
 

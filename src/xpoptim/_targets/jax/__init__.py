@@ -1,13 +1,13 @@
 """The eager path under `jax.jit`, with scalars as inputs so that new values never recompile."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from xpoptim._backends import backend_of
-from xpoptim._backends.jax import JAX
+from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._ir.formula import explain_unsteady
 from xpoptim._targets.jax.program import Member, Program
 from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
@@ -16,6 +16,7 @@ from xpoptim._util.cache import Cache
 from xpoptim._util.lists import picker
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
+_MANY_IN_8_BITS = 16  # parameters, from which compiling each of them takes seconds
 _SHARED = Cache(1 << 12)
 
 
@@ -27,7 +28,27 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
 
 
 def _build(leaves: Sequence[Leaf], job: Job) -> Runner:
-    return Jitted(leaves, job) if job.recurs else Bundled(leaves, job)
+    if not job.recurs:
+        return Bundled(leaves, job, _cut_for_any_choice)
+    narrow = list(filter(_is_slow_to_compile, leaves))
+    if len(narrow) < _MANY_IN_8_BITS or any(map(is_traced, job.arrays)):
+        return Jitted(leaves, job)
+    others = [leaf for leaf in leaves if not _is_slow_to_compile(leaf)]
+    return Bundled(narrow, job, _cut_evenly, others)
+
+
+def _is_slow_to_compile(leaf: Leaf) -> bool:
+    """Tell whether it has 8-bit slots, and no products that a mesh would deal out among many."""
+    return not isinstance(leaf.graph, str) and leaf.graph.has_blocks and not leaf.graph.multiplies
+
+
+def _cut_for_any_choice(count: int) -> list[int]:
+    return [_BUNDLE] * (count // _BUNDLE) + [1] * (count % _BUNDLE)
+
+
+def _cut_evenly(count: int) -> list[int]:
+    size = next(size for size in (4, 3, 2, 1) if not count % size)
+    return [size] * (count // size)
 
 
 def _multiplies(leaf: Leaf) -> bool:
@@ -88,17 +109,27 @@ class Jitted(Runner):
 
 
 class Bundled(Runner):
-    """Calls on a few like parameters each, whose programs serve any choice among them."""
+    """Calls on a few like parameters each, which share their programs.
 
-    def __init__(self, leaves: Sequence[Leaf], job: Job) -> None:
+    Args:
+        cut: Gives the sizes of the bundles for so many like parameters.
+        others: They go in one more call.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Leaf],
+        job: Job,
+        cut: Callable[[int], list[int]],
+        others: Sequence[Leaf] = (),
+    ) -> None:
         alike: dict[Hashable, list[Leaf]] = defaultdict(list)
         for leaf in leaves:
             alike[job.choices[leaf.index], leaf.kind].append(leaf)
-        self._calls = []
+        self._calls = [Jitted(others, job)] if others else []
         for members in alike.values():
             kind = (job.formula(members[0]).key, members[0].kind, job.mode, JAX.modes())
-            while members:
-                size = _BUNDLE if len(members) >= _BUNDLE else 1
+            for size in cut(len(members)):
                 bundle = [members.pop() for _ in range(size)]
                 program = _SHARED.get((kind, size), lambda: Jitted(bundle, job).program)  # noqa: B023
                 self._calls.append(Jitted(bundle, job, program))
