@@ -338,6 +338,13 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
             np.testing.assert_allclose(updates, -0.5, rtol=1e-5)
             arrays = [x for x in jax.tree.leaves((updates, state, new)) if x.ndim == 2]
             assert len(arrays) == 5 and all(x.sharding.is_equivalent_to(rows, 2) for x in arrays)
+
+# A bare step keeps its scalars on the device, which must not tie it to the mesh of that moment.
+opt, (w, grad) = xo.SGD(0.5), jnp.ones((2, 3))
+state = opt.init(w)
+for size in (2, 1):
+    with jax.set_mesh(jax.make_mesh((size,), ("x",), (jax.sharding.AxisType.Auto,))):
+        assert all(opt.step(w, grad, state)[0].tolist() == [0.5] * 3 for _ in range(3))
 """
 
 

@@ -503,3 +503,23 @@ def test_a_stored_slot_keeps_its_encoding_and_converts_from_it():
         assert f"momentum_buffer{ending}" in new.init(w, state=state)["slots"][""]
         wide = new.init(w, state=state, state_dtype="float32")["slots"][""]
         assert wide["momentum_buffer"].mean() == pytest.approx(0.05, rel=0.02)
+
+
+def test_many_jax_parameters_step_in_bundles_as_each_does_alone():
+    rng, opt = np.random.default_rng(0), xo.AdamW(0.1)
+    draw = {f"w{i}": rng.normal(size=(3, 64, 64)).astype("float32") for i in range(16)}
+    draw["bias"] = rng.normal(size=(3, 5)).astype("float32")
+
+    def run(names):
+        params = {name: jnp.array(draw[name][0]) for name in names}
+        state = opt.init(params, **INT8)
+        for step in (1, 2):
+            grads = {name: jnp.array(draw[name][step]) for name in names}
+            params, state = opt.step(params, grads, state, inplace=True)
+        assert state["counts"].tolist() == [2] * len(names)
+        return params
+
+    together = run(list(draw))
+    for name, alone in run(["w9", "bias"]).items():
+        assert not np.array_equal(alone, draw[name][0])
+        np.testing.assert_array_equal(together[name], alone)

@@ -61,7 +61,9 @@ class RuleStepper(StateMethods):
         if self.is_timed and (lengths := self._closing_windows(job)):
             commits.append(partial(clock.close_windows, job, lengths, job.counters[1]))
         # All has been checked, and nothing written. From here on, no signal may cut in.
-        held = signals.hold() if mode == "inplace" else None
+        # A runner that counts for itself makes the whole step one call, which overwrites nothing.
+        is_one_call = job.counts is None and self._guard is None and then is None
+        held = signals.hold() if mode == "inplace" and not is_one_call else None
         try:
             for commit in commits:
                 commit()

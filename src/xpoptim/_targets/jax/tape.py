@@ -19,6 +19,7 @@ import numpy as np
 from xpoptim._backends import NUMPY
 from xpoptim._backends.jax import JAX
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._compat.jax import is_tracing
 from xpoptim._ir.passes import Stage, stages
 from xpoptim._ir.symbol import Symbol
 from xpoptim._ir.trace import Tracer
@@ -33,7 +34,7 @@ class Tape:
         self.capacity = 16
         self._in_vector: dict[int, int] = {}
         self._in_table: dict[int, int] = {}
-        self._last: tuple[Any, Array] = (None, None)
+        self._last: tuple[Any, Array, bool] = (None, None, False)
 
     def grow(self) -> bool:
         """Make room for every place that has been given out. Return whether any was lacking."""
@@ -74,8 +75,8 @@ class Tape:
         return jnp.concatenate([*(column[:, None] for column in columns), unused], axis=1)
 
     def vector(self, scalars: tuple[float, ...]) -> Array:
-        """Compute the vector for one step. It stays NumPy's: JAX would tie it to one mesh."""
-        key, vector = self._last
+        """Compute the vector for one step. One that comes again is kept on the device."""
+        key, vector, has_recurred = self._last
         if key != scalars:
             xp = EagerNamespace(NUMPY, None, "float64")
             graph, vector = self.xp.so_far(), self.blank()
@@ -83,8 +84,17 @@ class Tape:
                 given = graph.given(map(xp.number, scalars))
                 found = graph.evaluate(xp, given, list(self._in_vector))
                 vector[: len(found)] = list(map(float, found))
-            self._last = (scalars, vector)
+            self._last = (scalars, vector, False)
+        elif not has_recurred and not is_tracing():
+            self._last = (scalars, _put_unless_tied(vector), True)
         return vector
+
+
+def _put_unless_tied(vector: Array) -> Array:
+    """Return a copy on the device, unless a mesh is set: it would serve under no other."""
+    copy = jax.device_put(vector)
+    is_free = not copy.committed and isinstance(copy.sharding, jax.sharding.SingleDeviceSharding)
+    return copy if is_free else vector
 
 
 class TapeReader:
