@@ -15,6 +15,7 @@ from typing import Any
 from xpoptim.conformance import identify
 from xpoptim.conformance._foreign.arguments import spell
 from xpoptim.conformance._foreign.identify import Identity
+from xpoptim.conformance._foreign.search import TOLERANCE
 from xpoptim.conformance._results import short
 from xpoptim.conformance._subjects import RULES
 
@@ -80,7 +81,7 @@ def describe(found: Identity) -> str:
         notes.append(f"differs by {short(error)} from step {step}, on {experiment.design.label}")
     if found.skipped:
         notes.append("for matrices")
-    if found.tolerance > 1e-4:
+    if found.tolerance > TOLERANCE and not differences:
         notes.append("to bfloat16's rounding")
     return ", ".join(notes)
 

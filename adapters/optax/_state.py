@@ -282,7 +282,7 @@ def _real(slots: Slots, member: Member) -> Slots:
 
 
 def _sums_steps(rule: Any) -> bool:
-    return isinstance(rule, xo.LARS) or bool(rule.lr_in_momentum)
+    return bool(rule.lr_in_momentum)
 
 
 def write(opt_state: Any, state: State) -> Any:

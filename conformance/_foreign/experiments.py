@@ -17,6 +17,7 @@ from xpoptim.conformance._trials import Problem, Verdict
 
 _USUAL: Mapping[str, Shape] = {"matrix": (6, 5), "vector": (4,)}
 _NUDGE = 1e-4
+_FAR = 100  # steps, or rows
 _MANY = 500  # elements
 _RUNAWAY = 1e10
 
@@ -200,13 +201,17 @@ class Laboratory:
         return Problem(draw(design.weights, 0.0), grads)
 
     def _draw_changes(self, places: Iterable[Place]) -> dict[str, Any]:
-        arguments, linked, values = self._subject.arguments, set(places), {}
+        arguments, linked, values = self._subject.arguments, set(places), dict[Place, float]()
         for place in list_places(arguments):
             value = place.read(arguments)
             if place.meaning == "weightdecay" and not isinstance(value, bool):
                 values[place] = self._draw_value(0.0)
             elif place in linked and (isinstance(value, float) or value in (0, None)):
                 values[place] = self._draw_value(value or 0.0)
+            elif type(value) is int and value > _FAR:  # what it sets off may lie beyond every run
+                values[place] = int(self._random.integers(2, 7))
+            elif type(value) is int and place in linked:
+                values[place] = value + 1
         if self._accepts(changes := write_all(arguments, values)):
             return changes
         kept: dict[Place, float] = {}
@@ -228,6 +233,8 @@ class Laboratory:
         share = self._random.uniform(0.6, 0.9)
         if value == 0:
             new = share / 2
+        elif 0.9 <= value < 1:  # below 0.8, RAdam would not leave its first phase in ten steps
+            new = (1 + share) / 2
         elif 0 < value < 0.05:
             new = share / 20
         else:

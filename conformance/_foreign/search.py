@@ -46,17 +46,24 @@ class Search:
 
     def __init__(self, subject: Foreign, is_coarse: bool, began: float) -> None:
         self.evidence: list[Experiment] = []
-        self._arguments, self._is_coarse = subject.arguments, is_coarse
+        self._arguments = subject.arguments
         kinds = [kind for kind in RULES.values() if not is_preset(kind)]
-        self._first = {k: guesses.first_guess(k, self._arguments, is_coarse) for k in kinds}
         self._errors: dict[tuple[Guess, Experiment], Values] = {}
         self._work = self._limit = 0.0
         self._deadline = began + _SECONDS
         named = [kind for kind in kinds if kind.__name__.lower() in subject.name.lower()]
         self._namesake = max(named, key=lambda kind: len(kind.__name__), default=None)
+        # Sixteen bits widen the tolerance, which must not draw a subject away from its namesake.
+        self._first = {
+            kind: guesses.first_guess(
+                kind, self._arguments, is_coarse and self._namesake in (None, kind)
+            )
+            for kind in kinds
+        }
 
     def tolerance(self, guess: Guess) -> float:
-        is_coarse = self._is_coarse and guesses.COARSE in guess.values.values()
+        pair = guess, self._first[guess.kind]
+        is_coarse = all(guesses.COARSE in x.values.values() for x in pair)
         return COARSE_TOLERANCE if is_coarse else TOLERANCE
 
     def explains(self, guess: Guess) -> bool:

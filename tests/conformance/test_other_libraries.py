@@ -93,6 +93,18 @@ def test_what_ordinary_gradients_hide_is_no_match(instead, brief):
     assert identify(planted(textbook.SGD, "g + self.decay", f"{instead} + self.decay")).opt is None
 
 
+def test_what_an_argument_puts_off_until_later_is_no_match(brief):
+    class Later(textbook.SGD):
+        def __init__(self, lr=0.1, switch_at=1000):
+            super().__init__(lr)
+            self.switch_at = switch_at
+
+        def update(self, w, g, s):
+            return w - self.lr * (g if self.t < self.switch_at else np.sign(g))
+
+    assert identify(Later).opt is None
+
+
 def test_an_argument_that_is_ignored_is_reported():
     assert "No field follows its betas[1]" in str(identify(planted(*BUGS["beta2 is ignored"])))
 

@@ -14,6 +14,7 @@ OPTIMIZERS = [
     *(rule() for rule in RULES),
     *(rule(momentum=0.9) for rule in (xo.SGD, xo.RMSprop, xo.Adafactor)),
     xo.SGD(momentum=0.9, lr_in_momentum=True),
+    xo.LARS(lr_in_momentum=False),
 ]
 
 

@@ -27,13 +27,13 @@ def meaning_of(rule: Rule, slot: str) -> str | None:
             return "an average of squares that starts at the first"
         case "exp_avg_sq", _ if is_ours(type(rule)):
             return "an average of squares that starts at zero"
-        case "momentum_buffer", SGD(lr_in_momentum=True) | RMSprop(lr_in_momentum=True) | LARS():
+        case "momentum_buffer", SGD() | RMSprop() | LARS() if rule.lr_in_momentum:
             return "a sum of steps, with their learning rate"
         case "momentum_buffer", SGD():
             return "a sum of gradients"
         case "momentum_buffer", Muon():
             return "an average of gradients"
-        case "momentum_buffer", RMSprop() | Shampoo():
+        case "momentum_buffer", RMSprop() | Shampoo() | LARS():
             return f"a sum of gradients that {_find_family(rule)} has scaled"
         case "max_exp_avg_sq", Adam():
             return f"a maximum {'after' if rule.debiased_max else 'before'} bias correction"
