@@ -75,7 +75,7 @@ def describe(found: Identity) -> str:
     if not differences:
         notes.append("**same**")
     elif all(outcome.experiment.changes for outcome in differences):
-        notes.append("same only until its arguments change or decay is on")
+        notes.append("differs once its arguments change or decay is on")
     else:
         experiment, error, step, _ = differences[0]
         notes.append(f"differs by {short(error)} from step {step}, on {experiment.design.label}")

@@ -17,7 +17,7 @@ from xpoptim.conformance._trials import Problem, Verdict
 
 _USUAL: Mapping[str, Shape] = {"matrix": (6, 5), "vector": (4,)}
 _NUDGE = 1e-4
-_FAR = 100  # steps, or rows
+_FAR = 10  # steps, or rows
 _MANY = 500  # elements
 _RUNAWAY = 1e10
 
@@ -208,22 +208,24 @@ class Laboratory:
                 values[place] = self._draw_value(0.0)
             elif place in linked and (isinstance(value, float) or value in (0, None)):
                 values[place] = self._draw_value(value or 0.0)
-            elif type(value) is int and value > _FAR:  # what it sets off may lie beyond every run
+            elif type(value) is int and value >= _FAR:  # what it sets off may lie beyond the run
                 values[place] = int(self._random.integers(2, 7))
             elif type(value) is int and place in linked:
                 values[place] = value + 1
-        if self._accepts(changes := write_all(arguments, values)):
+        if self._accepts(changes := write_all(arguments, values), 1):
             return changes
         kept: dict[Place, float] = {}
         for place, value in values.items():
-            if self._accepts(write_all(arguments, kept | {place: value})):
+            steps = 0 if place.meaning == "weightdecay" else 1  # a decay that raises is a fault
+            if self._accepts(write_all(arguments, kept | {place: value}), steps):
                 kept[place] = value
         return write_all(arguments, kept)
 
-    def _accepts(self, changes: Mapping[str, Any]) -> bool:
-        """Tell whether the subject can be made so. If a step then raises, that is its fault."""
+    def _accepts(self, changes: Mapping[str, Any], steps: int) -> bool:
+        """Tell whether the subject can be made with these changes, and then take some steps."""
+        problem = Problem.random({"matrix": _USUAL["matrix"]}, "float32", steps)
         try:
-            self._subject.follow(Problem({"matrix": np.ones(_USUAL["matrix"])}, []), changes)
+            self._subject.follow(problem, changes)
         except Verdict:
             return False
         return True

@@ -22,7 +22,8 @@ _WRAPPERS = {
     _CLIPPED: xo.Descent._fields["clip_norm"],
     _CAUTIOUS: xo.Descent._fields["maximize"],
 }
-_UNSEEN = ("lazy", "complex_mode")  # no experiment has sparse or complex gradients
+# No experiment has sparse or complex gradients, and the third only repeats a `decay_mode`.
+_UNSEEN = ("lazy", "complex_mode", "decoupled_weight_decay")
 _RARE = (_CLIPPED, _CAUTIOUS, "maximize", "grad_scale", "clip_norm", "clip_value")
 _COMBINATIONS = 400
 _CONSTANTS = (1e-6, 1e-3, 0.1, 0.9, 1.0, 10.0)  # a fit goes on from the best of them

@@ -104,8 +104,8 @@ class Identity:
                 yield "  ..."
             if differences[0].experiment.is_void:
                 yield "On ordinary gradients it moves no weight, or its weights are not finite."
-            if all(outcome.experiment.changes for outcome in differences):
-                yield "So it gives the subject's numbers, but only with the arguments as they are."
+            if differences[0].experiment.changes:
+                yield "It agrees only in the experiments that leave the arguments as they are."
         if self.tolerance > TOLERANCE:
             yield f"The subject rounds to 16 bits, so {short(self.tolerance)} was allowed."
         if self.skipped:
@@ -141,6 +141,8 @@ def _identify(subject: Foreign) -> Identity:
     outcomes: list[Outcome] = []
     unexplained, revisions = set(), 0
     while (position := len(outcomes)) < len(DESIGNS):
+        if search.is_late and any(outcome.step for outcome in outcomes):
+            break  # it is no match, and more experiments would only add detail
         design = DESIGNS[position]
         if position not in unexplained and (design.varies or position not in held_out):
             places = [link.place for link in guess.links.values()]

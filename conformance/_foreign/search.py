@@ -151,7 +151,11 @@ class Search:
 
     @property
     def _is_spent(self) -> bool:
-        return self._work > self._limit or time.thread_time() > self._deadline
+        return self._work > self._limit or self.is_late
+
+    @property
+    def is_late(self) -> bool:
+        return time.thread_time() > self._deadline
 
     def _descend(self, guess: Guess, moves: Sequence[_Moves]) -> Guess:
         """Take the best change of the first kind that helps, for as long as any does."""

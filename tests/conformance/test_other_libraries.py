@@ -68,7 +68,7 @@ def test_a_bug_that_is_a_switch_is_named(bug, meant):
     ("bug", "step", "words"),
     [
         ("the correction has no power", 2, "on ordinary gradients\n"),
-        ("decay has the wrong sign", 1, "only with the arguments as they are"),
+        ("decay has the wrong sign", 1, "that leave the arguments as they are"),
         ("the maximum has a sign", 1, "not finite"),
     ],
 )
