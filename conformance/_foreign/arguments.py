@@ -9,6 +9,7 @@ REQUIRED = inspect.Parameter.empty
 
 _SYNONYMS = {
     r"learningrate|stepsize": "lr",
+    r"e": "eps",
     r"epsilon(\d?)": r"eps\1",
     r"(?:b|betas)(\d)": r"beta\1",
     r"wd|\w*weightdecay(rate)?": "weightdecay",

@@ -16,6 +16,8 @@ from xpoptim.conformance._foreign.subject import Foreign, as_schedule
 from xpoptim.conformance._trials import Problem, Verdict
 
 _USUAL: Mapping[str, Shape] = {"matrix": (6, 5), "vector": (4,)}
+KERNEL = (12, 7, 3, 2)  # enough elements for the noise of a bfloat16 Muon to average out
+_SCHEDULED = ("lr", "beta1", "beta2", "momentum")
 _NUDGE = 1e-4
 _FAR = 10  # steps, or rows
 _MANY = 500  # elements
@@ -29,6 +31,7 @@ class Design(NamedTuple):
         gradients, weights: The scale of the first parameter's, and of the others'.
         idle: The steps, from 1, at which every gradient is zero.
         varies: Whether the subject gets other arguments than the user's.
+        by_groups: Whether each parameter is in a group of its own, which then has those.
     """
 
     label: str
@@ -39,6 +42,7 @@ class Design(NamedTuple):
     idle: tuple[int, ...] = ()
     changes_rate: bool = False
     varies: bool = False
+    by_groups: bool = False
 
 
 DESIGNS = (
@@ -50,14 +54,14 @@ DESIGNS = (
     Design("zero weights and idle steps", weights=(0.0, 0.0), idle=(1, 7)),
     Design("a changing rate", changes_rate=True),
     # Some factor only a matrix with 128 rows and columns, or keep only a large one in 8 bits.
-    Design(
-        "a large matrix and a kernel", shapes={"wide": (130, 136), "kernel": (4, 3, 2, 2)}, steps=4
-    ),
+    Design("a large matrix and a kernel", shapes={"wide": (130, 136), "kernel": KERNEL}, steps=4),
     # Shampoo starts late, and takes up to 512 elements for a vector.
     Design("a long run", shapes={"matrix": (26, 25)}, steps=120),
     Design("ordinary gradients", weights=(0.3, 0.3), varies=True),
     Design("small gradients", (1e-2, 1e-3), (0.03, 1e-3), changes_rate=True, varies=True),
-    Design("large weights", (30.0, 1.0), (30.0, 3.0), idle=(4,), varies=True),
+    Design(
+        "large weights, in groups", (30.0, 1.0), (30.0, 3.0), idle=(4,), varies=True, by_groups=True
+    ),
 )
 """Those with the user's own arguments come first."""
 
@@ -123,6 +127,11 @@ class Experiment:
         """Whether the subject rounds as 16 bits do: a nudge then moves it far too much."""
         return not self.is_void and bool(self.own_drift(_NUDGE).max() > 10 * _NUDGE)
 
+    def is_covered_by(self, paths: Mapping[str, Values]) -> bool:
+        """Tell whether a rule steps enough to be compared. It may refuse only vectors."""
+        left = (x for name, x in self.problem.start.items() if name not in paths)
+        return bool(paths) and all(x.ndim < 2 for x in left)
+
     def errors(self, name: str, path: Values) -> Values:
         """Return the error after each step, less what the rounding of a weight accounts for."""
         if self.is_void:
@@ -172,7 +181,7 @@ class Laboratory:
             factors = np.repeat([1.0, 0.25, 0.75], math.ceil(design.steps / 3))[: design.steps]
             rates = (arguments[str(subject.rate)] * factors).tolist()
             arguments[str(subject.rate)] = as_schedule(rates)
-        follow = partial(subject.follow, changes=changes, rates=rates)
+        follow = partial(subject.follow, changes=changes, rates=rates, by_groups=design.by_groups)
         observed = stack(follow(problem))
         # A rule that finds its own rate runs away on gradients that never turn, until it overflows.
         sizes = np.max(
@@ -206,6 +215,8 @@ class Laboratory:
             value = place.read(arguments)
             if place.meaning == "weightdecay" and not isinstance(value, bool):
                 values[place] = self._draw_value(0.0)
+            elif place.meaning in _SCHEDULED and isinstance(value, float) and value:
+                values[place] = self._draw_value(value)  # or a constant could pass for it
             elif place in linked and (isinstance(value, float) or value in (0, None)):
                 values[place] = self._draw_value(value or 0.0)
             elif type(value) is int and value >= _FAR:  # what it sets off may lie beyond the run

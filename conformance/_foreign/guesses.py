@@ -170,6 +170,8 @@ def _switch_changes(guess: Guess) -> Iterator[dict[str, Any]]:
 def flip_one(guess: Guess, arguments: Mapping[str, Any]) -> Iterator[Guess]:
     """Yield the guess with one switch changed, one term off, or one field at its default."""
     yield from map(guess.setting, _switch_changes(guess))
+    if guess.value(_CLIPPED) and "clip_norm" in guess.fields:  # it may clip each array apart
+        yield guess.setting({"clip_norm": guess.value(_CLIPPED), _CLIPPED: None})
     for key, field in guess.fields.items():
         if key in guess.values and not field.choices:
             yield guess.setting({key: field.default()})

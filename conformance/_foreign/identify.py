@@ -110,7 +110,7 @@ class Identity:
             yield f"The subject rounds to 16 bits, so {short(self.tolerance)} was allowed."
         if self.skipped:
             shapes = " and ".join(map(str, self.skipped))
-            yield f"The rule refuses the shapes {shapes}, so they were not compared."
+            yield f"The rule refuses vectors, such as {shapes}: give it only the other parameters."
         renamed = {key: link for key, link in self.guess.links.items() if str(link) != key}
         if renamed:
             yield "In its words: " + ", ".join(f"{key} is {x}" for key, x in renamed.items()) + "."
@@ -181,7 +181,7 @@ def _test(guess: Guess, experiment: Experiment, tolerance: float) -> Outcome:
         paths = follow_fully(opt, experiment.problem)
     except (TypeError, ValueError, Verdict):
         paths = {}
-    if not paths:
+    if not experiment.is_covered_by(paths):
         return Outcome(experiment, math.inf, 1, frozenset())
     errors = np.max([experiment.errors(name, path) for name, path in paths.items()], axis=0)
     if errors.max() > tolerance and tolerance == TOLERANCE:

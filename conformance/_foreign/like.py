@@ -19,12 +19,15 @@ from xpoptim.conformance._foreign.arguments import (
     read_defaults,
     spell,
 )
-from xpoptim.conformance._foreign.subject import Foreign
+from xpoptim.conformance._foreign.predict import follow_fully
+from xpoptim.conformance._foreign.search import COARSE_TOLERANCE
+from xpoptim.conformance._foreign.subject import Foreign, as_schedule
 from xpoptim.conformance._results import Backend, Finding, Report, Result
 from xpoptim.conformance._subjects import dialect_function, function_of
 from xpoptim.conformance._trials import Problem, Verdict, not_run
 
 _TOLERANCE = ARITHMETIC["float32"].value  # many keep hyperparameters in float32, whatever the dtype
+_ROUNDS_TO_16_BITS = 1e-2  # the tolerance of a recording whose framework iterates in bfloat16
 
 
 def run(subjects: Sequence[Foreign], like: str, globs: Iterable[str] = ("*",)) -> Report:
@@ -65,8 +68,15 @@ def _check(subject: Foreign, case: Case, usual: Mapping[str, Any]) -> Finding:
     for key in (key for key in usual if Place(key).meaning == "lr" and key not in recorded):
         if subject.needs_rate or usual[key] is None:
             recorded[key] = usual[key]
+    if rates is not None and subject.can_change_rate:
+        case, recorded = _leave_out_unknown(case, recorded, rates, subject)
     changes = _translate(recorded, subject)
     finding = _replay(subject, case, changes, rates)
+    if finding.status == "passed" and subject.takes_groups:
+        grouped = _replay(subject, case, changes, rates, by_groups=True)
+        hint = ". It agrees with one parameter group, but not with the arguments in several"
+        if grouped.status == "failed":
+            return replace(grouped, message=grouped.message + hint)
     if finding.status != "failed":
         return finding
 
@@ -78,7 +88,7 @@ def _check(subject: Foreign, case: Case, usual: Mapping[str, Any]) -> Finding:
     defaults = {k: x for k, x in defaults.items() if x != subject.arguments[k]}
     with suppress(Verdict):
         if defaults and _replay(subject, case, defaults | changes, rates).status == "passed":
-            hint = f". Its defaults are at fault: it agrees when given {spell(defaults)}"
+            hint = f". Its defaults are at fault here: it agrees when given {spell(defaults)}"
             return replace(finding, message=finding.message + hint)
     return finding
 
@@ -99,6 +109,41 @@ def _read_call(case: Case) -> tuple[dict[str, Any], list[float] | None]:
     return arguments, rates
 
 
+def _leave_out_unknown(
+    case: Case, recorded: Mapping[str, Any], rates: Sequence[float], subject: Foreign
+) -> tuple[Case, dict[str, Any]]:
+    """Return the case without the arguments that the subject lacks, as the dialect steps it.
+
+    Only one recording has a rate that changes, and a subject must not escape it for want of a
+    switch. The recordings are what proves the dialect.
+    """
+    kept = {}
+    for key, value in recorded.items():
+        with suppress(Verdict):
+            _translate({key: value}, subject)
+            kept[key] = value
+    rate = next((key for key in kept if Place(key).meaning == "lr"), None)
+    if len(kept) == len(recorded) or rate is None:
+        return case, dict(recorded)
+    function = case.call.partition("(")[0]
+    try:
+        opt = function_of(case.dialect, function)(**kept | {rate: as_schedule(rates)})
+    except (TypeError, ValueError):  # the rest needs what is left out
+        return case, dict(recorded)
+    paths = follow_fully(opt, _make_problem(case, case.steps))
+    moves = {name: path - case.start[name] for name, path in paths.items()}
+    call = f"{function}({spell(kept)}) under a changing rate, in our dialect"
+    return replace(case, call=call, displacements=moves), kept
+
+
+def _make_problem(case: Case, steps: int) -> Problem:
+    grads = [
+        {name: None if case.skips and not g[i].any() else g[i] for name, g in case.grads.items()}
+        for i in range(steps)
+    ]
+    return Problem(case.start, grads)
+
+
 def _translate(recorded: Mapping[str, Any], subject: Foreign) -> dict[str, Any]:
     """Put arguments in the subject's words: `betas` may be its `b1` and `b2`."""
     theirs = subject.arguments
@@ -112,17 +157,17 @@ def _translate(recorded: Mapping[str, Any], subject: Foreign) -> dict[str, Any]:
 
 
 def _replay(
-    subject: Foreign, case: Case, changes: Mapping[str, Any], rates: Sequence[float] | None
+    subject: Foreign,
+    case: Case,
+    changes: Mapping[str, Any],
+    rates: Sequence[float] | None,
+    by_groups: bool = False,
 ) -> Finding:
     steps = case.steps
     if rates is not None and not subject.can_change_rate:
         # The steps before the first change still try the other arguments.
         steps, rates = next(i for i, rate in enumerate(rates) if rate != rates[0]), None
-    grads = [
-        {name: None if case.skips and not g[i].any() else g[i] for name, g in case.grads.items()}
-        for i in range(steps)
-    ]
-    found = subject.follow(Problem(case.start, grads), changes, rates)
+    found = subject.follow(_make_problem(case, steps), changes, rates, by_groups)
     expected = {
         i + 1: {
             name: x + case.displacements[name][i].astype("float64")
@@ -131,6 +176,8 @@ def _replay(
         for i in range(steps)
     }
     stated = case.tolerances.get("float32", case.tolerances[case.dtype]).value
+    if stated >= _ROUNDS_TO_16_BITS:  # that is for one side which does, and the subject may too
+        stated = max(stated, COARSE_TOLERANCE)
     against, tolerance = f"{case.call} of {case.label}", max(stated, _TOLERANCE)
     return compare(
         case.start, found, expected, against=against, dtype="float32", tolerance=tolerance

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import xpoptim as xo
+from xpoptim._core.rule import needs_layout
 from xpoptim.conformance._backends import Values
 from xpoptim.conformance._compare import ARITHMETIC
 from xpoptim.conformance._foreign import guesses
-from xpoptim.conformance._foreign.experiments import Experiment
+from xpoptim.conformance._foreign.experiments import KERNEL, Experiment
 from xpoptim.conformance._foreign.fit import fit, scale_rate
 from xpoptim.conformance._foreign.guesses import Guess
 from xpoptim.conformance._foreign.predict import follow_fully, follow_quickly
@@ -60,6 +61,9 @@ class Search:
             )
             for kind in kinds
         }
+        if subject.takes(KERNEL):  # so the rule must take one too, with no `Layout`
+            for kind in (kind for kind in kinds if needs_layout(kind(), KERNEL)):
+                self._first[kind] = self._first[kind].setting({"any_rank": True})
 
     def tolerance(self, guess: Guess) -> float:
         pair = guess, self._first[guess.kind]
@@ -199,7 +203,7 @@ class Search:
         if (guess, experiment) not in self._errors:
             paths = self._predict(guess, experiment)
             errors = [experiment.errors(name, path) for name, path in paths.items()]
-            joined = np.concatenate(errors or [_REFUSED])
+            joined = np.concatenate(errors if experiment.is_covered_by(paths) else [_REFUSED])
             self._errors[guess, experiment] = joined / self.tolerance(guess)
         return self._errors[guess, experiment]
 

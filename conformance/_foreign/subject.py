@@ -28,6 +28,7 @@ _KINDS = (
     "apply_gradients, or an xpoptim optimizer"
 )
 _PARAMETERS = ("params", "parameters")
+_BY_GROUP = ("lr", "weight_decay", "betas", "momentum")  # what groups and schedulers set
 _RATE = 1e-3  # for a subject that has no default
 
 
@@ -168,17 +169,34 @@ class Foreign:
         start = problem.start["weight"]
         return np.allclose(changed - start, made - start, rtol=1e-3, atol=0)
 
+    @cached_property
+    def takes_groups(self) -> bool:
+        """Whether it is torch's, and takes a list of dicts for its parameters."""
+        if self.driver is not drivers.Torch:
+            return False
+        grouped = replace(self, make=lambda params, **x: self.make([{"params": params}], **x))
+        return grouped.takes((4, 3))
+
+    def _make_with_groups(self, changes: Mapping[str, Any], params: list[Any]) -> Any:
+        known = self.make([{"params": params}], **self._keywords(changes)).param_groups[0]
+        own = {k: x for k, x in changes.items() if k in _BY_GROUP and known.get(k) == x}
+        rest = {key: value for key, value in changes.items() if key not in own}
+        return self.make([{"params": [x], **own} for x in params], **self._keywords(rest))
+
     def follow(
         self,
         problem: Problem,
         changes: Mapping[str, Any] | None = None,
         rates: Sequence[float] | None = None,
+        by_groups: bool = False,
     ) -> Trajectory:
         """Take every step of `problem`.
 
         Args:
             changes: To its arguments.
             rates: The learning rate of each step.
+            by_groups: If it `takes_groups`, give each parameter one. The changes that a group
+                usually has then go there, and not to the constructor.
 
         Raises:
             Verdict: "not run" if it refuses the arguments, and "failed" if a step raises.
@@ -186,10 +204,13 @@ class Foreign:
         keywords = self._keywords(changes or {})
         if rates is not None and self.driver.takes_schedule:
             keywords[str(self.rate)], rates = as_schedule(rates), None
+        make = partial(self.make, **keywords)
+        if by_groups and self.takes_groups:
+            make = partial(self._make_with_groups, changes or {})
         cell, visited = Cell(_backends.load(self.driver.library), "eager", self.dtype), {}
         with _running(cell):
             try:
-                run = self.driver(partial(self.make, **keywords), cell.put(problem.start))
+                run = self.driver(make, cell.put(problem.start))
             except Exception as error:
                 first_line = str(error).strip().partition("\n")[0]
                 raise not_run(f"{type(error).__name__}: {first_line}") from error

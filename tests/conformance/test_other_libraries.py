@@ -219,7 +219,7 @@ def test_a_wrong_adam_behind_a_bridge_fails(command):
 
 def test_recordings_that_do_not_apply_are_listed_and_none_at_all_is_a_failure(capsys):
     check(textbook.Adam, like="torch.Adam")
-    assert "torch.Adam/tuned (it takes no maximize)" in capsys.readouterr().out
+    assert "torch.Adam/training-none (it cannot be given sparse" in capsys.readouterr().out
     with pytest.raises(AssertionError, match=r"(?s)nothing was checked.*it takes no learning_rate"):
         check(lambda: textbook.Adam(), like="optax.adam")
 
@@ -237,7 +237,7 @@ def test_a_torch_class_must_follow_its_groups_rate():
             self.param_groups[0]["lr"] = self.defaults["lr"]
             super().step()
 
-    with pytest.raises(AssertionError, match="step 5"):
+    with pytest.raises(AssertionError, match=r"step 1.*with the arguments in several"):
         check(Stuck, like="torch.SGD")
 
 
@@ -246,7 +246,7 @@ def test_the_commands(command, tmp_path):
     assert (status, "\n  xo.AdamW(lr=0.01, beta2=0.95)\n" in text) == (0, True)
     files = f"--json {tmp_path}/a.json --html {tmp_path}/a.html"
     assert command(f"conformance --optimizer textbook:Adam --like torch.Adam {files}")[0] == 0
-    assert json.loads((tmp_path / "a.json").read_text())["counts"]["passed"] == 7
+    assert json.loads((tmp_path / "a.json").read_text())["counts"]["passed"] == 9
     status, text = command("conformance --optimizer textbook:Adam --like keras.Adam")
     assert status == 1
     assert "0 passed, 1 failed" in command(re.search("xpoptim (conformance .*)", text)[1])[1]
@@ -329,3 +329,19 @@ def test_a_switch_gives_the_numbers_of_the_library_that_has_it(opt, expected):
     for grad in GRADS:
         weight, state = opt.step(weight, np.array(grad), state)
     np.testing.assert_allclose(weight - start, expected - start, rtol=1e-7)
+
+
+@pytest.mark.parametrize("stale", ["lr", "weight_decay", "betas"])
+def test_a_torch_optimizer_that_ignores_its_groups_is_caught(stale, brief):
+    class AdamW(torch.optim.AdamW):
+        def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01):
+            super().__init__(params, lr, betas, eps, weight_decay)
+
+        def step(self):
+            for group in self.param_groups:
+                group[stale] = self.defaults[stale]
+            super().step()
+
+    assert identify(AdamW).opt is None
+    with pytest.raises(AssertionError, match=r"in several|changing rate"):
+        check(AdamW, like="torch.AdamW")
