@@ -1,6 +1,7 @@
 """The gradients and settings on which a foreign optimizer is watched."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -175,7 +176,7 @@ class Laboratory:
     def observe(self, design: Design, places: Iterable[Place] = ()) -> Experiment:
         """Run the subject, with new values in `places` and with decay if the design varies it."""
         subject, problem = self._subject, self._draw_problem(design)
-        changes = self._draw_changes(places) if design.varies else {}
+        changes = self._draw_changes(places, design.changes_rate) if design.varies else {}
         arguments, rates = subject.arguments | changes, None
         if design.changes_rate and subject.can_change_rate:
             factors = np.repeat([1.0, 0.25, 0.75], math.ceil(design.steps / 3))[: design.steps]
@@ -209,7 +210,8 @@ class Laboratory:
         grads = [draw(design.gradients, 0.3, loudness(step)) for step in steps]
         return Problem(draw(design.weights, 0.0), grads)
 
-    def _draw_changes(self, places: Iterable[Place]) -> dict[str, Any]:
+    def _draw_changes(self, places: Iterable[Place], shrinks_sizes: bool) -> dict[str, Any]:
+        """A small limit on sizes may switch off what a small count of steps is to bring about."""
         arguments, linked, values = self._subject.arguments, set(places), dict[Place, float]()
         for place in list_places(arguments):
             value = place.read(arguments)
@@ -220,7 +222,8 @@ class Laboratory:
             elif place in linked and (isinstance(value, float) or value in (0, None)):
                 values[place] = self._draw_value(value or 0.0)
             elif type(value) is int and value >= _FAR:  # what it sets off may lie beyond the run
-                values[place] = int(self._random.integers(2, 7))
+                if shrinks_sizes or not re.search("dim|size", place.argument):
+                    values[place] = int(self._random.integers(2, 7))
             elif type(value) is int and place in linked:
                 values[place] = value + 1
         if self._accepts(changes := write_all(arguments, values), 1):

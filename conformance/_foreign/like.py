@@ -114,7 +114,7 @@ def _leave_out_unknown(
 ) -> tuple[Case, dict[str, Any]]:
     """Return the case without the arguments that the subject lacks, as the dialect steps it.
 
-    Only one recording has a rate that changes, and a subject must not escape it for want of a
+    Few recordings have a rate that changes, and a subject must not escape them for want of a
     switch. The recordings are what proves the dialect.
     """
     kept = {}
