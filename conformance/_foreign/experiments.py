@@ -1,7 +1,6 @@
 """The gradients and settings on which a foreign optimizer is watched."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -210,8 +209,8 @@ class Laboratory:
         grads = [draw(design.gradients, 0.3, loudness(step)) for step in steps]
         return Problem(draw(design.weights, 0.0), grads)
 
-    def _draw_changes(self, places: Iterable[Place], shrinks_sizes: bool) -> dict[str, Any]:
-        """A small limit on sizes may switch off what a small count of steps is to bring about."""
+    def _draw_changes(self, places: Iterable[Place], shrinks_limits: bool) -> dict[str, Any]:
+        """A small limit on axes may switch off what the other changes are to bring about."""
         arguments, linked, values = self._subject.arguments, set(places), dict[Place, float]()
         for place in list_places(arguments):
             value = place.read(arguments)
@@ -222,8 +221,10 @@ class Laboratory:
             elif place in linked and (isinstance(value, float) or value in (0, None)):
                 values[place] = self._draw_value(value or 0.0)
             elif type(value) is int and value >= _FAR:  # what it sets off may lie beyond the run
-                if shrinks_sizes or not re.search("dim|size", place.argument):
+                if "dim" not in place.argument:
                     values[place] = int(self._random.integers(2, 7))
+                elif shrinks_limits:  # to the length of an axis, which tells > from ≥
+                    values[place] = min(_USUAL["matrix"])
             elif type(value) is int and place in linked:
                 values[place] = value + 1
         if self._accepts(changes := write_all(arguments, values), 1):
