@@ -32,6 +32,8 @@ class Design(NamedTuple):
         idle: The steps, from 1, at which every gradient is zero.
         varies: Whether the subject gets other arguments than the user's.
         by_groups: Whether each parameter is in a group of its own, which then has those.
+        axis_limit: For an argument that limits an axis. One that is just an axis's length tells >
+            from ≥. It may switch off what other changes bring about, so one design leaves it.
     """
 
     label: str
@@ -43,6 +45,7 @@ class Design(NamedTuple):
     changes_rate: bool = False
     varies: bool = False
     by_groups: bool = False
+    axis_limit: int | None = None
 
 
 DESIGNS = (
@@ -58,9 +61,17 @@ DESIGNS = (
     # Shampoo starts late, and takes up to 512 elements for a vector.
     Design("a long run", shapes={"matrix": (26, 25)}, steps=120),
     Design("ordinary gradients", weights=(0.3, 0.3), varies=True),
-    Design("small gradients", (1e-2, 1e-3), (0.03, 1e-3), changes_rate=True, varies=True),
     Design(
-        "large weights, in groups", (30.0, 1.0), (30.0, 3.0), idle=(4,), varies=True, by_groups=True
+        "small gradients", (1e-2, 1e-3), (0.03, 1e-3), changes_rate=True, varies=True, axis_limit=5
+    ),
+    Design(
+        "large weights, in groups",
+        (30.0, 1.0),
+        (30.0, 3.0),
+        idle=(4,),
+        varies=True,
+        by_groups=True,
+        axis_limit=4,
     ),
 )
 """Those with the user's own arguments come first."""
@@ -175,7 +186,7 @@ class Laboratory:
     def observe(self, design: Design, places: Iterable[Place] = ()) -> Experiment:
         """Run the subject, with new values in `places` and with decay if the design varies it."""
         subject, problem = self._subject, self._draw_problem(design)
-        changes = self._draw_changes(places, design.changes_rate) if design.varies else {}
+        changes = self._draw_changes(places, design.axis_limit) if design.varies else {}
         arguments, rates = subject.arguments | changes, None
         if design.changes_rate and subject.can_change_rate:
             factors = np.repeat([1.0, 0.25, 0.75], math.ceil(design.steps / 3))[: design.steps]
@@ -209,8 +220,7 @@ class Laboratory:
         grads = [draw(design.gradients, 0.3, loudness(step)) for step in steps]
         return Problem(draw(design.weights, 0.0), grads)
 
-    def _draw_changes(self, places: Iterable[Place], shrinks_limits: bool) -> dict[str, Any]:
-        """A small limit on axes may switch off what the other changes are to bring about."""
+    def _draw_changes(self, places: Iterable[Place], axis_limit: int | None) -> dict[str, Any]:
         arguments, linked, values = self._subject.arguments, set(places), dict[Place, float]()
         for place in list_places(arguments):
             value = place.read(arguments)
@@ -223,8 +233,8 @@ class Laboratory:
             elif type(value) is int and value >= _FAR:  # what it sets off may lie beyond the run
                 if "dim" not in place.argument:
                     values[place] = int(self._random.integers(2, 7))
-                elif shrinks_limits:  # to the length of an axis, which tells > from ≥
-                    values[place] = min(_USUAL["matrix"])
+                elif axis_limit is not None:
+                    values[place] = axis_limit
             elif type(value) is int and place in linked:
                 values[place] = value + 1
         if self._accepts(changes := write_all(arguments, values), 1):

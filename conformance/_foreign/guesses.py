@@ -38,7 +38,7 @@ class Link(NamedTuple):
     """A field's value, as one of the subject's arguments gives it."""
 
     place: Place
-    form: Literal["{}", "1 - {}", "-{}", "1 / {}"] = "{}"
+    form: Literal["{}", "1 - {}", "-{}", "1 / {}", "{} + 1"] = "{}"
 
     def __str__(self) -> str:
         return self.form.format(self.place)
@@ -47,6 +47,8 @@ class Link(NamedTuple):
         value = self.place.read(arguments)
         if self.form == "{}":
             return value
+        if self.form == "{} + 1":
+            return value + 1
         if self.form == "1 - {}":
             return round(1 - value, 15)
         return -value if self.form == "-{}" else 1 / value if value else math.inf
@@ -177,6 +179,8 @@ def flip_one(guess: Guess, arguments: Mapping[str, Any]) -> Iterator[Guess]:
             yield guess.setting({key: field.default()})
         if key in guess.links and is_number(value := guess.links[key].read(arguments)):
             yield guess.setting({key: value})  # the argument had this value by chance
+            if field.interval is None:  # a limit that does not include itself
+                yield guess.setting({key: guess.links[key]._replace(form="{} + 1")})
         if key != "lr" and guess.value(key) and (field.optional or _fits(field, 0.0)):
             yield guess.setting({key: None if field.optional else 0.0})
 
