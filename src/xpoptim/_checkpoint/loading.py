@@ -17,10 +17,7 @@ from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._checkpoint.following import Course, find_course, make_blank
 from xpoptim._checkpoint.images import Flattened
 from xpoptim._checkpoint.manifest import Manifest
-from xpoptim._checkpoint.matching import (
-    Move,
-    match,
-)
+from xpoptim._checkpoint.matching import Move, match
 from xpoptim._checkpoint.moving import Held, read_as_is, read_moved
 from xpoptim._checkpoint.placing import Placer, check_dtype, find_spec
 from xpoptim._checkpoint.rebuilding import Rebuilder
