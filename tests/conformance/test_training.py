@@ -63,12 +63,13 @@ def descend(self, xp, param, grad, t, **slots):
     rate = xp.minimum(self.lr, 1 / xp.sqrt(t)) if self.relative_step else self.lr
     if self.scale_by_param:
         rate = rate * xp.maximum(self.eps2, self._rms(xp, param))
+    decay = rate * self.weight_decay * param if self._decays_itself else 0.0
     if self.d is not None:
         rate = rate / xp.maximum(1.0, self._rms(xp, u) / self.d)
     if self.momentum is None:
-        return -rate * u, slots
+        return -rate * u - decay, slots
     slots["exp_avg"] = average(self.momentum, slots["exp_avg"], rate * u)
-    return -slots["exp_avg"], slots
+    return -slots["exp_avg"] - decay, slots
 
 xo.Adafactor.descend = descend
 sys.exit(main(sys.argv[1:]))
