@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import xpoptim as xo
+from xpoptim._compat.trainers import is_trainers_wrapper
 from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.stand_in import stand_in
@@ -190,7 +191,7 @@ def adopt(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"adopt takes a torch.nn.Module first, found {type_name(model)}")
-    while _adopt.is_trainers_wrapper(optimizer):
+    while is_trainers_wrapper(optimizer):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
     kind = type(optimizer)
     is_ours = issubclass(kind, ByGroup) and kind.__module__.startswith("xpoptim.")

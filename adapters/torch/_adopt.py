@@ -14,12 +14,6 @@ from xpoptim.adapters.torch._named import Named
 from xpoptim.adapters.torch._optimizer import ByGroup
 
 
-def is_trainers_wrapper(optimizer: Any) -> bool:
-    """Tell whether it is what Accelerate, Lightning or Fabric puts around its `optimizer`."""
-    names = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
-    return any(kind.__name__ in names for kind in type(optimizer).__mro__)
-
-
 def twin(optimizer: torch.optim.Optimizer, kind: type[Named]) -> Named:
     """Return an optimizer of `kind` that looks at the groups and the state of torch's own."""
     flags = ("capturable", "differentiable")

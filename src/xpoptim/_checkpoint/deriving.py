@@ -46,9 +46,8 @@ class Deriver:
     def __init__(
         self, saved: Side, like: Side, pairs: Sequence[tuple[str, str]], flattened: Flattened | None
     ) -> None:
-        self._are_known = saved.is_known and like.is_known
         self._old, self._new = dict(saved.forms), dict(like.forms)
-        if not self._are_known:
+        if not (saved.is_known and like.is_known):
             tree, model = (self._new, self._old) if saved.is_known else (self._old, self._new)
             _read_tree(tree, model, [pair[::-1] if saved.is_known else pair for pair in pairs])
         firsts = {(self._old[a].channels_first, self._new[b].channels_first) for a, b in pairs}

@@ -7,16 +7,15 @@ parameter's axes moves as the parameter does, and any other stays as it is, what
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._checkpoint.matching import Link, Move, joins
 from xpoptim._compose.layout import Layout, cut_parts, is_elementwise, take_apart
 from xpoptim._compose.layout_parts import Part, is_placed
 from xpoptim._core.rule import Rule, needs_layout, slots_of
 from xpoptim._ir.pieces import Pieces
+from xpoptim._util.dtypes import make_blank
 from xpoptim._util.messages import parameter, some
-from xpoptim._util.typing import Array, Shape
+from xpoptim._util.typing import Shape
 
 _CURE = "A run that begins with xo.for_model(model, opt) steps each layer alike in every framework"
 
@@ -31,11 +30,6 @@ class Course(NamedTuple):
 
     rules: dict[str, Rule | None]
     unplaced: frozenset[str] = frozenset()
-
-
-def make_blank(shape: Shape, dtype: Any = "float32") -> Array:
-    """Return an array that takes no memory, for a rule to be chosen by."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def find_course(

@@ -6,11 +6,11 @@ Only a model's code says which those are, so the user must. This finds the layer
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from xpoptim._compose.patterns import list_unmatched, matches
 from xpoptim._models.forms import Form
 from xpoptim._util.messages import suggest
 from xpoptim._util.typing import NumPyArray
@@ -110,26 +110,22 @@ def _find_makers(layers: Mapping[str, Form], read: set[int]) -> Iterator[tuple[s
 def find_orders(forms: Mapping[str, Form], flattened: Mapping[str, Sequence[int] | None]) -> Orders:
     """Return what `flattened` does to the arrays of the model that has its channels first."""
     places, orders = list_places(forms), Orders()
-    for pattern in flattened:
-        if not any(_matches(key, pattern) for key in places):
-            raise ValueError(
-                f"flattened has {pattern!r}, which is no linear layer or norm of the model that "
-                f"has its channels first.{suggest(pattern, places)}"
-            )
-    for key, arrays in places.items():
-        image = next((x for pattern, x in flattened.items() if _matches(key, pattern)), None)
+    patterns, keys = tuple(flattened), tuple(places)
+    for pattern in list_unmatched(patterns, keys):
+        raise ValueError(
+            f"flattened has {pattern!r}, which is no linear layer or norm of the model that has "
+            f"its channels first.{suggest(pattern, places)}"
+        )
+    for (key, arrays), found in zip(places.items(), matches(patterns, keys), strict=True):
+        image = flattened[patterns[found[0]]] if found else None
         for name, axis in arrays if image is not None else ():
             orders.setdefault(name, {})[axis] = _order_pixels(key, image, forms[name].shape[axis])
     return orders
 
 
 def list_unanswered(suspects: Mapping[str, int], flattened: Flattened | None) -> list[str]:
-    patterns = ["*"] if flattened is False else list(flattened or ())
-    return [key for key in suspects if not any(_matches(key, pattern) for pattern in patterns)]
-
-
-def _matches(key: str, pattern: str) -> bool:
-    return key == pattern or fnmatchcase(key, pattern)
+    found = matches(("*",) if flattened is False else tuple(flattened or ()), tuple(suspects))
+    return [key for key, own in zip(suspects, found, strict=True) if not own]
 
 
 def _order_pixels(key: str, image: object, length: int) -> NumPyArray:

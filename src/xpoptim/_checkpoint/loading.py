@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim._backends import NUMPY
 from xpoptim._checkpoint import meanings, values
 from xpoptim._checkpoint.arguments import Permute, Rename, find_new_names, find_skipped
 from xpoptim._checkpoint.container import Reader
 from xpoptim._checkpoint.deriving import Side
 from xpoptim._checkpoint.errors import MisfitError
-from xpoptim._checkpoint.following import Course, find_course, make_blank
+from xpoptim._checkpoint.following import Course, find_course
 from xpoptim._checkpoint.images import Flattened
 from xpoptim._checkpoint.manifest import Manifest
 from xpoptim._checkpoint.matching import Move, match
@@ -28,6 +27,7 @@ from xpoptim._core.rule import Rule, is_made_of_rules, rules_of, slots_of
 from xpoptim._models.contents import guess_forms, read_contents
 from xpoptim._models.forms import Form
 from xpoptim._state.layout import pack
+from xpoptim._util.dtypes import make_blank
 from xpoptim._util.messages import type_name
 from xpoptim._util.typing import Array, State, Tree
 
@@ -103,9 +103,7 @@ class _Loader:
             n: reader.tensors[x.value] for n, x in entries.items() if x.value is not None
         }
         with reader.parsing():  # the arrays that the rules are chosen by
-            self._blanks = {
-                n: make_blank(x.shape, NUMPY.dtype(x.dtype)) for n, x in self._stored.items()
-            }
+            self._blanks = {n: make_blank(x.shape, x.dtype) for n, x in self._stored.items()}
         self._stateful = {name for name, entry in entries.items() if entry.slots is not None}
         self._buffers = list_untrained(self.manifest.forms, self._stateful)
         saved = self.manifest.forms or {}
@@ -169,7 +167,7 @@ class _Loader:
         old = {name: x for name, x in self._blanks.items() if name in names}
         new = {}
         for link in (link for move in self._moves for link in move if link.old in old):
-            blank = make_blank(link.turn.new, old[link.old].dtype)
+            blank = make_blank(link.turn.new, self._stored[link.old].dtype)
             new[link.new] = (self._templates or {}).get(link.new, blank)
         chosen = rules_of(opt, new) or {}
         if saved is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xpoptim._checkpoint.errors import MisfitError
 from xpoptim._compose.by_name import assign_by_name
-from xpoptim._compose.groups import AS_GIVEN, Groups
+from xpoptim._compose.groups import AS_GIVEN, Groups, find_as_given
 from xpoptim._compose.patterns import first_matches
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.optimizer import Optimizer
@@ -65,9 +65,8 @@ def reassign(opt: Optimizer, rules: Mapping[str, Rule | None]) -> Optimizer:
             "needs a Layout for each parameter, which cannot be added to an optimizer that clips "
             "within Groups or a wrapper: pass one as opt= that has Clipped outermost"
         )
-    tables = (x.members for x in opt._walk() if isinstance(x, Groups))
-    first = next((x for x in tables if isinstance(x, Mapping) and AS_GIVEN in x), None)
-    entries = {} if first is None else {AS_GIVEN: first[AS_GIVEN]}
+    given = find_as_given(opt)
+    entries = {} if given is None else {AS_GIVEN: given}
     has_table = any(isinstance(member, Groups) for member in new._walk())
     return _put_first(new, entries, is_checked=True) if entries or has_table else new
 

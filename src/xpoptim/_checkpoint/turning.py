@@ -1,13 +1,12 @@
 """Putting an array's elements where another model has them."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from xpoptim._models.forms import Form
-from xpoptim._rules.matrices import Axes
+from xpoptim._rules.matrices import Axes, count_elements
 from xpoptim._util.typing import NumPyArray, Shape
 
 Pair: TypeAlias = tuple[Axes, Axes]
@@ -41,7 +40,7 @@ class Turn(NamedTuple):
         """Move the parameter, or a slot that has its axes, any of them with a length of 1."""
         if self.is_idle:
             return x
-        sizes = [_count(x.shape, old) for old, _ in self.pairs]
+        sizes = [count_elements(x.shape, old) for old, _ in self.pairs]
         x = x.transpose([axis for old, _ in self.pairs for axis in old]).reshape(sizes)
         for position, order in self.orders.items():
             x = x.take(order, position) if sizes[position] > 1 else x
@@ -81,7 +80,7 @@ def find_turn(
         return None  # as with another number of heads
     orders = {}
     for position, (before, after) in enumerate(pairs):
-        length = _count(old.shape, before)
+        length = count_elements(old.shape, before)
         is_window = before in old.axes[len(old.axes) - len(old.shape) + 2 :]
         if old.is_mirrored != new.is_mirrored and is_window and length > 1:
             orders[position] = np.arange(length)[::-1]
@@ -92,22 +91,20 @@ def find_turn(
     return Turn(old.shape, new.shape, pairs, orders)
 
 
-def _count(shape: Shape, axes: Axes) -> int:
-    return math.prod(shape[axis] for axis in axes)
-
-
 def _align_groups(old: Form, new: Form) -> list[Pair] | None:
     """Pair the outputs, the inputs and so on. Those of length 1 need no partner."""
     if old.find_lengths() == new.find_lengths():
         return list(zip(old.axes, new.axes, strict=True))
     (before, lone_before), (after, lone_after) = _part_groups(old), _part_groups(new)
-    if [_count(old.shape, x) for x in before] != [_count(new.shape, x) for x in after]:
+    if [count_elements(old.shape, x) for x in before] != [
+        count_elements(new.shape, x) for x in after
+    ]:
         return None
     return [*zip(before, after, strict=True), (lone_before, ()), ((), lone_after)]
 
 
 def _part_groups(form: Form) -> tuple[list[Axes], Axes]:
-    long = [group for group in form.axes if _count(form.shape, group) != 1]
+    long = [group for group in form.axes if count_elements(form.shape, group) != 1]
     return long, tuple(axis for group in form.axes if group not in long for axis in group)
 
 

@@ -29,3 +29,9 @@ def _find_trainer(frame: FrameType | None, modules: tuple[str, ...]) -> Any:
                 return owner
         frame = frame.f_back
     return None
+
+
+def is_trainers_wrapper(optimizer: Any) -> bool:
+    """Tell whether it is what Accelerate, Lightning or Fabric puts around its `optimizer`."""
+    names = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
+    return any(kind.__name__ in names for kind in type(optimizer).__mro__)

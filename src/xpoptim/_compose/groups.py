@@ -156,6 +156,12 @@ class Groups(PerArray):
         return not isinstance(self.members, Mapping)
 
 
+def find_as_given(opt: Optimizer) -> Optimizer | None:
+    """Return the optimizer that `for_model` was given, if its result is in `opt`."""
+    tables = (x.members for x in opt._walk() if isinstance(x, Groups))
+    return next((x[AS_GIVEN] for x in tables if isinstance(x, Mapping) and AS_GIVEN in x), None)
+
+
 def _selected(
     select: _Selector, names: Sequence[str], params: Sequence[Array]
 ) -> tuple[list[Any], list[int]]:

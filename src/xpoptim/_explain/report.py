@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from xpoptim._backends import backend_of
 from xpoptim._models.roles import read_model
 from xpoptim._models.walk import is_module
-from xpoptim._util.dtypes import in_numpy
+from xpoptim._util.dtypes import make_blank
 from xpoptim._util.typing import Array
 from xpoptim.host import Binding, Group, Member, Storage
 from xpoptim.host._explain import name_rule
@@ -42,7 +40,7 @@ def make_report(model: Any, binding: Binding, arrays: Sequence[Array]) -> str:
             continue
         has_values = backend_of(member.param) and not getattr(member.param, "is_meta", False)
         dtype = str(member.param.dtype).rpartition(".")[2]
-        stand_in = np.broadcast_to(np.zeros((), in_numpy(dtype)), weight.shape)
+        stand_in = make_blank(weight.shape, dtype)
         storage = binding.storage_of(i)
         size = (member if has_values else member._replace(param=stand_in)).count_bytes(storage)
         kind = (member.rule, weight.shape, dtype, storage)

@@ -1,13 +1,12 @@
 """How a model stores an array, in terms that every framework shares."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xpoptim._models.axes import is_of_kind, read_axes
 from xpoptim._models.weight import Weight
-from xpoptim._rules.matrices import Axes
+from xpoptim._rules.matrices import Axes, count_elements
 from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Shape
 
@@ -45,7 +44,7 @@ class Form(NamedTuple):
 
     def find_lengths(self) -> Shape:
         """Return the length of each of `axes`."""
-        return tuple(math.prod(self.shape[axis] for axis in group) for group in self.axes)
+        return tuple(count_elements(self.shape, group) for group in self.axes)
 
 
 def split_name(name: str) -> Path:

@@ -20,11 +20,11 @@ class Matrices(NamedTuple):
 
     def size(self, shape: Shape) -> tuple[int, int]:
         """Return the numbers of rows and of columns."""
-        return _count(shape, self.rows), _count(shape, self.columns)
+        return count_elements(shape, self.rows), count_elements(shape, self.columns)
 
     def of(self, xp: Namespace, x: Array) -> Array:
         """Return the matrices of `x`. One alone is 2-d."""
-        stack = (_count(x.shape, self.batch),) if self.batch else ()
+        stack = (count_elements(x.shape, self.batch),) if self.batch else ()
         ordered = permuted(xp, x, self.batch + self.rows + self.columns)
         return reshaped(xp, ordered, stack + self.size(x.shape))
 
@@ -35,7 +35,7 @@ class Matrices(NamedTuple):
         return permuted(xp, x, tuple(map(order.index, range(len(order)))))
 
 
-def _count(shape: Shape, axes: Axes) -> int:
+def count_elements(shape: Shape, axes: Axes) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xpoptim._util.typing import DType
+from xpoptim._util.typing import DType, NumPyArray, Shape
 
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 """The dtypes that a parameter may have, with their sizes in bytes."""
@@ -26,3 +26,8 @@ def in_numpy(name: str) -> DType:
     import ml_dtypes  # takes longer to load than all the rest, and few programs need it
 
     return np.dtype(ml_dtypes.bfloat16)
+
+
+def make_blank(shape: Shape, dtype: str = "float32") -> NumPyArray:
+    """Return zeros that take no memory, for a rule to be chosen or traced by."""
+    return np.broadcast_to(np.zeros((), in_numpy(dtype)), shape)

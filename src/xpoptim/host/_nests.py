@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from xpoptim._checkpoint.values import Recipe, decode, encode
-from xpoptim._compose.groups import AS_GIVEN, Groups
+from xpoptim._compose.groups import Groups, find_as_given
 from xpoptim._compose.patterns import first_matches
 from xpoptim._core.optimizer import Optimizer, require_optimizer
 from xpoptim._core.rule import is_made_of_rules, is_per_array
@@ -26,8 +26,7 @@ def needs_whole_model(opt: Optimizer) -> bool:
 
 def is_for_model(opt: Optimizer) -> bool:
     """Tell whether `opt` has in it what `for_model` returns."""
-    tables = (x.members for x in walk(opt) if isinstance(x, Groups))
-    return any(isinstance(table, Mapping) and AS_GIVEN in table for table in tables)
+    return find_as_given(require_optimizer(opt)) is not None
 
 
 def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:
