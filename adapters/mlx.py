@@ -345,11 +345,6 @@ class Adafactor(_Named, dialect=like.Adafactor):
     def _has_plain_rate(self) -> bool:
         return not self.relative_step and super()._has_plain_rate()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == _RATE and self.relative_step:
-            raise ValueError("learning_rate would have no effect: pass relative_step=False")
-        super().__setattr__(name, value)
-
 
 def adopt(model: Any, optimizer: Any) -> _Run:
     """Return `(opt, params, state)` that go on exactly where `optimizer` is, or raise.
@@ -389,7 +384,8 @@ def _twin(optimizer: Any) -> _Named:
         raise TypeError(f"cannot adopt {type_name(optimizer)}: expected one of {like.__all__}")
     kind = globals()[name]
     arguments = {key: getattr(optimizer, key) for key in [*kind._dialect.signature.parameters][1:]}
-    twin: _Named = kind(private.find_schedule(optimizer) or optimizer.state.get(_RATE), **arguments)
+    rate = private.find_schedule(optimizer) or optimizer.state.get(_RATE)
+    twin: _Named = kind(None if arguments.get("relative_step") else rate, **arguments)
     twin.state = optimizer.state
     return twin
 

@@ -30,6 +30,7 @@ undecayed = Spelling("learning_rate", decay={}).runs
 RATE = {"learning_rate": 0.01}
 ADAM = {"betas": (0.8, 0.9), "eps": 1e-3}
 ADAFACTOR = {"eps": (1e-3, 0.1), "clip_threshold": 0.8, "decay_rate": -0.5, "beta_1": 0.8}
+ADAFACTOR["relative_step"] = False
 MUON = {"weight_decay": 0.5, "momentum": 0.8, "nesterov": False, "ns_steps": 3}
 # The default decay joins the gradient, and would drown a tiny one. Muon then chases its own weights
 # through a singular matrix, where rounding grows a thousandfold and eps does not show.
@@ -55,13 +56,12 @@ RUNS = [
     *runs("AdamW", {**ADAM, "bias_correction": True}, required=RATE),
     *undecayed("Adamax", ADAM, required=RATE),
     *runs("Lion", {"betas": (0.8, 0.9)}, required=RATE),
-    *runs(
-        "Adafactor",
-        {**ADAFACTOR, "relative_step": False},
-        lr=0.2,
-        tiny=TINY,
-        unscaled={"scale_parameter": False, "weight_decay": 0.5},
-    ),
+    # With its default relative_step it ignores a rate, so only the tuned run has one.
+    Run("defaults", Call("Adafactor")),
+    Run("tiny-gradients", Call("Adafactor"), TINY),
+    Run("decay", Call("Adafactor", weight_decay=0.5)),
+    Run("tuned", Call("Adafactor", learning_rate=Changing(0.2), weight_decay=0.5, **ADAFACTOR)),
+    Run("unscaled", Call("Adafactor", scale_parameter=False, weight_decay=0.5)),
     Run("warm-up", Call("Adafactor", warmup_init=True, scale_parameter=False), SMALL_WEIGHTS),
     Run("defaults", Call("Muon", **RATE)),
     Run("tiny-gradients", UNDECAYED_MUON, TINY_FROM_ZERO),

@@ -149,6 +149,7 @@ W, B = np.ones((2, 3), "float32"), np.ones(2, "float32")
         ({"rename": {"w": "v"}, "permute": {"w": (1, 0)}}, ValueError, "after rename"),
         ({"permute": {"w": (0, 0)}}, ValueError, r"axes \(0, 0\)"),
         ({"permute": {"w": (1, 2, 0)}}, ValueError, "axes"),
+        ({"like": {"w": W, "b": B}, "flattened": {"": (3, 1)}}, ValueError, "needs a model"),
         ({"permute": {"w": 1}}, TypeError, "a tuple of axes"),
     ],
 )

@@ -91,8 +91,11 @@ def _read_tree(
     """Correct what has been guessed of a plain tree, by the model that it is matched with."""
     kernels = []
     for own, other in pairs:
-        if (own, tree[own].shape) == (other, model[other].shape):  # so it is that model's own tree
-            tree[own] = model[other]
+        # MLX has torch's names, and a kernel of 3 × 3 on three channels has its shape too.
+        is_mlx = tree[own].channels_first is False and tree[own].paths[0][-1] == "weight"
+        is_alike = (own, tree[own].shape) == (other, model[other].shape)
+        if is_alike and not (is_mlx and model[other].channels_first):
+            tree[own] = model[other]  # so it is that model's own tree
         elif (tree[own].kind, model[other].kind) == ("convolution", _TRANSPOSED):
             is_flax_or_keras = tree[own].paths[0][-1] == "kernel"
             if is_flax_or_keras:

@@ -60,6 +60,8 @@ def match(
     if like is not None and is_derived:
         units = [(sources[a.name], b.name) for a, b in pairs]
         deriver = Deriver(saved, like, units, flattened)
+    elif flattened:
+        raise ValueError("flattened needs a model as like, or a file that was saved from one")
 
     moves: dict[tuple[str, str], list[Link]] = {}
     for a, b in pairs:

@@ -114,7 +114,12 @@ def Adafactor(
     relative_step: bool = True,
     warmup_init: bool = False,
 ) -> xo.Optimizer:
-    """Adafactor. With `relative_step` it has its own rate, and as in MLX ignores the given one."""
+    """Adafactor. With `relative_step` it has its own rate, and refuses another."""
+    if relative_step and learning_rate is not None:
+        raise ValueError(
+            "mlx.Adafactor: learning_rate would have no effect. Pass relative_step=False to use "
+            "it, or leave it out to get MLX's numbers"
+        )
     if relative_step:
         learning_rate = schedules.linear(1e-6, 1e-2, 9_999) if warmup_init else 1e-2
     elif learning_rate is None:

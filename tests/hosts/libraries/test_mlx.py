@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import OrderedDict
 from functools import partial
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import xpoptim as xo
 import xpoptim.adapters.mlx as ours
+from xpoptim._models.contents import _MARK
 
 X = mx.array(np.random.default_rng(0).normal(size=(16, 4)).astype("float32"))
 ARGUMENTS = {
@@ -78,7 +80,9 @@ def through_a_file(state, folder):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_run_of_mlxs_own_goes_on_here(name, tmp_path):
     def make(module):
-        return getattr(module, name)(theirs.cosine_decay(0.05, 10), **ARGUMENTS[name])
+        rate = theirs.cosine_decay(0.05, 10)
+        is_ignored = name == "Adafactor" and module is ours  # MLX's own takes it, to no effect
+        return getattr(module, name)(None if is_ignored else rate, **ARGUMENTS[name])
 
     expected = Run(make(theirs)).train()
     loaded = make(ours)
@@ -368,6 +372,8 @@ def test_bad_input_is_refused_and_changes_nothing():
         ours.wrap(xo.LBFGS())
     with pytest.raises(ValueError, match="relative_step=False"):
         ours.Adafactor().learning_rate = 0.3
+    with pytest.raises(ValueError, match="relative_step=False"):
+        ours.Adafactor(0.3)
     with pytest.raises(TypeError, match="apply_single would never be called"):
         type("Mine", (ours.SGD,), {"apply_single": lambda *_: None})(0.1)
     with pytest.raises(TypeError, match="cannot adopt"):
@@ -428,3 +434,14 @@ def test_a_layer_that_was_frozen_in_a_checkpoint_can_be_thawed(tmp_path):
     run.model.update(params)
     expected.model.unfreeze()
     assert_alike(run.train(), expected.train())
+
+
+def test_a_tree_of_mlxs_arrays_gets_a_kernel_in_its_own_order(tmp_path):
+    """The file is as torch would write it: the same name and shape, with the channels first."""
+    params = OrderedDict({"conv.weight": np.arange(108, dtype="float32").reshape(4, 3, 3, 3)})
+    axes, paths = ((0,), (1,), (2,), (3,)), (("conv", "weight"),)
+    form = (4, 3, 3, 3), paths, axes, "convolution", "trained", None, False, True
+    setattr(params, _MARK, ({}, {"conv.weight": form}))
+    xo.save(path := tmp_path / "run", xo.SGD(), params, xo.SGD().init(params))
+    found = xo.load(path, like={"conv": {"weight": mx.zeros((4, 3, 3, 3))}})[1]["conv"]["weight"]
+    assert np.array_equal(found, params["conv.weight"].transpose(0, 2, 3, 1))
