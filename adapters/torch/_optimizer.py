@@ -276,14 +276,14 @@ class ByGroup(Resizable, ScalerAware):
         """Return `view` or a new one, with an entry for each gradient, and counts on `device`."""
         if view is not None and not (device in (None, view.device) and view.reopen(entries)):
             view = None
+        if view is not None and view.covers_all and not self._scheduled:
+            return view  # the binding itself refuses to have counts on the CPU captured
         is_captured = bool(params) and arrays.is_capturing(params[0])
         if is_captured and (device is None or self._scheduled):
             raise ValueError(
                 "a CUDA graph would freeze this step, which is counted on the CPU: pass "
                 "capturable=True, and drive a tensor lr with a scheduler in place of a schedule"
             )
-        if view is not None and view.covers_all:
-            return view
         present = [grad is not None for grad in grads]
         if view is not None and all(compress(view.covered, present)):
             return view

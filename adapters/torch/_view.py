@@ -131,14 +131,14 @@ class StateView:
         self, additions: dict[str, tuple[Tensor, Entry]], entries: MutableMapping[Tensor, Entry]
     ) -> None:
         positions = {name: i for i, name in enumerate(sorted(additions))}  # as the counts lie
-        self._steps = []
+        # Every step reads all the tensor objects, and on 1,000 small parameters scattered ones cost
+        # a tenth of its time. So the counts are made together, and then the slots anew.
+        windows = {x: self._counts.window(positions[x]) for x in additions if self._counted}
+        self._steps = list(windows.values())
         for name, (param, added) in additions.items():
-            # New tensor objects, which lie side by side and not among their data. Every step reads
-            # them all, and on 1,000 small parameters the scattered ones cost a tenth of its time.
             added = {key: x if x.requires_grad else x.data for key, x in added.items()}
             if self._counted:
-                self._steps.append(self._counts.window(positions[name]))
-                added = {"step": self._steps[-1]} | added
+                added = {"step": windows[name]} | added
             elif self._aside is not None and param.element_size() == 2 and not is_fake(param):
                 self._aside[param] = self._counts.window(positions[name])
             if added:

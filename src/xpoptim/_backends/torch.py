@@ -329,7 +329,7 @@ class Torch(Backend):
             target.copy_(value)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
-        torch.autograd.graph.increment_version(arrays)
+        private.increment_versions(arrays)
 
     def fetch_refusal(self, x: Array) -> str | None:
         return "a meta tensor, which has no values" if x.is_meta else self.refusal(x)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad, profiler
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -19,6 +20,7 @@ from xpoptim._compat import versions
 versions.require("torch")
 
 autocasts = torch._C._is_any_autocast_enabled
+increment_versions = torch._C._increment_version
 lazy_clone = torch._lazy_clone
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
@@ -39,13 +41,20 @@ def locate_extension() -> str:
     return torch._C.__file__
 
 
+# Every step asks these, and finding a name in `torch._C` takes as long as calling it.
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_find_dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
+
+
 def is_recording() -> bool:
     """Tell whether something is recording operations, and so would miss a raw kernel's."""
     return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        _are_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or (_count_dispatch_modes() > 0 and _find_dispatch_mode(_PROXY) is not None)
     )
 
 
@@ -56,7 +65,7 @@ def is_watched(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
+        or profiler._is_profiler_enabled
     )
 
 

@@ -1,7 +1,6 @@
 """Kernels over all the gradients: their norm, whether they are finite, and scaling them."""
 
 import math
-import os
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from xpoptim._backends import NUMPY, Backend, Guard, guard, sole_backend
 from xpoptim._backends.namespace import EagerNamespace
+from xpoptim._compat.environment import read_fuse
 from xpoptim._engine.memory import NEAR_NULL
 from xpoptim._ir.constants import Lifted
 from xpoptim._ir.graph import Graph
@@ -131,7 +131,7 @@ class Norms:
 def norms_for(arrays: Sequence[Array]) -> Norms | None:
     """Return kernels for `arrays`, or None unless they can take them all."""
     backend = sole_backend(arrays)
-    if backend is None or os.environ.get("XPOPTIM_FUSE", "1") != "1":
+    if backend is None or read_fuse() != "1":
         return None
     if {"cpu", "cuda"}.isdisjoint(backend.targets(arrays)):
         return None

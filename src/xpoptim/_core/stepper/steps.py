@@ -1,6 +1,5 @@
 """From gradients to a job, and from that to a finished step."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from xpoptim import _engine
 from xpoptim._backends import require_array
+from xpoptim._compat.environment import read_fuse
 from xpoptim._core import clock, windows
 from xpoptim._core.stepper.base import Arrays, LossScale, PartOfModelError, Then
 from xpoptim._core.stepper.state import StateMethods
@@ -146,8 +146,8 @@ class RuleStepper(StateMethods):
         formulas = [template.constant or template.at(step) for template in self._templates]
         for choice in self._dithered:
             formulas[choice] = formulas[choice].with_dither()
-        fuse = os.environ.get("XPOPTIM_FUSE", "1")
-        job = Job([*params, *grads, *arrays], counters, formulas, self._choices, {}, mode, fuse)
+        listed = [*params, *grads, *arrays]
+        job = Job(listed, counters, formulas, self._choices, {}, mode, read_fuse())
         job.replicas = self.replicas
         if scaler is not None:
             _obey_scaler(job, scaler)

@@ -1,6 +1,8 @@
 """Running one compiled graph over many tensors in CPU memory."""
 
+import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,11 +28,22 @@ class _Argument:
     def __init__(self, fields: Table, uniforms: Table, partials: int, room: int, t: int) -> None:
         self.uniforms, self.partials, self._room = uniforms, np.empty(partials), np.empty(room)
         self.counts = uniforms[:, t]
-        self.scalars: object = None
         self.fields = fields
+        self._t, self._has_own_scalars = t, False
+        self._pack_first_row = partial(struct.Struct(f"{t}d").pack_into, uniforms.data, 0)
         own = addresses([uniforms, self.partials, self._room])
         fields[:, Field.UNIFORMS : Field.ADDRESSES] = own
         self.addresses = addresses(list(fields))
+
+    def set_scalars(self, scalars: tuple[float, ...] | Table) -> None:
+        """Take those of all tensors, or a row for each."""
+        are_own = isinstance(scalars, np.ndarray)
+        if are_own != self._has_own_scalars:
+            self.fields[:, Field.OWN_SCALARS] = self._has_own_scalars = are_own
+        if are_own:
+            self.uniforms[:, : self._t] = scalars
+        else:
+            self._pack_first_row(*scalars)
 
 
 class Batch:
@@ -95,8 +108,7 @@ class Batch:
             argument = _Argument(
                 self._fields.copy(), self._uniforms.copy(), self._partials, self._room, self._t
             )
-        if scalars is not argument.scalars:
-            argument.uniforms[:, : self._t] = argument.scalars = scalars
+        argument.set_scalars(scalars)
         argument.counts[...] = t
         if firsts is not None:
             used = len(firsts)

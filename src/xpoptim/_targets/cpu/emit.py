@@ -45,6 +45,7 @@ class Field(IntEnum):
     PARTIALS = 8  # float64 [chunk][reduction of this pass to a uniform value]
     ROOM = 9  # float64, for values that vary along some axes
     ADDRESSES = 10  # all that changes when arrays move. `prepare` sets it to its second argument
+    OWN_SCALARS = 11  # 1 if each tensor's are in its row of UNIFORMS, or 0 if all share the first
 
 
 class _Grid(IntEnum):
@@ -123,6 +124,9 @@ class _Emitter:
 
     def _uniform(self, index: int, values: dict[int, Value], tensor: str, row: str) -> Value:
         w, node = self.w, self.nodes[index]
+        if node.op == "scalar":
+            holder = w.let(f"mul i64 {tensor}, {self._field(Field.OWN_SCALARS)}")
+            row = self._row(Field.UNIFORMS, "double", holder, len(self.nodes))
         if node.op in ("scalar", "count", "size", "own", *REDUCTIONS):
             return w.load(row, "double", index)
         if node.op == "constant":
