@@ -28,7 +28,7 @@ def _committed_devices(x: Array) -> Any:
     return None if is_traced(x) or not getattr(x, "committed", False) else x.sharding.device_set
 
 
-def _explicit_sharding(x: Array) -> Any:
+def explicit_sharding(x: Array) -> Any:
     """Return the sharding that is part of the type of `x`, as it is on an Explicit mesh."""
     sharding = getattr(getattr(x, "aval", None), "sharding", None)
     return sharding if any(getattr(sharding, "spec", ())) else None
@@ -76,10 +76,10 @@ def _on_auto_axes(
 
     On an Explicit mesh, each product and reshape would have to say how its result is sharded.
     """
-    first = next((x for x in jax.tree.leaves(arrays) if _explicit_sharding(x)), None)
+    first = next((x for x in jax.tree.leaves(arrays) if explicit_sharding(x)), None)
     if first is None or not hasattr(jax, "set_mesh"):
         return function(*arrays)
-    outs = [out or jax.NamedSharding(_explicit_sharding(first).mesh, _Spec()) for out in outs]
+    outs = [out or jax.NamedSharding(explicit_sharding(first).mesh, _Spec()) for out in outs]
     auto = jax.sharding.auto_axes(lambda *args: function(*args), out_sharding=outs)
     # Outside a trace, only a context can tell each operation of the devices.
     with nullcontext() if is_tracing() else jax.set_mesh(first.sharding.mesh):
@@ -120,13 +120,13 @@ class Jax(Backend):
     def laid_out_freely(
         self, function: Callable[..., list[Array]], arrays: Any, likes: Sequence[Array]
     ) -> list[Array]:
-        shardings = list(map(_explicit_sharding, likes))
+        shardings = list(map(explicit_sharding, likes))
         return _on_auto_axes(function, arrays, shardings)
 
     def by_parts(
         self, function: Callable[..., list[Array]], arrays: Sequence[Array], shapes: Sequence[Shape]
     ) -> list[Array]:
-        cut = _explicit_sharding(arrays[0])
+        cut = explicit_sharding(arrays[0])
         return _on_auto_axes(function, arrays, [cut and _fit_sharding(cut, x) for x in shapes])
 
     def describe(self, x: Array) -> Hashable:

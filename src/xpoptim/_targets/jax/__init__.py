@@ -9,6 +9,7 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._ir.formula import explain_unsteady
+from xpoptim._targets.jax.flat import is_better_flat
 from xpoptim._targets.jax.program import Member, Program
 from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
 from xpoptim._targets.refusals import fusion_refusal
@@ -51,8 +52,10 @@ def _cut_evenly(count: int) -> list[int]:
     return [size] * (count // size)
 
 
-def _multiplies(leaf: Leaf) -> bool:
-    return not isinstance(leaf.graph, str) and leaf.graph.multiplies
+def _make_member(leaf: Leaf, job: Job, formula: int, row: int) -> Member:
+    multiplies = not isinstance(leaf.graph, str) and leaf.graph.multiplies
+    size = len(leaf.arrays) - 1
+    return Member(formula, leaf.slot_names, size, row, multiplies, is_better_flat(leaf, job))
 
 
 class Jitted(Runner):
@@ -82,7 +85,7 @@ class Jitted(Runner):
             local = dict(zip(distinct, range(len(distinct)), strict=True))
             order = rows if self.advances_counters else range(len(rows))
             members = [
-                Member(local[choice], leaf.slot_names, len(leaf.arrays) - 1, row, _multiplies(leaf))
+                _make_member(leaf, job, local[choice], row)
                 for leaf, choice, row in zip(leaves, choices, order, strict=True)
             ]
             blank = np.zeros(len(job.counters[1]), np.int32)

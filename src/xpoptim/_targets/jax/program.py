@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xpoptim._backends.jax import JAX, is_traced
+from xpoptim._backends.jax import JAX, explicit_sharding, is_traced
 from xpoptim._backends.namespace import EagerNamespace, Number
 from xpoptim._ir.formula import Formula, advance
 from xpoptim._ir.symbol import UntraceableError
 from xpoptim._state.layout import advance_counters
 from xpoptim._targets.jax.dealing import find_mesh, step_dealt
+from xpoptim._targets.jax.flat import flatten_arrays, step_flat
 from xpoptim._targets.jax.tape import Tape, TapeReader, item
 from xpoptim._targets.job import Mode
 from xpoptim._util.lists import pick
@@ -33,6 +34,7 @@ class Member(NamedTuple):
         size: How many arrays it has besides its gradient.
         row: The position of its count.
         multiplies: Whether its rule has matrix products.
+        is_better_flat: Whether to step it as a vector, unless its type has a sharding.
     """
 
     formula: int
@@ -40,6 +42,7 @@ class Member(NamedTuple):
     size: int
     row: int
     multiplies: bool
+    is_better_flat: bool
 
 
 class Program:
@@ -94,9 +97,12 @@ class Program:
         unknown = jnp.ravel(counters[0])[0].astype(np.int32)  # to XLA: any input would do
 
         remaining, calls, kinds = iter(written), list[Any](), defaultdict(list)
+        flat = dict[int, Array]()  # the parameters that are stepped as vectors
         for member, grad in zip(self._members, grads, strict=True):
             param, *slots = islice(remaining, member.size)
             arrays, row = [param, grad, *slots], _HiddenRow.of(member.row, unknown)
+            if member.is_better_flat and not any(map(explicit_sharding, arrays)):
+                flat[len(calls)], arrays = param, flatten_arrays(arrays)
             kinds[member[:2], *(x.aval for x in arrays)].append(len(calls))
             calls.append((member.formula, member.slot_names, arrays, traced[member.formula], row))
 
@@ -108,7 +114,12 @@ class Program:
         for first, *_ in kinds.values():  # finds out what the table has to hold
             one.trace(*calls[first], blank)
         table, new = self._tape.table(counts, items), dict[int, list[Array]]()
-        for alike in kinds.values():
+        if flat:
+            results = step_flat(one, [(*calls[i], table) for i in flat], list(flat.values()))
+            new.update(zip(flat, results, strict=True))
+        for kind in kinds.values():
+            if not (alike := [i for i in kind if i not in flat]):
+                continue
             some, member = pick(calls, alike), self._members[alike[0]]
             mesh = find_mesh(some[0][2][0], len(some)) if member.multiplies else None
             if mesh is None:
