@@ -24,8 +24,10 @@ def compute_op(backend: Backend, op: str, args: list[Array], constant: int | Non
     match op:
         case "bits" | "float":
             return backend.reinterpret_bits(x, "int32" if op == "bits" else "float32")
-        case "short" | "long" | "rarely":
+        case "short" | "long":
             return x
+        case "rarely":
+            return backend.astype(binary("greater", x, constant), int32)
         case "bfloat16":
             upper = backend.reinterpret_bits(binary("bitwise_and", x, -(1 << 16)), "float32")
             return backend.astype(upper, backend.dtype(op))

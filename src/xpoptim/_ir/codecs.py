@@ -94,19 +94,20 @@ def pack_blocks(
     bits, offset = _roundable(xp, x), dither(_CUT)
     kept = (bits + offset >> _CUT).short()
     level, upper = kept & _LEVELS - 1, kept >> 4
-    rank = (upper & 127) + 1  # or 0, for what is left out
     highest = _INFINITY >> _CUT if largest is None else (_bits(xp, largest) >> _CUT).short()
-    is_special = (level - ((_INFINITY >> _CUT) - 1)).at_least(0).at_most(1)
-    rank = rank - is_special.rarely() * (rank * (level - highest).at_least(0).at_most(1))
+    is_special = level.rarely_exceeds((_INFINITY >> _CUT) - 1)
+    is_left_out = is_special * (level - highest).at_least(0).at_most(1)
+    rank = ((upper & 127) + 1) * (is_left_out ^ 1)
     tops = Word(xp, "block_max", rank.value, upper.value)
     signed = (tops >> 8) + 127 >> 8  # a block with -0.0 has none
     unsigned = signed ^ 1
     start = ((tops - 1 & 127) + (signed << 3) - 15).at_least(0)
     height = level - (start << 4)
-    code = height.at_most(unsigned << 7 | 127)
+    code = height - is_left_out * (height - (unsigned << 7 | 127)).at_least(0)
     if isinstance(offset, Word):
-        # Half of the work is for values that are too small for their block, and those are rare.
-        is_small = (height * -1 + (unsigned + 1)).at_most(level).at_least(0).at_most(1)
+        # Half of the work is for values that are too small for their block.
+        first_above = (start << 4) + unsigned + 1
+        is_small = (first_above - level).at_most(level).rarely_exceeds(0)
         # By way of the element, since a kernel spreads a block's value only among integers.
         above_gap = (level - height + unsigned + 1).long() << _CUT
         offset = offset - (offset * _FLOOR >> 7) * unsigned.long()  # such a gap ends above 0
@@ -114,7 +115,7 @@ def pack_blocks(
         # What was 0 starts above the gap: the first steps are the most exposed to noise.
         was_zero = (Word(xp, "widen", old_codes) & 255).at_most(1) ^ 1
         least = (crosses | was_zero & unsigned) + unsigned
-        code = code.at_least(is_small.rarely() * least)
+        code = code.at_least(is_small * least)
     else:
         code = code.at_least(level.at_most(unsigned))
     return (code | upper & signed << 7).to("narrow"), (start << 1 | signed).to("scales")
@@ -132,14 +133,14 @@ def _crosses_gap(xp: Namespace, size: Word, above_gap: Word, offset: Word) -> Wo
 def unpack_blocks(xp: Namespace, codes: Any, scales: Any, in_step: bool = False) -> Any:
     """Return the float32 values."""
     scale, code = Word(xp, "repeat", scales, codes), Word(xp, "widen", codes)
-    sign = (scale & 1) << 7
-    height = code & (sign ^ 255)
-    base, signs = (scale & 254) << 3, (code & sign) << 4
+    sign, base = (scale & 1) << 7, (scale & 254) << 3
+    height, signs = code & (sign ^ 255), code & sign << 4
     if not in_step:
         level = height + (base + signs) * height.at_most(1)
-    else:  # this lowers a height of 1, and no other
+    else:
         drop = (scale & 254).at_most(1) * (scale & 1 ^ 1) * _DROP
-        level = height + (base - (drop << 1) + signs) * height.at_most(1) + drop * height.at_most(2)
+        # A height of 0 gets no base, one of 1 the lowered base, and any other all of it.
+        level = (height | signs) + (height.at_most(2) * (base - drop)).at_most(base)
     return (level.long() << _CUT).to("float")
 
 

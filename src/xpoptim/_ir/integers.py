@@ -10,7 +10,7 @@ Everything has the parameter's shape, but for the array of a scale per block.
 | `bits`, `float` | a float32 taken for an int32, and back |
 | `bfloat16` | the upper half of an int32, taken for one |
 | `short`, `long` | the same number. In between, a kernel may compute in 16 bits, twice as fast |
-| `rarely` | the same number, which is nearly always 0. In `rarely(x) * y`, a kernel may skip `y` |
+| `rarely` | 1 above the constant, which is rare, and else 0. A kernel may first try with 0 |
 | `widen`, `narrow` | int8 to a short number, and back by the low bits |
 | `index` | each element's place in its argument, in row-major order |
 | `block_max` | two bytes: the largest in the element's block of each argument, the first lowest |
@@ -90,8 +90,8 @@ class Word(Operand):
     def long(self) -> "Word":
         return Word(self.xp, "long", self.value)
 
-    def rarely(self) -> "Word":
-        return Word(self.xp, "rarely", self.value)
+    def rarely_exceeds(self, limit: int) -> "Word":
+        return self.operate("rarely", self, limit)
 
     def to(self, op: str) -> Any:
         """Leave the integers by "float", "bfloat16", "narrow" or "scales"."""

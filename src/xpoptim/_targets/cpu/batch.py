@@ -13,7 +13,7 @@ from xpoptim._backends.numpy import addresses
 from xpoptim._ir.graph import Graph
 from xpoptim._ir.grid import merge_axes
 from xpoptim._targets.cpu import threads, tiles
-from xpoptim._targets.cpu.emit import Field
+from xpoptim._targets.cpu.fields import Field
 from xpoptim._targets.kernel import Shards
 from xpoptim._util.typing import Shape
 

@@ -5,9 +5,10 @@
 without regard to the thread count and each has its own partial sums, so results never depend on it.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from enum import IntEnum
+from functools import partial, reduce
 from typing import NamedTuple
 
 from xpoptim._ir import integers
@@ -16,13 +17,12 @@ from xpoptim._ir.grid import list_spanned_axes
 from xpoptim._ir.integers import BLOCK, SCALES_DTYPE
 from xpoptim._ir.passes import Pass
 from xpoptim._ir.shapes import ALL_AXES
-from xpoptim._targets.cpu import halves
-from xpoptim._targets.cpu.rare import find_rare_nodes
+from xpoptim._targets.cpu import blocks, halves
+from xpoptim._targets.cpu.fields import Field, Grid, JobReader, Place
 from xpoptim._targets.cpu.writer import ELEMENT, Value, Writer, constant
 from xpoptim._util.dtypes import FLOATS
 
 _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's registers
-_BLOCKS = 4  # of 8 bits are encoded side by side, since each is one long chain of operations
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
@@ -30,28 +30,7 @@ _SLOW = {"divide", "sqrt", "pow", "int.index"}
 _CONVERSIONS = {"bits": "bitcast", "float": "bitcast"}
 _CONVERSIONS |= dict.fromkeys(("widen", "repeat", "long"), "sext")
 
-
-class Field(IntEnum):
-    """The fields of a kernel's argument, an array of int64. Tables are in row-major order."""
-
-    NEXT_CHUNK = 0
-    CHUNK_COUNT = 1
-    TENSOR_COUNT = 2
-    CHUNKS = 3  # int64, as in `tiles.Tiles`
-    SOURCES = 4  # places in ADDRESSES [tensor][array]
-    TARGETS = 5  # likewise [tensor][output]
-    GRIDS = 6  # int64 [tensor]: each `_Grid` of each node, and then the length of each axis
-    UNIFORMS = 7  # float64 [tensor][node]; the caller fills in scalars and finished reductions
-    PARTIALS = 8  # float64 [chunk][reduction of this pass to a uniform value]
-    ROOM = 9  # float64, for values that vary along some axes
-    ADDRESSES = 10  # all that changes when arrays move. `prepare` sets it to its second argument
-    OWN_SCALARS = 11  # 1 if each tensor's are in its row of UNIFORMS, or 0 if all share the first
-
-
-class _Grid(IntEnum):
-    KEPT = 0  # where in ROOM a node's values are
-    PARTIAL = 1  # where a reduction's partial results are, layer after layer
-    LAYERS = 2
+_Spread = dict[tuple[int, str], Value]  # each uniform operand as a vector, by node and element type
 
 
 class Compiled(NamedTuple):
@@ -73,38 +52,24 @@ def emit(graph: Graph, passes: tuple[Pass, ...], native_float16: bool) -> str:
     return writer.text()
 
 
-class _Place(NamedTuple):
-    """The memory of a node's values, which are in row-major order."""
-
-    node: int
-    element: str
-    base: str
-
-
 class _Places(NamedTuple):
-    reads: list[_Place]
-    writes: list[_Place]
-    totals: list[_Place]
+    reads: list[Place]
+    writes: list[Place]
+    totals: list[Place]
 
 
 def _is_streamed(node: Node) -> bool:
     return node.op == "array" and node.axes == ALL_AXES and node.dtype != SCALES_DTYPE
 
 
-class _Emitter:
+class _Emitter(JobReader):
     def __init__(self, writer: Writer, graph: Graph, one: Pass, native_float16: bool) -> None:
-        self.w = writer
-        self.graph, self.nodes = graph, graph.nodes
+        super().__init__(writer, graph)
         self.outputs = {column: graph.outputs[column][1] for column in one.outputs}
         self.one = one
         self.native_float16 = native_float16
-        self.arrays = [node for node in graph.nodes if node.op == "array"]
-        self.rank = len(list_spanned_axes(graph, ALL_AXES))
-        self.grid = ""  # the row of GRIDS for the chunk in hand
         self.left = ""  # how many elements the vector in hand has, if it may be short
         self.by_blocks = any(self.nodes[index].op == "int.block_max" for index in one.varying)
-        self.rare_by_product = find_rare_nodes(graph, one)
-        self.rare = {index for own in self.rare_by_product.values() for index in own}
 
     def prepare(self, name: str) -> None:
         w = self.w
@@ -141,14 +106,14 @@ class _Emitter:
     def sweep(self, name: str) -> None:
         w, nodes, one = self.w, self.nodes, self.one
         lanes = _VECTOR_BYTES // (8 if any(nodes[i].dtype == "float64" for i in one.varying) else 4)
-        lanes = _BLOCKS * BLOCK if self.by_blocks else lanes
+        lanes = blocks.WIDE if self.by_blocks else lanes
         inner, *outer = axes = list_spanned_axes(self.graph, one.axes)
         width = 1 + 2 * len(axes) + sum(nodes[index].axes > 0 for index in one.reductions)
         with self._function(name), self._claimed_chunk() as chunk:
             entry = self._row(Field.CHUNKS, "i64", chunk, width)
             tensor, *rest = (self._read("i64", entry, i) for i in range(width))
             box = {axis: (rest[k], rest[k + len(axes)]) for k, axis in enumerate(axes)}
-            self.grid = self._row(Field.GRIDS, "i64", tensor, len(_Grid) * len(nodes) + self.rank)
+            self.grid = self._row(Field.GRIDS, "i64", tensor, len(Grid) * len(nodes) + self.rank)
             row = self._row(Field.UNIFORMS, "double", tensor, len(nodes))
             places = self._places(tensor, chunk, row, iter(rest[2 * len(axes) :]))
             for total in places.totals:
@@ -160,17 +125,32 @@ class _Emitter:
             length = w.let(f"sub i64 {stop}, {start}")
             tail = w.let(f"sub i64 {stop}, {w.let(f'urem i64 {length}, {lanes}')}")
             tail = self._unless_roots(tail, start, row)
-            loops = [
-                (first, last, n, {x: self._spread(*x, row, n) for x in self._uniform_operands()})
-                for first, last, n in (
-                    (start, tail, lanes),
-                    (tail, stop, BLOCK if self.by_blocks else 1),
-                )
-            ]
+            spreads = {
+                n: {x: self._spread(*x, row, n) for x in self._uniform_operands()}
+                for n in (lanes, BLOCK if self.by_blocks else 1)
+            }
             with self._nest(outer, box) as at:
                 line = _Places(*([self._move_place(x, at) for x in kind] for kind in places))
-                for is_tail, loop in enumerate(loops):
-                    self._elements(*loop, line, bool(is_tail))
+                self._line(start, tail, stop, spreads, line)
+
+    def _line(
+        self, start: str, tail: str, stop: str, spreads: dict[int, _Spread], at: _Places
+    ) -> None:
+        """Write two loops along the fastest axis: a wide one, and a narrow one for what it leaves.
+
+        The wide one takes each `rarely` for 0. Where that is wrong it stops before it has stored
+        anything, and goes on once the narrow one has done that vector.
+        """
+        w, (wide, narrow) = self.w, spreads
+        if "int.rarely" not in self.graph.ops:
+            self._elements(start, tail, wide, spreads[wide], at, is_tail=False)
+            self._elements(tail, stop, narrow, spreads[narrow], at, is_tail=True)
+            return
+        with w.loop(start, stop, advance := w.name()) as first:
+            reached = self._elements(first, tail, wide, spreads[wide], at, is_tail=False)
+            end = w.least(w.let(f"add i64 {reached}, {wide}"), stop)
+            self._elements(reached, end, narrow, spreads[narrow], at, is_tail=True)
+            w.line(f"{advance} = sub i64 {end}, {first}")
 
     def _places(self, tensor: str, chunk: str, row: str, layers: Iterator[str]) -> _Places:
         w, nodes, one = self.w, self.nodes, self.one
@@ -178,28 +158,28 @@ class _Emitter:
         for index in (*one.repeated, *one.varying):
             if (node := nodes[index]).op == "array":
                 source = self._source(tensor, node.value)
-                places.reads.append(_Place(index, ELEMENT[node.dtype], source))
+                places.reads.append(Place(index, ELEMENT[node.dtype], source))
             elif index == self.graph.index:  # an address that is never read moves as an index does
                 first = w.convert("fptosi", w.load(row, "double", index), "i64")
                 address = w.let(f"inttoptr i64 {w.let(f'bitcast {first} to i64')} to ptr")
-                places.reads.append(_Place(index, "i8", address))
+                places.reads.append(Place(index, "i8", address))
             elif index in one.repeated:
-                places.reads.append(self._in_room(_Grid.KEPT, index))
+                places.reads.append(self._in_room(Grid.KEPT, index))
             elif node.op in REDUCTIONS:
-                places.reads.append(self._in_room(_Grid.PARTIAL, index))
-        places.writes.extend(self._in_room(_Grid.KEPT, index) for index in one.kept)
+                places.reads.append(self._in_room(Grid.PARTIAL, index))
+        places.writes.extend(self._in_room(Grid.KEPT, index) for index in one.kept)
         for column, index in self.outputs.items():
             if nodes[index].axes:
                 target = self._target(tensor, column)
-                places.writes.append(_Place(index, ELEMENT[nodes[index].dtype], target))
+                places.writes.append(Place(index, ELEMENT[nodes[index].dtype], target))
         whole = [index for index in one.reductions if not nodes[index].axes]
         partials = self._row(Field.PARTIALS, "double", chunk, len(whole))
         for index in one.reductions:
             if index in whole:
                 base = w.pointer(partials, "double", whole.index(index))
             else:
-                base = self._layer(self._in_room(_Grid.PARTIAL, index), next(layers))
-            places.totals.append(_Place(index, "double", base))
+                base = self._layer(self._in_room(Grid.PARTIAL, index), next(layers))
+            places.totals.append(Place(index, "double", base))
         return places
 
     def _is_uniform_power(self, node: Node) -> bool:
@@ -217,15 +197,9 @@ class _Emitter:
         return tail
 
     def _elements(
-        self,
-        start: str,
-        stop: str,
-        lanes: int,
-        spread: dict[tuple[int, str], Value],
-        at: _Places,
-        is_tail: bool,
-    ) -> None:
-        """Write the loop over `start:stop` of the fastest axis."""
+        self, start: str, stop: str, lanes: int, spread: _Spread, at: _Places, is_tail: bool
+    ) -> str:
+        """Write the loop over `start:stop` of the fastest axis, and return where it has ended."""
         w, nodes, one = self.w, self.nodes, self.one
         fastest = one.axes & -one.axes
         values: dict[int, Value] = {}
@@ -236,21 +210,6 @@ class _Emitter:
 
         def operands(node: Node) -> list[Value]:
             return [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
-
-        def compute_rarely(product: int) -> Value:
-            """Compute the second factor, and all that only it needs, where the first is not 0."""
-            factor, before = values[nodes[product].args[0]], set(values)
-
-            def compute() -> Value:
-                for index in (*self.rare_by_product[product], product):
-                    if index not in values:
-                        values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
-                return values[product]
-
-            result = w.unless_zero(factor, compute)
-            for index in values.keys() - before:  # they exist only in that branch
-                del values[index]
-            return result
 
         for index in one.varying:  # what is the same throughout, such as a key for random bits
             args = nodes[index].args
@@ -264,15 +223,8 @@ class _Emitter:
         ahead = _AHEAD_OF_LINES if self.graph.broadcasts else _AHEAD * is_slow
         with w.loop(start, stop, lanes, carried) as i:
             if is_tail and lanes > 1:  # a block is encoded as a whole, even a short one
-                left = w.let(f"sub i64 {stop}, {i}")
-                is_short = w.let(f"icmp slt i64 {left}, {lanes}")
-                self.left = w.let(f"select i1 {is_short}, i64 {left}, i64 {lanes}")
+                self.left = w.least(w.let(f"sub i64 {stop}, {i}"), str(lanes))
             for index in (index for index in (*one.repeated, *one.varying) if index not in values):
-                if index in self.rare and index not in reads:
-                    continue
-                if index in self.rare_by_product:
-                    values[index] = compute_rarely(index)
-                    continue
                 if index not in reads:
                     values[index] = self._compute(nodes[index], operands(nodes[index]), is_tail)
                     continue
@@ -281,6 +233,8 @@ class _Emitter:
                     size = lanes * FLOATS.get(nodes[index].dtype, 1)
                     for line in range(ahead, ahead + size, _VECTOR_BYTES):
                         w.prefetch(w.pointer(place.base, place.element, i), line)
+            if not is_tail:
+                self._leave_if_rare(values)
             # Every load is above every store, so a target may be its own source.
             for place in at.writes:
                 self._store(place, i, w.resize(values[place.node], place.element))
@@ -297,65 +251,89 @@ class _Emitter:
         self.left = ""
         for place, total in zip(along, carried, strict=True):
             self._accumulate(place, "0", w.fold(folds[place][0], total))
+        return i
+
+    def _leave_if_rare(self, values: dict[int, Value]) -> None:
+        """Leave the loop unless each `rarely` of this vector is 0, as it was taken to be."""
+        w, by_limit = self.w, defaultdict[int, list[Value]](list)
+        for node in (self.nodes[index] for index in self.one.varying):
+            if node.op == "int.rarely":
+                by_limit[node.value].append(values[node.args[0]])
+        if by_limit:
+            largest = partial(reduce, partial(w.apply, "maximum"))
+            excess = largest(w.binary("sub", largest(x), limit) for limit, x in by_limit.items())
+            w.leave_loop_if(w.is_any(w.compare("sgt", excess, 0)))
 
     def _is_within(self, lanes: int) -> Value:
         """Tell which lanes of a short vector have elements."""
         w = self.w
         return w.compare("slt", w.count_lanes(w.let(f"sub i64 0, {self.left}"), "i16", lanes), 0)
 
-    def _accumulate(self, place: _Place, i: str, term: Value) -> None:
+    def _accumulate(self, place: Place, i: str, term: Value) -> None:
         w, op = self.w, REDUCTIONS[self.nodes[place.node].op][0]
         w.store(w.apply(op, w.load(place.base, "double", i, term.lanes), term), place.base, i)
 
-    def _load(self, place: _Place, i: str, lanes: int) -> Value:
+    def _load(self, place: Place, i: str, lanes: int) -> Value:
         w, node = self.w, self.nodes[place.node]
         if place.node == self.graph.index:
             return w.count_lanes(
                 w.let(f"ptrtoint ptr {w.pointer(place.base, 'i8', i)} to i64"), "i32", lanes
             )
         if node.dtype == SCALES_DTYPE:
-            return w.load(place.base, "i8", w.let(f"udiv i64 {i}, {BLOCK}"), -(-lanes // BLOCK))
+            block = w.let(f"udiv i64 {i}, {BLOCK}")
+            return blocks.arrange(w, w.load(place.base, "i8", block, -(-lanes // BLOCK)))
         if self.left:
-            w.copy("%block", w.pointer(place.base, place.element, i), place.element, self.left)
-            place, i = place._replace(base="%block"), "0"
+            own, staged, is_short = self._stage_block(place, i)
+            with w.when(is_short):
+                w.copy(staged, own, place.element, self.left)
+            place, i = place._replace(base=staged), "0"
         if node.op not in REDUCTIONS or place.node in self.one.repeated:
             return w.resize(w.load(place.base, place.element, i, lanes), ELEMENT[node.dtype])
         op, identity = REDUCTIONS[node.op]
         total = [constant(identity, "double", lanes)]
-        with w.loop("0", self._about(_Grid.LAYERS, place.node), 1, total) as layer:
+        with w.loop("0", self._about(Grid.LAYERS, place.node), 1, total) as layer:
             total[0] = w.apply(op, total[0], w.load(self._layer(place, layer), "double", i, lanes))
         return w.resize(total[0], ELEMENT[node.dtype])
 
-    def _store(self, place: _Place, i: str, x: Value) -> None:
+    def _store(self, place: Place, i: str, x: Value) -> None:
         w = self.w
         if self.nodes[place.node].dtype == SCALES_DTYPE:
-            w.store(x, place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
+            w.store(blocks.collect(w, x), place.base, w.let(f"udiv i64 {i}, {BLOCK}"))
         elif self.left:
-            w.store(x, "%block", 0)
-            w.copy(w.pointer(place.base, place.element, i), "%block", place.element, self.left)
+            own, staged, is_short = self._stage_block(place, i)
+            w.store(x, staged, 0)
+            with w.when(is_short):
+                w.copy(own, staged, place.element, self.left)
         else:
             w.store(x, place.base, i)
 
-    def _integer(self, node: Node, args: list[Value]) -> Value:
-        """What is the same throughout a block has one lane for it, until it meets an element."""
+    def _stage_block(self, place: Place, i: str) -> tuple[str, str, str]:
+        """Return where a block is, where a whole vector of it fits, and whether those differ."""
+        w, own = self.w, self.w.pointer(place.base, place.element, i)
+        is_short = w.let(f"icmp slt i64 {self.left}, {BLOCK}")
+        return own, w.let(f"select i1 {is_short}, ptr %block, ptr {own}"), is_short
+
+    def _integer(self, node: Node, args: list[Value], is_tail: bool) -> Value:
+        """What is the same throughout a block is held once for it, until it meets an element."""
         w, op, x = self.w, node.op.removeprefix(integers.PREFIX), args[0]
         if op in integers.BINARY:
             y = args[1] if node.value is None else x.constant(node.value)
-            return w.apply(op, *(w.splat(z, max(x.lanes, y.lanes)) for z in (x, y)))
+            return w.apply(op, *(blocks.spread(w, z, max(x.lanes, y.lanes)) for z in (x, y)))
         if op == "rarely":
-            return x
+            exceeds = w.convert("zext", w.compare("sgt", x, node.value), x.element)
+            return exceeds if is_tail else x.constant(0)
         if op != "block_max":
             x = w.binary("lshr", x, 16) if op == "bfloat16" else x
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
         x = w.binary("or", x, w.binary("shl", args[1], 8))
         if self.left:
             x = w.select(self._is_within(x.lanes), x, x.constant(0))
-        return w.fold("bytewise_maximum", x, x.lanes // BLOCK)
+        return blocks.fold(w, "bytewise_maximum", x)
 
     def _compute(self, node: Node, args: list[Value], is_tail: bool) -> Value:
         w = self.w
         if node.op.startswith(integers.PREFIX):
-            return self._integer(node, args)
+            return self._integer(node, args, is_tail)
         if self._is_uniform_power(node):
             return w.power(*args) if is_tail else w.apply("sqrt", args[0])
         if node.op in ("maximum", "minimum") and self._is_bound(node.args[1]):  # one instruction
@@ -386,57 +364,6 @@ class _Emitter:
         if self.nodes[index].op == "constant":
             return constant(self.nodes[index].value, element, lanes)
         return self.w.splat(self.w.resize(self.w.load(row, "double", index), element), lanes)
-
-    # Reading the job
-
-    def _read(self, kind: str, base: str, index: str | int) -> str:
-        return self.w.let(f"load {kind}, ptr {self.w.pointer(base, 'i64', index)}")
-
-    def _field(self, field: Field) -> str:
-        return self._read("i64", "%job", field.value)
-
-    def _row(self, table: Field, element: str, row: str, width: int) -> str:
-        offset = self.w.let(f"mul i64 {row}, {width}")
-        return self.w.pointer(self._read("ptr", "%job", table.value), element, offset)
-
-    def _address(self, table: Field, tensor: str, width: int, column: int) -> str:
-        place = self._read("i64", self._row(table, "i64", tensor, width), column)
-        return self._read("ptr", self._read("ptr", "%job", Field.ADDRESSES.value), place)
-
-    def _source(self, tensor: str, array: int) -> str:
-        return self._address(Field.SOURCES, tensor, len(self.arrays), array)
-
-    def _target(self, tensor: str, column: int) -> str:
-        return self._address(Field.TARGETS, tensor, len(self.graph.outputs), column)
-
-    def _about(self, what: _Grid, index: int) -> str:
-        return self._read("i64", self.grid, what * len(self.nodes) + index)
-
-    def _length(self, axis: int) -> str:
-        return self._read("i64", self.grid, len(_Grid) * len(self.nodes) + axis)
-
-    def _in_room(self, what: _Grid, index: int) -> _Place:
-        dtype = "float64" if what == _Grid.PARTIAL else self.nodes[index].dtype
-        base = self._row(Field.ROOM, "double", self._about(what, index), 1)
-        return _Place(index, "float" if dtype == "bool" else ELEMENT[dtype], base)
-
-    def _layer(self, place: _Place, layer: str) -> str:
-        for axis in list_spanned_axes(self.graph, self.nodes[place.node].axes):
-            layer = self.w.let(f"mul i64 {layer}, {self._length(axis)}")
-        return self.w.pointer(place.base, place.element, layer)
-
-    def _move_place(self, place: _Place, at: dict[int, str]) -> _Place:
-        """Move along some axes, to the element that `at` gives the position of."""
-        w, offset = self.w, None
-        for axis in reversed(list_spanned_axes(self.graph, self.nodes[place.node].axes)):
-            length = self._length(axis) if offset else ""
-            if offset and not axis and self.nodes[place.node].dtype == SCALES_DTYPE:
-                length = w.let(f"udiv i64 {w.let(f'add i64 {length}, {BLOCK - 1}')}, {BLOCK}")
-            above = w.let(f"mul i64 {offset}, {length}") if offset else 0
-            offset = w.let(f"add i64 {above}, {at.get(axis, 0)}")
-        return place._replace(base=w.pointer(place.base, place.element, offset or 0))
-
-    # Control flow
 
     @contextmanager
     def _function(self, name: str, more: str = "") -> Iterator[None]:

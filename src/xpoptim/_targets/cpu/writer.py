@@ -5,7 +5,7 @@ the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE,
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ _PREDICATES = {
 }
 _INTRINSICS = {"abs": "fabs", "round": "rint"}
 _LIBM_ONLY = ("expm1", "log1p", "tanh")
+_UNLIKELY = '!prof !{!"branch_weights", i32 1, i32 1000}'
 
 
 class Value(NamedTuple):
@@ -92,6 +93,7 @@ class Writer:
         self._lines: list[str] = []
         self._declarations: set[str] = set()
         self._count = 0
+        self._exits: list[str] = []  # of the loops that are open
         self.block = ""
 
     def text(self) -> str:
@@ -115,9 +117,12 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, start: str, stop: str, stride: int, carried: list[Value] | None = None
+        self, start: str, stop: str, stride: int | str, carried: list[Value] | None = None
     ) -> Iterator[str]:
-        """Yield the index. The body replaces items of `carried`; they end as the final values."""
+        """Yield the index. The body replaces items of `carried`; they end as the final values.
+
+        The index keeps its last value after the loop. `stride` may name a value of the body.
+        """
         before = self.block
         carried = [] if carried is None else carried
         head, body, latch, done = (self.name("loop") for _ in range(4))
@@ -135,7 +140,9 @@ class Writer:
         )
         self.label(body)
         carried[:] = current
+        self._exits.append(done)
         yield index
+        self._exits.pop()
         self.line(f"br label %{latch}")
         self.label(latch)
         for x, new in zip(carried, updated, strict=True):
@@ -145,21 +152,29 @@ class Writer:
         self.label(done)
         carried[:] = current
 
-    def unless_zero(self, x: Value, compute: Callable[[], Value]) -> Value:
-        """Return `x` if it is 0 in every lane, as is expected, and else what `compute` writes."""
-        before, rare, done = self.block, self.name("rare"), self.name("rare")
-        mask = self.let(f"bitcast {self.compare('ne', x, 0)} to i{x.lanes}")
-        weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
-        is_any = self.let(f"icmp ne i{x.lanes} {mask}, 0")
-        self.line(f"br i1 {is_any}, label %{rare}, label %{done}, {weights}")
-        self.label(rare)
-        result, last = compute(), self.block
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        """Run the body under a condition that is expected to be false. It may yield no value."""
+        body, done = self.name("when"), self.name("when")
+        self.line(f"br i1 {condition}, label %{body}, label %{done}, {_UNLIKELY}")
+        self.label(body)
+        yield
         self.line(f"br label %{done}")
         self.label(done)
-        zero = x.constant(0).text
-        return x._replace(
-            text=self.let(f"phi {x.type} [{zero}, %{before}], [{result.text}, %{last}]")
-        )
+
+    def leave_loop_if(self, condition: str) -> None:
+        """End the innermost loop, with its index and carried values as this turn began."""
+        rest = self.name("loop")
+        self.line(f"br i1 {condition}, label %{self._exits[-1]}, label %{rest}, {_UNLIKELY}")
+        self.label(rest)
+
+    def least(self, a: str, b: str) -> str:
+        is_less = self.let(f"icmp slt i64 {a}, {b}")
+        return self.let(f"select i1 {is_less}, i64 {a}, i64 {b}")
+
+    def is_any(self, mask: Value) -> str:
+        bits = self.let(f"bitcast {mask} to i{mask.lanes}")
+        return self.let(f"icmp ne i{mask.lanes} {bits}, 0")
 
     # Instructions
 
@@ -182,11 +197,10 @@ class Writer:
         mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
         return Value(self.let(f"shufflevector {x}, {x.type} poison, {mask}"), x.element, len(picks))
 
-    def fold(self, op: str, x: Value, results: int = 1) -> Value:
-        """Combine the lanes in each of so many equal parts of a vector, as a tree."""
-        while (half := x.lanes // results // 2) > 0:
-            sides = ([i for i in range(x.lanes) if i // half % 2 == side] for side in (0, 1))
-            x = self.apply(op, *(self.pick_lanes(x, side) for side in sides))
+    def fold(self, op: str, x: Value) -> Value:
+        """Combine the lanes of a vector, as a tree."""
+        while half := x.lanes // 2:
+            x = self.apply(op, *(self.pick_lanes(x, range(k, k + half)) for k in (0, half)))
         return x
 
     def splat(self, x: Value, lanes: int) -> Value:

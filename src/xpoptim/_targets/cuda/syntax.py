@@ -23,6 +23,7 @@ _ON_INTEGERS = {
     "bitwise_xor": "{0} ^ {1}",
     "bitwise_left_shift": "{0} << {1}",
     "bitwise_right_shift": "{0} >> {1}",
+    "rarely": "int({0}) > int({1})",
     "bits": "bits_as<unsigned>({0})",
     "float": "bits_as<float>({0})",
     "bfloat16": "{0} >> 16",
