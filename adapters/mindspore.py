@@ -27,7 +27,7 @@ from xpoptim.adapters._shared.keeper import Keeper
 from xpoptim.adapters._shared.settings import as_rate
 from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import Variable, access_to, refuse_traces
-from xpoptim.host import NATIVE, Compensate, Group, Storage
+from xpoptim.host import Compensate, Group, Storage
 from xpoptim.like import mindspore as like
 
 __all__ = ["Optimizer", "wrap"]
@@ -198,17 +198,11 @@ def wrap(
 class _Named(FromDialect, Optimizer):
     """A class made from a dialect function, whose arguments are the keys of its groups."""
 
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *args: Any,
-        state_dtype: DType = None,
-        compensate: Compensate = NATIVE.compensate,
-        **keywords: Any,
-    ) -> None:
+    def __init__(self, params: Iterable[Any], *args: Any, **keywords: Any) -> None:
+        storage = self._take_storage(keywords)
         defaults = self._given_arguments(args, keywords)
         opt = self._dialect.function(**defaults | {"lr": as_rate(defaults["lr"])})
-        self._keep(opt, NATIVE._replace(state_dtype=state_dtype, compensate=compensate))
+        self._keep(opt, storage)
         self._start(params, defaults)
 
     def _new_group(self) -> Group:

@@ -20,7 +20,7 @@ from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters._shared.settings import find_reference_rate, rate_of, rescale_rates
 from xpoptim.adapters._shared.stand_in import stand_in
-from xpoptim.host import NATIVE, Binding, Compensate, Group, Record, Storage
+from xpoptim.host import Binding, Compensate, Group, Record, Storage
 from xpoptim.like import mlx as like
 
 __all__ = [*like.__all__, "adopt", "wrap"]
@@ -274,17 +274,11 @@ def wrap(
 class _Named(FromDialect, Wrapped):
     """A class made from a dialect's function. Its arguments are attributes that can be set."""
 
-    def __init__(
-        self,
-        *args: Any,
-        state_dtype: DType = None,
-        compensate: Compensate = NATIVE.compensate,
-        **keywords: Any,
-    ) -> None:
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        storage = self._take_storage(keywords)
         arguments = self._given_arguments(args, keywords)
         rate = arguments.pop(_RATE)
         self.__dict__.update(arguments)
-        storage = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
         super().__init__(Group(self._make, arguments | {"lr": rate}), storage)
 
     @classmethod

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,10 +26,10 @@ from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared import variables as _variables
 from xpoptim.adapters._shared.attributes import Watchful
-from xpoptim.adapters._shared.binder import FromDialect
+from xpoptim.adapters._shared.binder import FromDialect, refuse_residual
 from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.variables import Variable, access_to
-from xpoptim.host import NATIVE, Binding, Compensate, Group, Storage, arrays
+from xpoptim.host import Binding, Compensate, Group, Storage, arrays
 from xpoptim.like import mxnet as like
 
 __all__ = ["AdaGrad", "Optimizer", "wrap"]
@@ -198,15 +198,11 @@ class AdaGrad(FromDialect, Optimizer, dialect=like.AdaGrad):
     """
 
     _cure = " Each update reads {}."
+    _storage_options: ClassVar[dict[str, Any]] = {"compensate": Compensate}
 
-    def __init__(
-        self, *args: Any, compensate: Compensate = NATIVE.compensate, **keywords: Any
-    ) -> None:
-        if compensate not in (None, False):
-            raise ValueError(
-                f"compensate must be None or False, found {compensate!r}: for a residual, "
-                "pass multi_precision=True"
-            )
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        compensate = self._take_storage(keywords).compensate
+        refuse_residual(compensate, "for a residual, pass multi_precision=True")
         self._options = {"compensate": compensate}
         given = self._given_arguments(args, keywords)
         rate, scheduler = given["learning_rate"], given["lr_scheduler"]
@@ -324,39 +320,35 @@ class _Wrapped(Optimizer):
         # A state that was restored beside a new optimizer knows better how far the run has come.
         number = max(number, int(_unboxed(state)["step"]) + 1)
         binding = self._bind(self._group, index, weight)
-        core = state.core | {"step": _completed(number)}
-        if _has_missed_calls(binding, weight, state.core, number - 1):
-            # On copies, since the step itself may yet be refused.
-            new, core = _catch_up(binding, weight, state.core, number - 1)
-            (new,), state.core = binding.step([new], [grad], core)
-            if host.arrays.is_mutable(weight):
-                host.arrays.write(weight, new)
-            else:
-                weight = new
-        else:
-            (weight,), state.core = binding.step([weight], [grad], core)
-        return weight, int(state.core["step"])  # another `every` converts the count of calls
+        caught_up, core = _catch_up(binding, weight, state.core, number - 1)
+        if core is state.core:
+            core = core | {"step": _completed(number)}
+        (new,), state.core = binding.step([caught_up], [grad], core)
+        if caught_up is not weight and arrays.is_mutable(weight):
+            arrays.write(weight, new)
+            new = weight
+        return new, int(state.core["step"])  # another `every` converts the count of calls
 
     def eval_weight(self, index: Hashable, weight: Variable, state: Any) -> Array:
         value = _value_of(index, weight)
-        binding, core = self._bind(self._group, index, value), _unboxed(state)
-        if _has_missed_calls(binding, value, core, self.num_update):
-            value, core = _catch_up(binding, value, core, self.num_update)
+        binding = self._bind(self._group, index, value)
+        value, core = _catch_up(binding, value, _unboxed(state), self.num_update)
         return binding.eval_params([value], core)[0]
 
 
-def _has_missed_calls(binding: Binding, weight: Array, core: State, calls: int) -> bool:
-    """Tell whether a wrapper's time has passed while only other weights were updated."""
-    if int(core["step"]) >= calls or not core["counts"].any():
-        return False
-    binding.refresh([weight])
-    return binding.is_timed
-
-
 def _catch_up(binding: Binding, weight: Array, core: State, calls: int) -> tuple[Array, State]:
-    """Return copies of a weight and its state, after those calls with no gradient."""
+    """Return a weight and its state after the calls in which only other weights were updated.
+
+    A wrapper's time has passed in those. They are taken on copies, since the step that follows
+    may yet be refused. Where they would change nothing, the arguments themselves are returned.
+    """
     missed = calls - int(core["step"])
-    weight, core = host.arrays.copy(weight), copy.deepcopy(core)
+    if missed <= 0 or not core["counts"].any():
+        return weight, core
+    binding.refresh([weight])
+    if not binding.is_timed:
+        return weight, core
+    weight, core = arrays.copy(weight), copy.deepcopy(core)
     for _ in range(missed):
         (weight,), core = binding.step([weight], [None], core)
     return weight, core

@@ -12,7 +12,7 @@ array([0.375])
 import importlib
 import reprlib
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ from xpoptim.adapters._shared.keeper import Keeper
 from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.store import Rules
 from xpoptim.adapters._shared.variables import Variable, refuse_ms_jit, refuse_traces
-from xpoptim.host import NATIVE, Compensate, Group, Storage
+from xpoptim.host import Compensate, Group, Storage
 from xpoptim.like import mindspore_nn
 from xpoptim.like import tensorlayer as like
 
@@ -50,18 +50,13 @@ class _Anywhere(Keeper):
     def _current(self) -> Group:
         return self._group
 
-    def _rules(self) -> Rules:
+    def _rules(self, **options: Any) -> Rules:
+        """Return what to step with now, in a call that has these options."""
         return Rules(self._current())
 
-    def _step(
-        self,
-        configured: Callable[[], Group],
-        options: Hashable,
-        variables: Sequence[Variable],
-        grads: Sequence[Any],
-    ) -> None:
+    def _step(self, variables: list[Variable], grads: list[Any], options: dict[str, Any]) -> None:
         refuse_traces(*variables, *grads)
-        self._store.apply(Rules(configured()), variables, grads)
+        self._store.apply(self._rules(**options), variables, grads)
 
     def _settings_changed(self) -> None:
         pass
@@ -128,7 +123,7 @@ class Optimizer(_Anywhere):
         Raises:
             TypeError, ValueError: For bad input, before anything is changed.
         """
-        untraced(self._in_python, self._current, None, grads_and_vars)
+        untraced(self._in_python, grads_and_vars, {})
 
     @property
     def _in_python(self) -> Callable[..., None]:
@@ -137,10 +132,10 @@ class Optimizer(_Anywhere):
             return refuse_ms_jit
         return self._apply
 
-    def _apply(self, configured: Callable[[], Group], options: Any, pairs: _Pairs) -> None:
+    def _apply(self, pairs: _Pairs, options: dict[str, Any]) -> None:
         _meet_tensorflow()
         grads, variables = _unzipped(pairs)
-        self._step(configured, repr(options), variables, grads)
+        self._step(variables, grads, options)
 
     def gradient(
         self,
@@ -219,18 +214,12 @@ def wrap(
 class _Named(FromDialect, Optimizer):
     """A class made from a dialect function. Its arguments are attributes that can be set."""
 
-    def __init__(
-        self,
-        *args: Any,
-        state_dtype: DType = None,
-        compensate: Compensate = NATIVE.compensate,
-        **keywords: Any,
-    ) -> None:
-        self._arguments = self._given_arguments(
-            args, like._respelled(self._dialect.function, keywords)
-        )
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        storage = self._take_storage(keywords)
+        keywords = like._respelled(self._dialect.function, keywords)
+        self._arguments = self._given_arguments(args, keywords)
         self._rate: xo.Scalar = None  # a rate that was set later overrides the arguments
-        self._keep(self._group.opt, NATIVE._replace(state_dtype=state_dtype, compensate=compensate))
+        self._keep(self._group.opt, storage)
 
     @cached_property
     def _group(self) -> Group:
@@ -302,8 +291,10 @@ class Momentum(_Named, dialect=like.Momentum):
     def apply_gradients(self, grads_and_vars: _Pairs, **options: Any) -> None:
         """Take one step. `use_nesterov`, `weight_decay` and `loss_scale` hold for this step."""
         refuse_unknown("apply_gradients", options, ("use_nesterov", "weight_decay", "loss_scale"))
-        configured = (lambda: self._new_group(options)) if options else self._current
-        untraced(self._in_python, configured, options, grads_and_vars)
+        untraced(self._in_python, grads_and_vars, options)
+
+    def _rules(self, **options: Any) -> Rules:
+        return Rules(self._new_group(options)) if options else super()._rules()
 
 
 def _described(optimizer: Any) -> xo.Optimizer:

@@ -25,8 +25,8 @@ from xpoptim._util.objects import is_a
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import Watchful
-from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.host import NATIVE, WINDOWS, Binding, Compensate, Group, Storage, flatten
+from xpoptim.adapters._shared.binder import FromDialect, refuse_residual
+from xpoptim.host import WINDOWS, Binding, Compensate, Group, Storage, flatten
 from xpoptim.host.arrays import cast, holds, library, namespace, spec
 from xpoptim.like import tvm as like
 
@@ -34,6 +34,7 @@ __all__ = ["SGD", "Adam", "MomentumSGD", "Optimizer", "wrap"]
 
 _Tuple: TypeAlias = tuple[Array, ...]
 _RELAX = "xpoptim.adapters._shared.relax"
+_NO_ROOM = "TVM's layout of the state has no room for"
 
 
 @stored("TVMLeaves")
@@ -101,20 +102,27 @@ class _Function:
     layout: _Layout
     shapes: tuple[tuple[int, ...], ...]
     state_size: int
-    skips: bool
     compensate: Compensate = False  # None rounds at random with no seed in the state
 
     def __call__(self, params: Any, gradients: Any, optim_states: _Tuple) -> tuple[Any, _Tuple]:
-        weights = _arrays(params, "params", len(self.shapes))
+        weights, old = self._list_arrays(params, optim_states)
         grads = _sized(gradients, "gradients", len(self.shapes))
-        old = tuple(_arrays(optim_states, "optim_states", self.state_size))
         for position, (weight, shape) in enumerate(zip(weights, self.shapes, strict=True)):
             if tuple(weight.shape) != shape:
                 raise ValueError(f"params[{position}] has shape {weight.shape}, expected {shape}")
-        if not self.skips and any(grad is None for grad in grads):
+        if isinstance(self.layout, _BySlot) and any(grad is None for grad in grads):
             raise TypeError("a gradient is None, but TVM's state has one count for all parameters")
         stepped, arrays = self.bind(weights).step_flat(weights, grads, self.layout.for_binding(old))
         return _as_given(params, stepped), self.layout.for_caller(arrays, old)
+
+    def eval_params(self, params: Any, optim_states: Any) -> Any:
+        weights, old = self._list_arrays(params, optim_states)
+        state = self.bind(weights).export(self.layout.for_binding(old))
+        return _as_given(params, self.opt.eval_params(weights, state))
+
+    def _list_arrays(self, params: Any, optim_states: Any) -> tuple[list[Array], _Tuple]:
+        weights = _arrays(params, "params", len(self.shapes))
+        return weights, tuple(_arrays(optim_states, "optim_states", self.state_size))
 
     def bind(self, weights: list[Array]) -> Binding:
         binding = Binding(self.opt, weights, storage=Storage(None, self.compensate), mode="pure")
@@ -215,10 +223,8 @@ class Optimizer(Watchful):
         step = state["step"]  # TVM's is int64, which some libraries lack
         self.state = (cast(step, "int64") if holds(step, "float64") else step, *rest)
         shapes = tuple(shape for _, shape in specs)
-        skips = isinstance(layout, _Leaves)
-        self._function = _Function(
-            self._opt, layout, shapes, len(self.state), skips, self._precision.compensate
-        )
+        compensate = self._precision.compensate
+        self._function = _Function(self._opt, layout, shapes, len(self.state), compensate)
         return self.state
 
     def _new_state(self, params: list[Array]) -> State:
@@ -236,14 +242,8 @@ class Optimizer(Watchful):
             raise RuntimeError("call init(params) before eval_params()")
         if self.param_list is not None:  # so these are TVM's tensors
             arrays = ([x.numpy() for x in items] for items in (params, optim_states))
-            return import_module(_RELAX).tensors(self._evaluated(function, *arrays))
-        return self._evaluated(function, params, optim_states)
-
-    def _evaluated(self, function: _Function, params: Any, optim_states: Any) -> Any:
-        weights = _arrays(params, "params", len(function.shapes))
-        old = tuple(_arrays(optim_states, "optim_states", function.state_size))
-        state = function.bind(weights).export(function.layout.for_binding(old))
-        return _as_given(params, self._opt.eval_params(weights, state))
+            return import_module(_RELAX).tensors(function.eval_params(*arrays))
+        return function.eval_params(params, optim_states)
 
     def get_function(self) -> Callable[[Any, Any, Any], tuple[Any, _Tuple]]:
         """Return the pure function `(params, gradients, state) -> (params, state)`."""
@@ -277,24 +277,15 @@ def wrap(
 class _Named(FromDialect, Optimizer):
     """A class made from a dialect function, with TVM's layout of the state."""
 
-    def __init__(
-        self,
-        *args: Any,
-        state_dtype: DType = None,
-        compensate: Compensate = NATIVE.compensate,
-        **keywords: Any,
-    ) -> None:
-        if compensate not in (None, False):
-            raise ValueError(
-                f"compensate must be None or False, found {compensate!r}: TVM's layout of the "
-                "state has no room for a residual or a seed. Use wrap"
-            )
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        storage = self._take_storage(keywords)
+        refuse_residual(storage.compensate, f"{_NO_ROOM} a residual or a seed. Use wrap")
         super().__init__(self._dialect.function(**self._given_arguments(args, keywords)))
-        self._precision = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
+        self._precision = storage
 
     def _lay_out(self, params: list[Array], state: State) -> tuple[_Layout, Sequence[Array]]:
         if self._precision.resolve(params[0]).state_dtype == "int8":
-            raise ValueError("TVM's layout of the state has no room for 8-bit slots: use wrap")
+            raise ValueError(f"{_NO_ROOM} 8-bit slots: use wrap")
         if len(dtypes := {spec(param)[0] for param in params}) > 1:
             raise ValueError(f"params must all have one dtype, found {sorted(dtypes)}")
         betas = tuple(key for key in ("beta1", "beta2") if key in Group(self._opt).settings)

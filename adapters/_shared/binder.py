@@ -3,9 +3,17 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from inspect import Parameter
 from typing import Any, ClassVar
 
 from xpoptim._util.messages import refuse_unknown
+from xpoptim.host import NATIVE, Compensate, Storage
+
+
+def refuse_residual(compensate: Compensate, reason: str) -> None:
+    """Raise unless `compensate` adds nothing to a state that a framework lays out."""
+    if compensate not in (None, False):
+        raise ValueError(f"compensate must be None or False, found {compensate!r}: {reason}")
 
 
 class Binder:
@@ -30,9 +38,13 @@ class Binder:
 
 
 class FromDialect:
-    """With `dialect=function`, a subclass takes that function's arguments in place of `*args`."""
+    """With `dialect=function`, a subclass takes that function's arguments in place of `*args`.
+
+    After them come the options of storage, by keyword and with the defaults of `NATIVE`.
+    """
 
     _dialect: ClassVar[Binder]
+    _storage_options: ClassVar[dict[str, Any]] = {"state_dtype": Any, "compensate": Compensate}
 
     def __init_subclass__(cls, dialect: Callable[..., Any] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -49,9 +61,17 @@ class FromDialect:
         own = inspect.signature(inherited).parameters.values()
         listed = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
         listed += cls._dialect.signature.parameters.values()
+        for key, kind in cls._storage_options.items():
+            default = getattr(NATIVE, key)
+            listed.append(Parameter(key, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
         listed += [p for p in own if p.kind is p.KEYWORD_ONLY]
         vars(__init__)["__signature__"] = inspect.Signature(listed)
         cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def _take_storage(self, keywords: dict[str, Any]) -> Storage:
+        """Take the options of storage out of a call's keywords, which leaves the dialect's."""
+        given = keywords.keys() & self._storage_options
+        return NATIVE._replace(**{key: keywords.pop(key) for key in given})
 
     def _given_arguments(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         return self._dialect.arguments(type(self).__name__, args, keywords)

@@ -1,6 +1,7 @@
 """What the TensorLayer adapter's optimizers do once TensorFlow has been imported."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +24,7 @@ class InTensorFlow(Tracked):
 
     _store: Store
     _current: Callable[[], Group]
+    _rules: Callable[..., Rules]
 
     def _graph_store(self, variables: Sequence[Variable] = ()) -> GraphStore | None:
         """Put the state where a step of `variables` needs it. Return the store if that is here."""
@@ -33,24 +35,19 @@ class InTensorFlow(Tracked):
             self._scalars.popitem()[1].expire()
         return None
 
-    def _step(
-        self,
-        configured: Callable[[], Group],
-        options: Hashable,
-        variables: Sequence[Variable],
-        grads: Sequence[Any],
-    ) -> None:
-        """Take a step with the optimizer that `configured` returns for the `options` of a call."""
+    def _step(self, variables: list[Variable], grads: list[Any], options: dict[str, Any]) -> None:
+        """Take a step with the `options` of a call, which its graph keeps."""
         self._self_saves_settings = True
+        rules = partial(self._rules, **options)
         is_ours = tf_function.are_variables(variables)
         if not (is_ours and tf.inside_function()):
             refuse_traces(*variables, *grads)
         if (store := self._graph_store(variables)) is not None:
 
             def settings(keys: Hashable, split: Callable[[Optimizer], Parts]) -> Any:
-                return self._traced((options, keys), lambda: split(configured().opt))
+                return self._traced((repr(options), keys), lambda: split(rules().group.opt))
 
-            store.update(configured().opt, variables, grads, settings)
+            store.update(rules().group.opt, variables, grads, settings)
         elif tf.distribute.has_strategy():
             raise TypeError(
                 "tf.distribute needs TensorFlow's variables and a rule that can be traced: "
@@ -59,11 +56,11 @@ class InTensorFlow(Tracked):
         elif tf.inside_function():
 
             def step(grads: Sequence[Any], values: list[Array]) -> list[Array]:
-                return self._store.apply(Rules(configured()), variables, grads, values=values)
+                return self._store.apply(rules(), variables, grads, values=values)
 
             tf_function.call_back(step, variables, grads)
         else:
-            self._store.apply(Rules(configured()), variables, grads)
+            self._store.apply(rules(), variables, grads)
         tf_function.constrain([x for x in variables if tf_function.are_variables([x])])
 
     @property

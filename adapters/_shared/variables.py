@@ -99,17 +99,14 @@ def _unshared(value: Array) -> Array:
     return arrays.copy(value) if arrays.library(value) and not arrays.is_mutable(value) else value
 
 
-class _Keras(Access):
+class _Keras(_TensorFlow):
     def read(self, variable: Variable) -> Array:
         value = variable.value
-        return _TENSORFLOW.read(value) if is_a(value, "tensorflow.Variable") else _unshared(value)
+        return super().read(value) if is_a(value, "tensorflow.Variable") else _unshared(value)
 
     def write(self, variable: Variable, value: Array) -> None:
         if value is not variable.value:
             variable.assign(value)
-
-    def gradient(self, grad: Any) -> Any:
-        return _TENSORFLOW.gradient(grad)
 
     def name(self, variable: Variable) -> str:
         return str(variable.path or variable.name)
@@ -136,10 +133,10 @@ class _Flax(Access):
         return _content(grad) if is_a(grad, *FLAX_VARIABLES) else grad
 
 
-ARRAY, _TENSORFLOW = Access(), _TensorFlow()
+ARRAY = Access()
 _HOLDERS = {
     "mindspore.Parameter": _MindSpore(),
-    "tensorflow.Variable": _TENSORFLOW,
+    "tensorflow.Variable": _TensorFlow(),
     KERAS_VARIABLE: _Keras(),
     "flax.nnx.Variable": _Flax(),  # not an old `VariableState`: that is a copy
     "jax.Ref": _JaxRef(),

@@ -11,7 +11,7 @@ import xpoptim as xo
 from xpoptim._compat import keras as private
 from xpoptim._compat.keras import Variable
 from xpoptim._util.typing import Array, Shape, State
-from xpoptim.adapters._shared.binder import Binder
+from xpoptim.adapters._shared.binder import Binder, refuse_residual
 from xpoptim.adapters.keras._base import Source, Stepped, store
 from xpoptim.host import NATIVE, Binding, Compensate, Record, arrays, pack
 from xpoptim.like import keras as dialect
@@ -121,11 +121,9 @@ class Named(Stepped):
     def __init__(
         self, *args: Any, compensate: Compensate = NATIVE.compensate, **kwargs: Any
     ) -> None:
-        if compensate not in (None, False, "stochastic"):
-            raise ValueError(
-                f"compensate must be None or False, found {compensate!r}: Keras's variables have "
-                "no room for a residual. Give an optimizer of xpoptim to wrap"
-            )
+        if compensate != "stochastic":  # which is what None does
+            cure = "Give an optimizer of xpoptim to wrap"
+            refuse_residual(compensate, f"Keras's variables have no room for a residual. {cure}")
         self._native.arguments(
             type(self).__name__, args, {k: kwargs[k] for k in kwargs if k != "decay"}
         )

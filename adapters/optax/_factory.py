@@ -11,7 +11,7 @@ import optax
 
 from xpoptim import Optimizer
 from xpoptim._compat import versions
-from xpoptim.adapters._shared.binder import Binder
+from xpoptim.adapters._shared.binder import Binder, refuse_residual
 from xpoptim.adapters.optax._state import has_16_bits
 from xpoptim.adapters.optax._transform import Named
 from xpoptim.host import NATIVE
@@ -37,11 +37,7 @@ class Factory(Generic[_P]):
         self, *args: _P.args, **kwargs: _P.kwargs
     ) -> optax.GradientTransformationExtraArgs:
         compensate: Any = kwargs.pop("compensate", NATIVE.compensate)
-        if compensate not in (None, False):
-            raise ValueError(
-                f"{self.__name__}: compensate must be None or False, found {compensate!r}. "
-                "optax's state has no room for a residual or a seed"
-            )
+        refuse_residual(compensate, "optax's state has no room for a residual or a seed")
         arguments = self._binder.arguments(self.__name__, args, kwargs, defaults=False)
         for key, value in arguments.items():
             if key.endswith(("b1", "b2", "b3")) and has_16_bits(value):

@@ -247,7 +247,7 @@ def _slot(part: Part, slot: str, x: Array, member: Member) -> Slots:
         )
     exact = part.layout.fits(rule)
     if part.kind == "TraceState":  # at the end of a chain it sums updates, elsewhere gradients
-        exact = exact and part.is_last == _sums_steps(rule)
+        exact = exact and part.is_last == bool(rule.lr_in_momentum)
         x = -x if part.is_last else x
     if not exact:
         raise ValueError(
@@ -279,10 +279,6 @@ def _real(slots: Slots, member: Member) -> Slots:
         is_pair = shape == (*x.shape, 2)
         found[slot] = jnp.stack([x.real, x.imag], -1) if is_pair else x.real.reshape(shape)
     return found
-
-
-def _sums_steps(rule: Any) -> bool:
-    return bool(rule.lr_in_momentum)
 
 
 def write(opt_state: Any, state: State) -> Any:

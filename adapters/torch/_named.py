@@ -9,7 +9,7 @@ import xpoptim as xo
 from xpoptim.adapters._shared.binder import FromDialect
 from xpoptim.adapters.torch._base import ParamGroup, as_number, as_setting
 from xpoptim.adapters.torch._optimizer import ByGroup
-from xpoptim.host import NATIVE, Compensate, Group
+from xpoptim.host import Group
 from xpoptim.like import packages
 
 
@@ -19,21 +19,14 @@ class Named(FromDialect, ByGroup):
     _implied: tuple[str, ...] = ()  # the keys that torch's class sets to True, with no argument
 
     def __init__(
-        self,
-        params: ParamsT,
-        *args: Any,
-        state_dtype: Any = None,
-        compensate: Compensate = NATIVE.compensate,
-        in_backward: bool = False,
-        **kwargs: Any,
+        self, params: ParamsT, *args: Any, in_backward: bool = False, **kwargs: Any
     ) -> None:
-        kwargs, state_dtype = packages.read_storage(kwargs, state_dtype)
+        storage = self._take_storage(kwargs)
+        kwargs, state_dtype = packages.read_storage(kwargs, storage.state_dtype)
         defaults = self._given_arguments(args, kwargs)
         self._call_dialect({key: as_setting(key, x) for key, x in defaults.items()})
-        storage = NATIVE._replace(state_dtype=state_dtype, compensate=compensate)
-        super().__init__(
-            params, defaults | dict.fromkeys(self._implied, True), storage, in_backward
-        )
+        defaults |= dict.fromkeys(self._implied, True)
+        super().__init__(params, defaults, storage._replace(state_dtype=state_dtype), in_backward)
 
     def _merged(self, saved: list[ParamGroup]) -> tuple[list[ParamGroup], dict[Any, Tensor]]:
         return super()._merged([group | dict.fromkeys(self._implied, True) for group in saved])
