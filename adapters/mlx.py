@@ -110,6 +110,8 @@ class Wrapped(Watchful, mlx.optimizers.Optimizer):  # type: ignore[misc]
     @state.setter
     def state(self, saved: State) -> None:
         arrays = _flatten(saved)
+        if _SWAPPED in self._state:
+            raise RuntimeError("load a state outside evaluating(), which ends with the old one")
         if "step" not in arrays or _SWAPPED in arrays:
             raise ValueError("expected an optimizer's state, from outside evaluating()")
         rate = arrays.pop(_RATE, None)

@@ -53,6 +53,7 @@ class Store:
         self._held: Any = saved["state"]  # the binding's list of arrays, while there is a binding
         self._entries = Registry(keeps_alive=self._whole)
         self.is_evaluating = False
+        self._is_loaded = False  # since the weights to evaluate were put in
         self._parked = Parked()
         for position, (key, name, variable) in enumerate(saved["variables"]):
             entry = Entry(key, name, _variables.access_to(variable, key), position)
@@ -184,13 +185,15 @@ class Store:
         was_evaluating, state = self.is_evaluating, self._state
         if state and not was_evaluating:
             binding.eval(params, state, write)
+            self._is_loaded = False
         self.is_evaluating = True
         try:
             yield
         finally:
             self.is_evaluating = was_evaluating
             params = [entry.access.read(named[entry.key]) for entry in entries]
-            if (restarted := binding.train(params, state, write)) is not state:
+            restarted = binding.train(params, state, write)
+            if restarted is not state and not self._is_loaded:  # a loaded state has its own copies
                 self._replace(restarted)
 
     # The state under the names of a tree of variables
@@ -232,6 +235,7 @@ class Store:
             state = host.pack(step, (host.unpack(self._state)[1] if self._state else {}) | records)
         self._replace(state)
         self._record_all(entries, list(named.values()))
+        self._is_loaded = True
 
     def _open(
         self, rules: Rules, named: Mapping[str, Variable], cpu_counts: bool = True

@@ -89,6 +89,7 @@ class GraphStore(Store):
         if not self.own(variable):
             self._restored.append(weakref.ref(variable))
         self._set(variable, name, value)
+        self._is_loaded = True
         return self.own(variable)[name]
 
     def _set(self, variable: Variable, name: str, value: Array) -> None:

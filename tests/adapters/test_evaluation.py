@@ -53,6 +53,29 @@ def test_variables_hold_the_average_inside_evaluating(module, backend, opt):
         assert host(w[...]) == -1.6875
 
 
+@pytest.mark.parametrize("module", [tensorlayer, mindspore], ids=["tensorlayer", "mindspore"])
+def test_a_run_that_is_loaded_inside_evaluating_stays(module):
+    w, grad = np.zeros(1), np.ones(1)
+    optimizer = mindspore.wrap(OPT, [w]) if module is mindspore else tensorlayer.wrap(OPT)
+
+    def step():
+        optimizer([grad]) if module is mindspore else optimizer.apply_gradients([(grad, w)])
+
+    step(), step()
+    weights, state = w.copy(), optimizer.state_dict([w])
+    step(), step()
+    with optimizer.evaluating():
+        w[:] = weights
+        optimizer.load_state_dict([w], state)
+    step()
+    assert optimizer.state_dict([w])["step"] == 3
+    with optimizer.evaluating():
+        assert w == -1.6875
+        w[:] = 5  # with no state, the average starts again from there
+    with optimizer.evaluating():
+        assert w == 5
+
+
 def test_the_rate_on_show_is_that_of_the_inner_step():
     opt = xo.Accumulate(xo.SGD(xo.schedules.table([1.0, 0.5, 0.25, 0.125])), 2)
     optimizer, w, rates = tensorlayer.wrap(opt), np.zeros(1), []

@@ -231,6 +231,8 @@ def test_the_model_holds_the_average_while_it_is_evaluated(is_compiled, tmp_path
     with run.optimizer.evaluating(run.model):
         np.testing.assert_allclose(run.weights(), (first + 2 * second) / 3, atol=1e-7)
         saved = through_a_file(run.optimizer.state, tmp_path)
+        with pytest.raises(RuntimeError, match="load a state outside"):
+            run.optimizer.state = {key: x for key, x in saved.items() if key != "evaluating"}
     with pytest.raises(ValueError, match="outside evaluating"):
         run.optimizer.state = saved
     second = run.train(2).weights()  # by now the compiled step has a trace to go back to

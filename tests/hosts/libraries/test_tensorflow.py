@@ -355,6 +355,21 @@ def test_keras_variables_and_the_weights_to_evaluate():
     assert w.numpy().tolist() == [-2]
 
 
+def test_a_checkpoint_that_is_restored_inside_evaluating_stays(tmp_path):
+    w, optimizer = tf.Variable([0.0]), tl.wrap(xo.EMA(xo.SGD(1.0), decay=0.75, debias=False))
+    checkpoint, pairs = tf.train.Checkpoint(w=w, optimizer=optimizer), [(tf.ones(1), w)]
+    for step in range(4):
+        if step == 2:
+            path = checkpoint.save(tmp_path / "run")
+        optimizer.apply_gradients(pairs)
+    with optimizer.evaluating():
+        checkpoint.restore(path)
+    optimizer.apply_gradients(pairs)
+    assert (optimizer.iterations, w.numpy()) == (3, -3)
+    with optimizer.evaluating():
+        assert w.numpy() == -1.6875
+
+
 def test_arrays_can_join_variables():
     optimizer, w, array = tl.Momentum(0.25, 0.5), tf.Variable([1.0]), np.ones(1)
     step = tf.function(lambda: optimizer.apply_gradients([(np.ones(1, "float32"), w)]))
