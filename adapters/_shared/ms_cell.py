@@ -161,7 +161,7 @@ class _AsCell:
         named, state = self._named(), {}
         if all(isinstance(x, ms.Parameter) for x in named.values()):
             self._params.update(named)
-            state = super().state_dict(named)  # type: ignore[misc]
+            state = self._store.export(super()._rules(), named)  # type: ignore[misc]
         tree = flatten(state)
         self._skeleton = tree.rebuild([None if arrays.library(x) else x for x in tree.leaves])
         self._show(state)
@@ -174,7 +174,7 @@ class _AsCell:
         held = [name for name, x in tree.by_name().items() if x is None]
         if any(shown.is_loaded(_PREFIX + name) for name in held):
             state = tree.updated({name: shown.read(_PREFIX + name) for name in held})
-            super().load_state_dict(self._named(), state)  # type: ignore[misc]
+            self._store.load(super()._rules(), self._named(), state)  # type: ignore[misc]
             self._show_anew()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -188,24 +188,22 @@ class _AsCell:
         super()._start(*args)  # type: ignore[misc]
         self._show_anew()
 
-    def _step(self, gradients: Iterable[Any]) -> None:
+    def _rules(self) -> Any:
+        """Whatever reads or steps the state asks for these first."""
         self._take_loaded()
+        return super()._rules()  # type: ignore[misc]
+
+    def _step(self, gradients: Iterable[Any]) -> None:
         super()._step(gradients)  # type: ignore[misc]
         self._show_present()
-
-    def evaluating(self) -> Any:
-        self._take_loaded()
-        return super().evaluating()  # type: ignore[misc]
 
     def state_dict(self, *variables: Any, **options: Any) -> Any:
         """Without variables it is the cell's, as a cell that holds this one asks for it."""
         if not variables and "variables" not in options:
             return ms.nn.Cell.state_dict(self, **options)
-        self._take_loaded()
         return super().state_dict(*variables, **options)  # type: ignore[misc]
 
     def load_state_dict(self, variables: Any, state: State) -> None:
-        self._take_loaded()
         super().load_state_dict(variables, state)  # type: ignore[misc]
         self._show_present()
 

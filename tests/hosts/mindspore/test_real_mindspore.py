@@ -355,3 +355,12 @@ def test_8_bit_state_resumes_from_mindspores_checkpoint(tmp_path):
         optimizer(grad)
         resumed(grad)
     np.testing.assert_array_equal(values([twin]), values([w]))
+
+
+def test_stats_are_those_of_a_checkpoint_that_was_just_loaded(tmp_path):
+    first, second = (ours.wrap(xo.Guarded(xo.SGD(0.1)), [parameter(np.ones(2))]) for _ in "ab")
+    for value in (1.0, np.nan):
+        first((ms.Tensor(np.full(2, value), first.parameters[0].dtype),))
+    ms.save_checkpoint(first, path := str(tmp_path / "run.ckpt"))
+    ms.load_param_into_net(second, ms.load_checkpoint(path))
+    assert second.stats(list(second.parameters)) == {"skipped": 1}
