@@ -10,6 +10,14 @@ from xpoptim.adapters.torch._sharding import Divisible
 from xpoptim.host import Binding, Group, Member, Mode, Model
 
 
+def name_uniquely(groups: list[ParamGroup]) -> dict[str, Tensor]:
+    """Return the parameters by name. Two models in one optimizer may both have a "weight"."""
+    named: dict[str, Tensor] = {}
+    for name, param in zip(names_in(groups), params_in(groups), strict=True):
+        named[f"{name} (number {len(named)})" if name in named else name] = param
+    return named
+
+
 class Grouped(Divisible):
     """Binds the parameters of any list of groups, with the values that those have now."""
 
@@ -45,11 +53,7 @@ class Grouped(Divisible):
         pairs = zip(own, groups, strict=True)
         group_of = {id(x): group for group, entries in pairs for x in entries["params"]}
         aliases = list(named or self._aliases(groups))
-        if not named:
-            named = {}
-            for name, param in zip(names_in(groups), params_in(groups), strict=True):
-                # Two models in one optimizer may both have a "weight".
-                named[f"{name} (number {len(named)})" if name in named else name] = param
+        named = named or name_uniquely(groups)
         each = [group_of.get(id(param)) for param in named.values()]
         mode: Mode = "pure" if self.defaults.get("differentiable") else "inplace"
         peers = self._division.peers(self._source, params_in(groups))

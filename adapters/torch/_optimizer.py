@@ -16,7 +16,7 @@ from xpoptim._util.lists import same
 from xpoptim._util.typing import State
 from xpoptim.adapters._shared.trainers import join_trainer
 from xpoptim.adapters.torch._backward import InBackward, take_over
-from xpoptim.adapters.torch._base import ParamGroup, names_in, params_in
+from xpoptim.adapters.torch._base import ParamGroup, params_in
 from xpoptim.adapters.torch._entries import (
     Entries,
     Entry,
@@ -25,6 +25,7 @@ from xpoptim.adapters.torch._entries import (
     read_record,
     without_stale_codes,
 )
+from xpoptim.adapters.torch._groups import name_uniquely
 from xpoptim.adapters.torch._resizing import Resizable
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Record, Storage, arrays, pack
@@ -130,9 +131,9 @@ class ByGroup(Resizable, ScalerAware):
 
     def stats(self) -> dict[str, Any]:
         """Return what `xo.stats` does, for `xo.Guarded` and `xo.Monitored`."""
-        pairs = zip(names_in(self.param_groups), params_in(self.param_groups), strict=True)
-        entries = {name: self.state[x] for name, x in pairs if self.state.get(x)}
-        return xo.stats(self._source, pack(0, {k: Record(1, x) for k, x in entries.items()}))
+        named = name_uniquely(self.param_groups).items()
+        records = {name: Record(1, self.state[x]) for name, x in named if self.state.get(x)}
+        return xo.stats(self._source, pack(0, records))
 
     # State
 

@@ -114,6 +114,18 @@ def in_torch(opt, grads):
     return params, optimizer.stats()
 
 
+def test_stats_of_two_torch_models_with_the_same_names():
+    models = [torch.nn.Linear(1, 1, bias=False) for _ in range(2)]
+    groups = [{"params": model.named_parameters()} for model in models]
+    optimizer = optim.wrap(xo.Guarded(xo.Monitored(xo.SGD(0.1))), groups)
+    for values in ([3.0, 4.0], [np.nan, 4.0]):
+        for model, value in zip(models, values, strict=True):
+            model.weight.grad = torch.full((1, 1), value)
+        optimizer.step()
+    assert optimizer.stats()["skipped"] == 1
+    assert optimizer.stats()["grad_norm"] == {"weight": 3.0, "weight (number 1)": 4.0}
+
+
 def in_a_chain(opt, grads):
     chain, params = optax.chain(optax.identity(), in_optax.wrap(opt)), on("jax", START)
     state, update = chain.init(params), jax.jit(chain.update)
