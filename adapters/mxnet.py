@@ -299,7 +299,7 @@ class _Wrapped(Optimizer):
     lr = Optimizer.learning_rate
 
     def __init__(self, opt: xo.Optimizer, options: dict[str, Any], *args: Any) -> None:
-        if any(isinstance(x, xo.Clipped) for x in host.walk(opt)) or not host.is_made_of_rules(opt):
+        if any(host.walk(opt, xo.Clipped)) or not host.is_made_of_rules(opt):
             raise TypeError(
                 f"{opt!r} needs all gradients at once, but MXNet updates one array at a time. "
                 "In place of Clipped, call xo.clip_by_global_norm before the updates."

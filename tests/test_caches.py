@@ -19,7 +19,6 @@ LIMITED = {
     "adapters.torch._backward:_ready": "lasts for one step",
     "adapters.torch._resizing:state": "one entry for each parameter",
     "adapters.torch._sharding:_peers": "the process groups of one optimizer",
-    "adapters.torch._wrapped:_bases": "one rule for each parameter",
     "adapters._shared.ms_cell:_last": "the arrays of one state",
     "adapters._shared.ms_cell:_parameters": "the arrays of one state",
     "adapters._shared.tf_optimizer:__dict__": "one attribute",

@@ -32,7 +32,7 @@ class Watchful:
         is_ours = type(self).__module__.startswith("xpoptim.") and "_opt" in vars(self)
         is_plain = not name.startswith("_") and not hasattr(type(self), name)
         if is_ours and is_plain and name not in (live := self._settable()):
-            own = (field.name for member in walk(self._opt) for field in fields(member))  # type: ignore[arg-type]
+            own = (field.name for member in walk(self._opt) for field in fields(member))
             if difflib.get_close_matches(name, {*_USUAL, *live, *own}, n=1, cutoff=0.85):
                 cure = suggest(name, live) or self._cure.format(", ".join(live))
                 raise TypeError(f"setting {name!r} would have no effect.{cure}")

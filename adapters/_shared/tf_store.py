@@ -41,7 +41,7 @@ def store_for(store: Store, opt: Optimizer, variables: Sequence[Variable]) -> St
 
 def _is_traceable(opt: Optimizer) -> bool:
     """Tell whether `opt` keeps to the standard. If not, it may need NumPy or the host."""
-    rules, matrix = (x for x in host.walk(opt) if isinstance(x, Rule)), np.ones((2, 2), "float32")
+    rules, matrix = host.walk(opt, Rule), np.ones((2, 2), "float32")
     if host.needs_whole_model(opt):
         return False
     try:

@@ -122,12 +122,10 @@ def _save_checkpoint(trainer: Any, *args: Any, **keywords: Any) -> None:
 @cache
 def _callback_class(package: str) -> type:
     module = import_module(package)
-    is_lightning = package != "transformers"
-    bases = (
-        (_InLightning, module.Callback)
-        if is_lightning
-        else (_InTransformers, module.TrainerCallback)
-    )
+    if package == "transformers":
+        bases: tuple[type, ...] = _InTransformers, module.TrainerCallback
+    else:
+        bases = _InLightning, module.Callback
     return type("EvaluationWeights", bases, {"_package": package})
 
 

@@ -129,7 +129,7 @@ def _find_wrapped(opt_state: Any) -> WrappedState | None:
 
 def _scalars(opt: Optimizer, kind: Any = Rule) -> list[tuple[str, Any]]:
     """List the name and value of each scalar, in all the rules of this kind."""
-    groups = (host.Group(member) for member in host.walk(opt) if isinstance(member, kind))
+    groups = map(host.Group, host.walk(opt, kind))
     return [(x.name, x.value) for group in groups for x in group.settings.values() if x.is_scalar]
 
 

@@ -248,7 +248,7 @@ class Wrapped(Transformation):
             found.extend(Member("", x, rule).slots())
             found.extend(Member("", x.astype(jnp.bfloat16), rule).complete(self._storage).slots)
 
-        rules = {Group(x).structure: x for x in host.walk(self._opt) if isinstance(x, Rule)}
+        rules = {Group(x).structure: x for x in host.walk(self._opt, Rule)}
         for rule, shape in itertools.product(rules.values(), [(1024,), (1024, 1024)]):
             with suppress(ValueError, TypeError):  # a rule may refuse the shape
                 jax.eval_shape(partial(note, rule), _probe(shape))

@@ -51,9 +51,7 @@ def export(
     records = {}
     for member in members:
         name, param, rule = member
-        entry = admit_entry(
-            member, optimizer.state.get(param, {}), storage, counted, lambda _: True
-        )
+        entry = admit_entry(member, optimizer.state.get(param, {}), storage, counted)
         if rule is not None and (entry or param.requires_grad):
             records[name] = member.complete(storage, read_record(member, entry, counted))
     calls = _calls(optimizer, max((x.updates for x in records.values()), default=0), step)

@@ -118,7 +118,7 @@ def admit_entry(
     saved: Mapping[str, Any],
     storage: Storage,
     counted: bool,
-    may_keep: Callable[[str], bool],
+    may_keep: Callable[[str], bool] = lambda key: True,
     lazily: bool = False,
 ) -> Entry:
     """Check a saved entry, and return a copy of it that is stored as `storage` says."""

@@ -26,7 +26,7 @@ from xpoptim.adapters.torch._entries import (
     without_stale_codes,
 )
 from xpoptim.adapters.torch._groups import name_uniquely
-from xpoptim.adapters.torch._resizing import Resizable
+from xpoptim.adapters.torch._resizing import TABLES, Resizable
 from xpoptim.adapters.torch._view import StateView
 from xpoptim.host import Binding, Group, LossScale, Member, Record, Storage, arrays, pack
 
@@ -48,6 +48,7 @@ class ByGroup(Resizable, ScalerAware):
     _view: StateView | None
     _storages: list[Any]  # what each group said of storage at the last step
     _hooked: InBackward | None
+    _aside: dict[Tensor, Tensor]  # the counts that entries without a "step" need for rounding
 
     def __init__(
         self, params: ParamsT, defaults: ParamGroup, storage: Storage, in_backward: bool = False
@@ -73,17 +74,13 @@ class ByGroup(Resizable, ScalerAware):
     def _reset(self) -> None:
         self._binding, self._view, self._lineup = None, None, ()
         source = getattr(type(self), "_given", _UNCLIPPED)  # LAMB was once pickled without one
-        usual: dict[str, Any] = {"_source": source, "_scheduled": False, "_tied": {}}
-        vars(self).update(usual | {"_in_backward": False, "_hooked": None} | vars(self))
+        usual = {"_source": source, "_scheduled": False, "_in_backward": False, "_hooked": None}
+        vars(self).update(usual | {name: {} for name in TABLES} | vars(self))
 
     @property
     def _counted(self) -> bool:
         """Whether entries have a "step". With an option that rounds at random, all do."""
         return not self._needs_no_count or self._storage.is_random
-
-    def _counts_aside(self) -> dict[Tensor, Tensor] | None:
-        """Return where to keep the counts that the entries have no key for, if they are needed."""
-        return None
 
     def _register(self) -> None:
         from xpoptim.adapters.torch import _compiled  # torch has loaded its compiler by now
@@ -168,9 +165,7 @@ class ByGroup(Resizable, ScalerAware):
         for i, member in enumerate(binding.members(params)):
             entry = self.state.get(member.param)
             if entry and member.rule is not None and (kept := source(member, entry)):
-                new = admit_entry(
-                    member, kept, binding.storage_of(i), self._counted, lambda _: True
-                )
+                new = admit_entry(member, kept, binding.storage_of(i), self._counted)
                 entry.clear()
                 entry.update(new)
 
@@ -297,8 +292,7 @@ class ByGroup(Resizable, ScalerAware):
         # Plain SGD leaves no entry behind, so only the old view knows what it has seen.
         needed = present if view is None else map(or_, present, view.covered)
         self._recode(binding, params, without_stale_codes)
-        aside = self._counts_aside()
-        return StateView(binding, params, entries, needed, self._counted, device, aside)
+        return StateView(binding, params, entries, needed, self._counted, device, self._aside)
 
 
 def _step_differentiably(binding: Binding, params: Any, grads: Any, held: Any) -> None:

@@ -13,6 +13,9 @@ from xpoptim.adapters.torch._entries import RESIDUAL, Entry, as_real, make_entry
 from xpoptim.adapters.torch._groups import Grouped
 from xpoptim.host import Binding, Member, Record, Storage
 
+TABLES = ("_shapes", "_tied", "_bases", "_aside")
+"""The attributes that hold something for each parameter, as `state` does."""
+
 _GET_HEAD = "get_output_embeddings"
 
 
@@ -68,8 +71,7 @@ class Resizable(Grouped):
     def _replace_param(self, old: Tensor, new: Tensor) -> None:
         for group in self.param_groups:
             group["params"][:] = [new if x is old else x for x in group["params"]]
-        tables: list[Any] = [self.state, self._shapes, self._tied]
-        for table in tables:
+        for table in (self.state, *(getattr(self, name) for name in TABLES)):
             if old in table:
                 table[new] = table.pop(old)
 

@@ -282,7 +282,7 @@ class Divisible(Base):
         for i, member in zip(params_in(saved["param_groups"]), members, strict=True):
             if entry := saved["state"].get(i):
                 storage = Storage(wide, compensate=RESIDUAL in entry)
-                entry = admit_entry(member, entry, storage, self._counted, lambda key: True)
+                entry = admit_entry(member, entry, storage, self._counted)
                 saved["state"][i] = entry
                 if _TRAINING in entry:
                     entry[_TRAINING] = entry[_TRAINING].to(wide)

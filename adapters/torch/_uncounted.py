@@ -1,12 +1,10 @@
 """The classes whose entries have no "step" in torch, although random rounding needs a count."""
 
 from collections import OrderedDict
-from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from xpoptim.adapters.torch._base import params_in
+from xpoptim.adapters.torch._base import on_itself, params_in
 from xpoptim.adapters.torch._named import Named
 
 _KEY = "rounding_counts"
@@ -21,16 +19,10 @@ class Uncounted(Named):
     """
 
     _needs_no_count = True
-
-    def _counts_aside(self) -> dict[Tensor, Tensor]:
-        counts: dict[Tensor, Tensor] = vars(self).setdefault("_aside", {})
-        return counts
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_aside": self._counts_aside()}
+    _pickled = (*Named._pickled, "_aside")
 
     def state_dict(self) -> StateDict:
-        saved, counts = super().state_dict(), self._counts_aside()
+        saved, counts = super().state_dict(), self._aside
         if not counts:
             return saved
         params = enumerate(params_in(self.param_groups))
@@ -38,9 +30,10 @@ class Uncounted(Named):
         vars(saved)["_metadata"] = {_KEY: {i: int(counts[x]) for i, x in params if x in counts}}
         return saved
 
+    @on_itself
     def load_state_dict(self, state_dict: StateDict) -> None:
         super().load_state_dict(state_dict)
         saved = getattr(state_dict, "_metadata", {}).get(_KEY, {})
         params = enumerate(params_in(self.param_groups))
-        vars(self)["_aside"] = {x: saved[i] for i, x in params if i in saved}
+        self._aside = {x: saved[i] for i, x in params if i in saved}
         self._view = None

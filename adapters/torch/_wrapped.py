@@ -61,11 +61,11 @@ class Wrapped(ByGroup):
         flags: ParamGroup,
         in_backward: bool = False,
     ) -> None:
-        self._source, self._scheduled, self._bases = opt, Group(opt).has_schedule, {}
+        self._source, self._scheduled = opt, Group(opt).has_schedule
         self._scheduled |= in_backward and Group(opt).keeps_time  # no part sees every count
         self._is_new, defaults = True, dict(flags)
-        for rule in host.walk(opt):
-            defaults = (Group(rule).scalars(0) if isinstance(rule, xo.Rule) else {}) | defaults
+        for rule in host.walk(opt, xo.Rule):
+            defaults = Group(rule).scalars(0) | defaults
         params, ties = untie(params)
         self._tied = {param: host.choose_name(opt, names) for param, names in ties.items()}
         super().__init__(params, defaults, storage, in_backward)
@@ -74,7 +74,6 @@ class Wrapped(ByGroup):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._is_new = False
-        vars(self).setdefault("_bases", {})  # LAMB and the like were once pickled without
         super().__setstate__(state)  # loading a state_dict comes through here too
         self._link_momenta()
         self._show_estimate()
@@ -100,7 +99,7 @@ class Wrapped(ByGroup):
     def _show_estimate(self) -> None:
         """Put Prodigy's `d` in its groups, from where trainers log it. It is for reading only."""
         self._estimated = []
-        if any(isinstance(x, xo.Prodigy) for x in host.walk(self._source)):
+        if any(host.walk(self._source, xo.Prodigy)):
             pairs = ((x, self._new_group(x)) for x in self.param_groups)
             self._estimated = [x for x, group in pairs if group and group.accepts("d0")]
         held = [self.state.get(x, {}).get("d") for x in params_in(self._estimated)]
@@ -115,11 +114,6 @@ class Wrapped(ByGroup):
             d = d if self._device is not None else float(d)  # where the counts are, none may wait
             for entries in (x for x in self._estimated if type(d) is not float or x.get("d") != d):
                 entries["d"] = d
-
-    def _replace_param(self, old: Tensor, new: Tensor) -> None:
-        super()._replace_param(old, new)
-        if old in self._bases:
-            self._bases[new] = self._bases.pop(old)
 
     def _link_momenta(self) -> None:
         for i, entries in enumerate(self.param_groups):
@@ -188,9 +182,7 @@ class Wrapped(ByGroup):
         return None if rule is None else Group(rule, signed=True, convert=as_number)
 
     def _follow(self, group: Group | None, entries: ParamGroup) -> bool:
-        if "max_norm" in entries and any(
-            isinstance(x, xo.Clipped) for x in host.walk(self._source)
-        ):
+        if "max_norm" in entries and any(host.walk(self._source, xo.Clipped)):
             raise ValueError("max_norm applies to all gradients together: a group cannot set it")
         return super()._follow(group, entries)
 
@@ -275,7 +267,7 @@ class Wrapped(ByGroup):
         return groups, params
 
     def _accumulates(self) -> bool:
-        return any(isinstance(x, xo.Accumulate) for x in host.walk(self._source))
+        return any(host.walk(self._source, xo.Accumulate))
 
     def _admit(self, groups: list[ParamGroup], saved: Entries, lazily: bool) -> Entries:
         if self._accumulates() or any(host.WINDOWS in entries for entries in groups):

@@ -14,9 +14,13 @@ from xpoptim._util.messages import some
 from xpoptim._util.typing import State
 
 
-def walk(opt: Optimizer) -> Iterator[Optimizer]:
-    """Yield `opt` and every optimizer inside it, but for those that a function will choose."""
-    return require_optimizer(opt)._walk()
+def walk(opt: Optimizer, kind: Any = Optimizer) -> Iterator[Any]:
+    """Yield `opt` and every optimizer inside it, but for those that a function will choose.
+
+    Args:
+        kind: Yield only the instances of this class.
+    """
+    return (member for member in require_optimizer(opt)._walk() if isinstance(member, kind))
 
 
 def needs_whole_model(opt: Optimizer) -> bool:
@@ -31,7 +35,7 @@ def is_for_model(opt: Optimizer) -> bool:
 
 def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:
     """Raise for a pattern that matches no name: what it was to freeze would train."""
-    for groups in (member for member in walk(opt) if isinstance(member, Groups) and names):
+    for groups in walk(opt, Groups) if names else ():
         for problem in groups._unmatched(names):
             cure = (
                 "If it need not match, as for parameters that come later, set require_match=False."
@@ -43,7 +47,7 @@ def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None
 
 def choose_name(opt: Optimizer, names: Sequence[str]) -> str:
     """Of the names of one tied weight, return the one that the earliest pattern matches."""
-    tables = (x.members for x in walk(opt) if isinstance(x, Groups))
+    tables = (x.members for x in walk(opt, Groups))
     patterns = tuple(pattern for table in tables if isinstance(table, Mapping) for pattern in table)
     return min(zip(first_matches(patterns, tuple(names)), names, strict=True), key=itemgetter(0))[1]
 

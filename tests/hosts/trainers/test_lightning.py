@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 import xpoptim as xo
 import xpoptim.adapters.torch as optim
@@ -73,3 +74,19 @@ def test_resumes_from_a_checkpoint(first, second, reference, tmp_path):
     resumed = fit(second, 4, tmp_path / "half.ckpt")
     assert resumed.global_step == 12
     assert error(resumed, reference) < 1e-9
+
+
+def test_lightnings_wrapper_saves_and_loads_the_counts_that_rounding_goes_by():
+    def start(weights):
+        w = weights.clone()
+        w.grad = torch.ones_like(w)
+        return w, LightningOptimizer(optim.SGD([w], lr=2.0**-10))
+
+    w, first = start(torch.ones(256, dtype=torch.bfloat16))
+    for _ in range(3):
+        first.optimizer.step()
+    twin, second = start(w)
+    second.load_state_dict(first.state_dict())
+    for optimizer in (first, second):
+        optimizer.optimizer.step()
+    assert torch.equal(twin, w)
