@@ -91,7 +91,7 @@ class Optimizer(_Made):
         self._start(params, {k: x for k, x in Group(opt).scalars().items() if k != "max_norm"})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: x for key, x in vars(self).items() if key not in ("_whole", "_groups")}
+        return {key: x for key, x in super().__getstate__().items() if key != "_groups"}
 
     def _start(self, params: Iterable[Any], defaults: _Group) -> None:
         vars(self).update(defaults=defaults, _given=dict(defaults))
@@ -123,10 +123,6 @@ class Optimizer(_Made):
         self.parameters += tuple(params)
 
     @cached_property
-    def _whole(self) -> Group:
-        return Group(self._opt)
-
-    @cached_property
     def _groups(self) -> list[Group]:
         """What follows each of `param_groups`."""
         return []
@@ -154,7 +150,7 @@ class Optimizer(_Made):
         own: dict[int, Group] = {}
         for group, entries in zip(self._groups, self.param_groups, strict=False):
             own |= dict.fromkeys(map(id, entries["params"]), self._follow(group, entries))
-        return Rules(self._whole, own)
+        return Rules(self._group, own)
 
     def __call__(self, gradients: Iterable[Any]) -> bool:
         """Take one step in place, with a gradient or None for each of `parameters`.

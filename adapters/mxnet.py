@@ -25,7 +25,7 @@ from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared import variables as _variables
-from xpoptim.adapters._shared.attributes import Watchful
+from xpoptim.adapters._shared.attributes import Tunable
 from xpoptim.adapters._shared.binder import FromDialect, refuse_residual
 from xpoptim.adapters._shared.settings import as_rate, rate_of
 from xpoptim.adapters._shared.variables import Variable, access_to
@@ -37,7 +37,7 @@ __all__ = ["AdaGrad", "Optimizer", "wrap"]
 _MULTIPLIERS = {"lr": "lr_mult", "weight_decay": "wd_mult"}
 
 
-class Optimizer(Watchful):
+class Optimizer(Tunable):
     """What `AdaGrad` and the result of `wrap` share: the multipliers, and the count of updates.
 
     Attributes:
@@ -107,10 +107,6 @@ class Optimizer(Watchful):
         """Return the array to evaluate and ship, as `xo.Optimizer.eval_params` does."""
         return _value_of(index, weight)
 
-    @cached_property
-    def _group(self) -> Group:
-        return Group(self._opt)
-
     def _current(self, number: int) -> Group:
         """Return the hyperparameters for update `number`."""
         return self._group
@@ -129,11 +125,6 @@ class Optimizer(Watchful):
         weights = _variables.by_name([] if params is None else params)
         values = {name: _value_of(name, weight) for name, weight in weights.items()}
         return Binding(self._group, values, storage=self._storage), list(values.values())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: x for key, x in vars(self).items() if key != "_group"} | {
-            "_opt": self._group.opt
-        }
 
     def _name(self, index: Hashable) -> str:
         return str(self.idx2name.get(index, index))

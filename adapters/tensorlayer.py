@@ -43,10 +43,6 @@ class _Anywhere(Keeper):
         _meet_tensorflow()
         return super().__new__(cls)
 
-    @cached_property
-    def _group(self) -> Group:
-        return Group(self._opt)
-
     def _current(self) -> Group:
         return self._group
 
@@ -90,8 +86,7 @@ class Optimizer(_Anywhere):
         self._keep(opt, Storage(state_dtype, compensate))
 
     def __getstate__(self) -> dict[str, Any]:
-        held = vars(self) | {"_opt": self._group.opt}
-        return {k: x for k, x in held.items() if k != "_group" and not k.startswith("_self_")}
+        return {k: x for k, x in super().__getstate__().items() if not k.startswith("_self_")}
 
     def _settable(self) -> Sequence[str]:
         return ["learning_rate", *vars(self).get("_arguments", ())]

@@ -1,13 +1,14 @@
-"""Refusing an assignment that looks like a setting, but that no step would read."""
+"""An optimizer's settings as attributes: keeping those that are set, and refusing idle ones."""
 
 import difflib
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 import xpoptim as xo
 from xpoptim._util.messages import suggest
-from xpoptim.host import walk
+from xpoptim.host import Group, walk
 
 _USUAL = (
     *("lr", "learning_rate", "lr_scheduler", "wd", "weight_decay", "momentum", "betas"),
@@ -37,3 +38,15 @@ class Watchful:
                 cure = suggest(name, live) or self._cure.format(", ".join(live))
                 raise TypeError(f"setting {name!r} would have no effect.{cure}")
         super().__setattr__(name, value)
+
+
+class Tunable(Watchful):
+    """Changes its hyperparameters in a group. A pickle holds only the optimizer that results."""
+
+    @cached_property
+    def _group(self) -> Group:
+        return Group(self._opt)
+
+    def __getstate__(self) -> dict[str, Any]:
+        others = {key: x for key, x in vars(self).items() if key != "_group"}
+        return others | {"_opt": self._group.opt}

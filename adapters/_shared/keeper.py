@@ -5,12 +5,12 @@ from typing import Any
 
 import xpoptim as xo
 from xpoptim._util.typing import Array, State, Tree
-from xpoptim.adapters._shared.attributes import Watchful
+from xpoptim.adapters._shared.attributes import Tunable
 from xpoptim.adapters._shared.store import Rules, Store
 from xpoptim.host import Binding, Storage, needs_whole_model
 
 
-class Keeper(Watchful):
+class Keeper(Tunable):
     _store: Store
 
     def _keep(self, opt: xo.Optimizer, storage: Storage) -> None:

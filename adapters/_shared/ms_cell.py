@@ -71,7 +71,7 @@ class _AsCell:
 
     _store: Any
     _opt: Any
-    _whole: Any
+    _group: Any
     _kind: Any
     _params: dict[str, Any]
     _shown: _Shown
@@ -144,7 +144,7 @@ class _AsCell:
 
     def _show_present(self) -> None:
         names = {id(param): name for name, param in self._named().items()}
-        if self._skeleton and (state := self._store.borrow(Rules(self._whole), names)) is not None:
+        if self._skeleton and (state := self._store.borrow(Rules(self._group), names)) is not None:
             self._show(self._with_all_counts(state))
 
     def _with_all_counts(self, state: State) -> State:
