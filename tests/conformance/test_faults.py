@@ -30,8 +30,8 @@ class Momentum(xo.Rule):
 
 
 class EpsUnderRoot(xo.RAdam):
-    def _denominator(self, xp, v_hat, t):
-        return xp.sqrt(v_hat + self.eps)
+    def _adapt(self, xp, rate, mean, v, t):
+        return rate * mean / xp.sqrt(v / (1 - self.beta2**t) + self.eps)
 
 
 class BiasCorrectionOffByOne(xo.AdamW):

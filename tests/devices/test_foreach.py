@@ -216,9 +216,9 @@ def test_operations_do_not_grow_with_the_tensors(name, dtype, monkeypatch):
     assert any("_foreach_" in operation for operation in few)
 
 
-def test_adamw_takes_twelve_operations_whatever_the_shapes():
+def test_adamw_takes_ten_operations_whatever_the_shapes():
     shapes = tuple((n, n + 1) for n in range(1, 9))
-    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 12  # three keep g² finite
+    assert len(watched(xo.AdamW(), 1, shapes=shapes).operations) == 10  # three keep g² finite
 
 
 def test_adamw_holds_one_temporary_of_one_batch(small_batches):
@@ -281,3 +281,12 @@ def test_addresses_beyond_2_to_the_63(count, monkeypatch, inplace):
     monkeypatch.setattr(TORCH, "addresses", high)
     new = opt.step(params, [torch.ones(4)] * count, opt.init(params), inplace=inplace)[0]
     assert torch.cat(new).tolist() == [0.5] * 4 * count
+
+
+@pytest.mark.parametrize("opt", [xo.Lion(beta2=0.5), xo.Adam(beta1=0.6)], ids=repr)
+def test_an_average_of_the_largest_gradients_stays_finite(opt):
+    params = [torch.ones(2)]
+    state = opt.init(params)
+    for grad in (3e38, 3e38, -3e38):
+        opt.step(params, [torch.full((2,), grad)], state, inplace=True)
+    assert state["slots"]["0"]["exp_avg"].isfinite().all()

@@ -56,14 +56,20 @@ class Moments(Descent):
     def _moments(self, xp: Namespace, grad: Array, m: Array, v: Array) -> tuple[Array, Array]:
         return average(self.beta1, m, grad), average(self.beta2, v, self._square(xp, grad))
 
-    def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
-        return v * (1 / bias_correction(xp, self.beta2, t))
+    def _adapt(
+        self, xp: Namespace, rate: Scalar, mean: Array, v: Array, t: Array, debias: bool = True
+    ) -> Array:
+        """Return rate · mean / (√v̂ + ε). Without `debias`, `v` stands for v̂.
 
-    def _denominator(self, xp: Namespace, v_hat: Array, t: Array) -> Array:
-        eps = self.eps
-        if self.eps_before_debias:
-            eps = eps / xp.sqrt(bias_correction(xp, self.beta2, t))
-        return root(xp, v_hat, eps, self.eps_root)
+        As in section 2 of Adam's paper, the scalars take v's correction, so no array needs it.
+        """
+        correction = bias_correction(xp, self.beta2, t)
+        eps = self.eps / xp.sqrt(correction) if self.eps_before_debias else self.eps
+        if not debias:
+            return rate * mean / root(xp, v, eps, self.eps_root)
+        scale = xp.sqrt(correction)
+        eps_root = None if self.eps_root is None else correction * self.eps_root
+        return scale * rate * mean / root(xp, v, scale * eps, eps_root)
 
 
 class Adam(Moments):
@@ -99,9 +105,6 @@ class Adam(Moments):
         """A running maximum would keep every peak of the noise that rounding adds to v."""
         return ("exp_avg_sq",) if self.amsgrad else ()
 
-    def _debiased(self, xp: Namespace, v: Array, t: Array) -> Array:
-        return super()._debiased(xp, v, t) if self.debias_square else v
-
     def slots(self, xp: Namespace, param: Array) -> Slots:
         extra = zeros(xp, self._each(xp, param), "max_exp_avg_sq") if self.amsgrad else {}
         return super().slots(xp, param) | extra
@@ -119,15 +122,15 @@ class Adam(Moments):
         grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         slots = {"exp_avg": m, "exp_avg_sq": v}
-        v_hat = self._debiased(xp, v, t)
+        debias = self.debias_square
         if self.amsgrad:
-            peak = xp.maximum(max_exp_avg_sq, v_hat if self.debiased_max else v)
-            slots["max_exp_avg_sq"] = peak
-            v_hat = peak if self.debiased_max else self._debiased(xp, peak, t)
+            if debias and self.debiased_max:
+                v, debias = v * (1 / bias_correction(xp, self.beta2, t)), False
+            v = slots["max_exp_avg_sq"] = xp.maximum(max_exp_avg_sq, v)
         if self.nesterov:
             m = average(self.beta1, m, grad)
         rate = self.lr / bias_correction(xp, self.beta1, t) if self.debias_mean else self.lr
-        return -rate * m / self._denominator(xp, v_hat, t), slots
+        return self._adapt(xp, -rate, m, v, t, debias), slots
 
 
 class AdamW(Adam):
@@ -193,7 +196,7 @@ class NAdam(Moments):
             m_hat = mu_next / (1 - product * mu_next) * m + (1 - mu) / (1 - product) * grad
         else:
             m_hat = debiased_nesterov(xp, self.beta1, t, m, grad)
-        return -self.lr * m_hat / self._denominator(xp, self._debiased(xp, v, t), t), slots
+        return self._adapt(xp, -self.lr, m_hat, v, t), slots
 
 
 class RAdam(Moments):
@@ -237,8 +240,10 @@ class RAdam(Moments):
         r = xp.sqrt(xp.where(tractable, ratio, 1.0))
         if self.rest_at_first:
             r = xp.where(tractable, r, 0.0)
-        denominator = xp.where(tractable, self._denominator(xp, self._debiased(xp, v, t), t), 1.0)
-        return -self.lr * r * m_hat / denominator, {"exp_avg": m, "exp_avg_sq": v}
+        rate = -self.lr * r
+        # Where it is not taken, this branch must still have a finite derivative.
+        adapted = self._adapt(xp, rate, m_hat, xp.where(tractable, v, 1.0), t)
+        return xp.where(tractable, adapted, rate * m_hat), {"exp_avg": m, "exp_avg_sq": v}
 
     def _rho(self, xp: Namespace, limit: Array, t: Array) -> Array:
         """Return ρ. In early steps its formula subtracts two numbers near ρ∞, and loses digits.

@@ -64,8 +64,8 @@ class AdEMAMix(Moments):
         grad = squarable(xp, grad)
         m, v = self._moments(xp, grad, exp_avg, exp_avg_sq)
         n = average(self.beta3, exp_avg_slow, grad)
-        mix = self.lr / bias_correction(xp, self.beta1, t) * m + self.lr * self.alpha * n
-        change = -mix / self._denominator(xp, self._debiased(xp, v, t), t)
+        mix = m * (1 / bias_correction(xp, self.beta1, t)) + self.alpha * n
+        change = self._adapt(xp, -self.lr, mix, v, t)
         return change, {"exp_avg": m, "exp_avg_sq": v, "exp_avg_slow": n}
 
 
@@ -151,8 +151,7 @@ class Yogi(Moments):
         m, square = average(self.beta1, exp_avg, grad), self._square(xp, grad)
         v = exp_avg_sq - (1 - self.beta2) * xp.sign(exp_avg_sq - square) * square
         rate = self.lr / bias_correction(xp, self.beta1, t)
-        change = -rate * m / self._denominator(xp, self._debiased(xp, v, t), t)
-        return change, {"exp_avg": m, "exp_avg_sq": v}
+        return self._adapt(xp, -rate, m, v, t), {"exp_avg": m, "exp_avg_sq": v}
 
 
 class ADOPT(Descent):

@@ -86,14 +86,16 @@ class LAMB(Moments):
         self, xp: Namespace, param: Array, grad: Array, t: Array, exp_avg: Array, exp_avg_sq: Array
     ) -> Update:
         m, v = self._moments(xp, squarable(xp, grad), exp_avg, exp_avg_sq)
-        m_hat, v_hat = m * (1 / bias_correction(xp, self.beta1, t)), self._debiased(xp, v, t)
+        debias = 1 / bias_correction(xp, self.beta1, t)
 
-        def direction(denominator: Array) -> Array:
-            u = m_hat / denominator
+        def with_decay(u: Array) -> Array:
             return u + self.weight_decay * param if self._decay_mode == "trust" else u
 
-        u = direction(self._denominator(xp, v_hat, t))
-        size = norm(xp, direction(xp.sqrt(v_hat + self.eps)) if self.ratio_eps_in_root else u)
+        u = measured = with_decay(self._adapt(xp, debias, m, v, t))
+        if self.ratio_eps_in_root:
+            v_hat = v * (1 / bias_correction(xp, self.beta2, t))
+            measured = with_decay(debias * m / xp.sqrt(v_hat + self.eps))
+        size = norm(xp, measured)
         guard = norm(xp, grad) if self.ratio_guard == "grad" else size
         weight = norm(xp, param)
         ratio = _ratio_or_one(xp, weight, size, weight, guard)

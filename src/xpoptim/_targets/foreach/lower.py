@@ -115,6 +115,7 @@ class _Selector:
     def __init__(self, graph: Graph, work: Pass) -> None:
         self.graph, self.nodes, self.reductions = graph, graph.nodes, work.reductions
         self.on_device = {i for i, stage in enumerate(stages(graph)) if stage == Stage.TENSOR}
+        self.products = {node.args for node in graph.nodes if node.op == "multiply"}
         self.arrays = dict(enumerate(graph.arrays))
         outputs = () if work.reductions else graph.outputs
         self.outputs = [
@@ -224,6 +225,10 @@ class _Selector:
                     dtype,
                 )
             return total.values[0]
+        if mix := self._find_mix(node):
+            start, end, weight = mix
+            ends = self._value(start), self._value(end)
+            return self._emit("foreach", "lerp", dtype, *ends, Uniform(weight, dtype))
         if self._is_sum(node):
             return self._sum(*self._addends(node))
         operands = [self._operand(node, arg) for arg in node.args]
@@ -247,6 +252,23 @@ class _Selector:
 
     def _is_sum(self, node: Node) -> bool:
         return node.op in ("add", "subtract") and all(self.nodes[arg].axes for arg in node.args)
+
+    def _find_mix(self, node: Node) -> tuple[int, int, int] | None:
+        """Return x, y and 1 − β, if a node is βx + (1 − β)y, which `lerp` does in one sweep.
+
+        That takes y − x. It cannot overflow where the square of y does not, so y must have one.
+        """
+        nodes, parts = self.nodes, [self.nodes[arg] for arg in node.args]
+        if node.op != "add" or any(part.op != "multiply" for part in parts):
+            return None
+        (beta, x), (weight, y) = (part.args for part in parts)
+        if nodes[beta].axes or not nodes[x].axes or weight in self.on_device:
+            return None
+        if nodes[weight].op != "subtract" or (y, y) not in self.products:
+            return None
+        one, taken = nodes[weight].args
+        is_rest = taken == beta and (nodes[one].op, nodes[one].value) == ("constant", 1)
+        return (x, y, weight) if is_rest and nodes[y].axes else None
 
     def _addends(self, node: Node) -> tuple[_Term, _Term]:
         x, y = (self.terms[arg] for arg in node.args)
