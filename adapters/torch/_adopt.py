@@ -76,10 +76,12 @@ def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
             raise ValueError(f"step must be a count, found {step!r}")
         return step
     if any("initial_lr" in group for group in optimizer.param_groups):
+        has_one_rate = len({float(x.get("initial_lr", 0)) for x in optimizer.param_groups}) == 1
+        cure = "opt.replace(lr=schedule)" if has_one_rate else "a schedule for each group's rate"
         raise ValueError(
             "a scheduler drives this optimizer, and its rate would stay as it is now. Pass "
-            "step=scheduler.last_epoch, and go on with opt.replace(lr=schedule), and likewise for "
-            "a momentum that it cycles"
+            f"step=scheduler.last_epoch, and go on with {cure}, and likewise for a momentum that "
+            "it cycles"
         )
     calls = optimizer._calls()
     return updates if calls is None else calls

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xpoptim import schedules
 from xpoptim._compose.groups import AS_GIVEN, Groups
 from xpoptim._compose.layout import Layout, is_elementwise
 from xpoptim._compose.patterns import list_unmatched, matches
+from xpoptim._compose.ratios import scale
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.optimizer import Optimizer, changed, require_optimizer
 from xpoptim._core.rule import Rule, is_per_array
@@ -20,7 +20,7 @@ from xpoptim._models.roles import read_model
 from xpoptim._models.weight import Weight
 from xpoptim._rules.adam import AdamW
 from xpoptim._util.messages import some, suggest, type_name
-from xpoptim.host._settings import Setting, map_scalars
+from xpoptim.host._settings import map_scalars
 
 _GRADIENT_TERMS = ("maximize", "grad_scale", "clip_norm", "clip_value", "lazy")
 
@@ -222,10 +222,4 @@ def _check_layer_decay(layer_decay: Any, weights: list[Weight]) -> None:
 
 
 def _scale_rate(opt: Optimizer, factor: float) -> Optimizer:
-    def scale(setting: Setting) -> Any:
-        if setting.name != "lr":
-            return setting.value
-        is_number = isinstance(setting.value, numbers.Real)
-        return setting.value * factor if is_number else schedules.product([setting.value, factor])
-
-    return map_scalars(opt, scale)
+    return map_scalars(opt, lambda x: scale(x.value, factor) if x.name == "lr" else x.value)

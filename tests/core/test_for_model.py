@@ -404,3 +404,45 @@ def test_a_scheduler_that_would_undo_the_rates_is_refused_at_the_first_step():
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
     with pytest.raises(ValueError, match="its own schedule"):
         optimizer.step()
+
+
+def small():
+    return nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))
+
+
+@pytest.mark.parametrize("around", [lambda x: x, lambda x: xo.Clipped(xo.EMA(x), 1.0)])
+def test_replace_keeps_the_ratios_of_rates_and_decays(around):
+    def make(lr, rest, decay):
+        muon, adamw = xo.Muon(lr, weight_decay=decay), xo.AdamW(rest, weight_decay=decay / 2)
+        return around(xo.for_model(small(), muon, rest=adamw))
+
+    opt, curve = make(2**-5, 2**-10, 0.25), xo.schedules.cosine(0.02, 10)
+    assert opt.replace(lr=2**-7, weight_decay=0.5) == make(2**-7, 2**-12, 0.5)
+    scheduled = opt.replace(lr=curve)
+    assert scheduled == make(curve, xo.schedules.product([curve, 2**-5]), 0.25)
+    assert scheduled.replace(lr=2**-5) == opt
+
+    optimizer = optim.as_class(opt)(small().named_parameters(), lr=2**-7)
+    assert {group["lr"] for group in optimizer.param_groups} == {2**-7, 2**-12}
+    group = xo.host.Group(opt)
+    for rate in (1.0, 0.0, 2**-7):
+        group.update(lr=rate)
+    assert group.opt == make(2**-7, 2**-12, 0.25)
+
+
+def test_a_traced_rate_keeps_the_ratios():
+    shapes = {"embed.embedding": (50, 8), "mlp.kernel": (8, 8), "head.kernel": (8, 50)}
+    params = {name: jax.numpy.zeros(shape) for name, shape in shapes.items()}
+    opt = xo.for_model(params, xo.SGD(1.0), rest=xo.SGD(0.25))
+    grads, state = jax.tree.map(jax.numpy.ones_like, params), opt.init(params)
+    stepped = jax.jit(lambda lr: opt.replace(lr=lr).step(params, grads, state)[0])(2.0)
+    assert [float(stepped[name][0, 0]) for name in shapes] == [-0.5, -2.0, -0.5]
+
+
+def test_replace_refuses_where_the_ratios_are_unknown():
+    cosine = xo.schedules.cosine
+    apart = xo.for_model(small(), xo.Muon(cosine(0.02, 9)), rest=xo.AdamW(cosine(3e-4, 9)))
+    with pytest.raises(ValueError, match="Call for_model again with the new lr"):
+        apart.replace(lr=0.01)
+    with pytest.raises(ValueError, match="weight_decay of its first optimizer is 0"):
+        xo.for_model(small(), xo.Adam()).replace(weight_decay=0.1)  # vectors would get it too

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar
 
 from xpoptim._compose.patterns import first_matches, list_unmatched
+from xpoptim._compose.ratios import KEPT_IN_RATIO, change_in_ratio
 from xpoptim._core.clips import Clip
 from xpoptim._core.optimizer import Optimizer, changed, refuse_unknown_fields
 from xpoptim._core.rule import PerArray, Rule, is_made_of_rules, is_per_array
@@ -24,7 +26,7 @@ class _Unset:
 
 
 UNSET: Any = _Unset()
-# The first entry of what `for_model` makes. No parameter gets it, but Keras shows the first rate.
+# The first entry of what `for_model` makes. No parameter gets it: the others' rates follow its own.
 AS_GIVEN = "(as given)"
 _Selector = Callable[[str, Array], Optimizer | None]
 
@@ -145,6 +147,10 @@ class Groups(PerArray):
         own = super()._own(changes, unclaimed)
         select = own.get("members", self.members)
         inner = {key: value for key, value in changes.items() if key not in own}
+        is_for_model = isinstance(select, Mapping) and select.get(AS_GIVEN) is not None
+        if is_for_model and not inner.keys().isdisjoint(KEPT_IN_RATIO):
+            change = cache(lambda x: x and change_in_ratio(x, select[AS_GIVEN], inner, unclaimed))
+            own["members"] = {pattern: change(member) for pattern, member in select.items()}
         if inner and callable(select):
             if isinstance(select, _Changed):
                 inner, unclaimed = dict(select.changes) | inner, {*unclaimed, *select.unclaimed}

@@ -18,6 +18,7 @@ from xpoptim._core.optimizer import Optimizer, hashable, map_rules, require_opti
 from xpoptim._core.rule import Rule, is_per_array
 from xpoptim._util.pairs import PAIRS, halves
 from xpoptim._util.typing import Array
+from xpoptim.host._nests import is_for_model
 from xpoptim.host._settings import Setting, settings_of
 
 _ABSENT = object()
@@ -294,7 +295,8 @@ class Group:
             return None
         if not all(x._takes_dial(name) and x._fields[name][2:] == field[2:] for x in holders):
             return None
-        if self._arguments is not None and not self._forwards(plain, values, name):
+        may_scale = self._arguments is not None or is_for_model(plain)
+        if may_scale and not self._forwards(plain, values, name):
             self._undialable.add(name)
             return None
         assert field.interval is not None
@@ -304,9 +306,10 @@ class Group:
         return _Knob(Dial(setting._stored), field, lowest, field.interval.highest)
 
     def _forwards(self, plain: Optimizer, values: dict[str, Any], name: str) -> bool:
-        """Tell whether the function does nothing with an argument but put it in its field."""
+        """Tell whether a value goes into every field of its name as it is, and nowhere else."""
         try:
-            return self._make(values | {name: _PROBE}) == plain.replace(**{name: _PROBE})
+            made = self._make(values | {name: _PROBE})
+            return settings_of(made)[name].is_shared and made == plain.replace(**{name: _PROBE})
         except (TypeError, ValueError):
             return False
 
