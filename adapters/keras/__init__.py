@@ -3,6 +3,7 @@
 They run on JAX, TensorFlow and torch. Import this module before loading a model that uses one.
 """
 
+from types import EllipsisType
 from typing import Any
 
 import keras
@@ -39,7 +40,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: DType = None,
-    compensate: Compensate = True,
+    compensate: Compensate | EllipsisType = ...,
     **options: Any,
 ) -> keras.optimizers.Optimizer:
     """Return `opt` as an optimizer for `model.compile`.
@@ -49,13 +50,13 @@ def wrap(
     Args:
         opt: Any optimizer.
         state: A state of `opt` from any backend, to go on from.
-        state_dtype: As in `Optimizer.init`.
-        compensate: As in `Optimizer.init`.
+        state_dtype, compensate: As in `Optimizer.init`. By default, a `state` keeps its own.
         **options: What every Keras optimizer takes, such as `clipnorm` or `use_ema`. The learning
             rate and the weight decay belong in `opt`.
     """
     for key in options.keys() - set(LOOP_OPTIONS):
         raise TypeError(f"wrap has no argument {key!r}: it takes {', '.join(LOOP_OPTIONS)}")
+    state_dtype, compensate, _ = host.choose_storage(state, state_dtype, compensate)
     return Wrapped(opt, state, state_dtype, compensate, **options)
 
 

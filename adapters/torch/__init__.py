@@ -16,6 +16,7 @@ tensor([0.9000, 1.1000])
 import sys
 from collections.abc import Mapping
 from itertools import repeat
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,7 @@ from xpoptim.adapters.torch._optimizer import ByGroup
 from xpoptim.adapters.torch._uncounted import Uncounted
 from xpoptim.adapters.torch._whole import WholeModel
 from xpoptim.adapters.torch._wrapped import Wrapped
-from xpoptim.host import NATIVE, Compensate, Storage, needs_whole_model
+from xpoptim.host import NATIVE, Compensate, Storage, choose_storage, needs_whole_model
 from xpoptim.like import torch as _like
 
 __all__ = ["adopt", "as_class", "wrap"]
@@ -139,7 +140,7 @@ def wrap(
     *,
     state: State | None = None,
     state_dtype: Any = None,
-    compensate: Compensate = True,
+    compensate: Compensate | EllipsisType = ...,
     in_backward: bool = False,
 ) -> torch.optim.Optimizer:
     """Return `opt` as a torch optimizer.
@@ -152,8 +153,7 @@ def wrap(
         opt: Any optimizer: a rule, a dialect's, your own.
         params: A model, its `parameters()` or `named_parameters()`, a dict by name, or groups.
         state: A state of `opt` to go on from, of any backend. It is copied.
-        state_dtype: As in `Optimizer.init`.
-        compensate: As in `Optimizer.init`.
+        state_dtype, compensate: As in `Optimizer.init`. By default, a `state` keeps its own.
         in_backward: Step each parameter as soon as its gradient is ready, and free that. The loop
             stays as it was: `backward()`, `step()`, `zero_grad()`.
 
@@ -162,7 +162,7 @@ def wrap(
     {'lr': 0.0003, 'weight_decay': 0.001, 'betas': (0.9, 0.99)}
     """
     kind = WholeModel if needs_whole_model(opt) else Wrapped
-    optimizer = kind(opt, params, Storage(state_dtype, compensate), {}, in_backward)
+    optimizer = kind(opt, params, choose_storage(state, state_dtype, compensate), {}, in_backward)
     if state is not None:
         optimizer.resume(state)
     return optimizer

@@ -278,3 +278,38 @@ def test_a_transformer_learns_as_in_float32(monkeypatch):
     for dtype, options in MODES.values():
         found = from_scratch(dtype, partial(optim.AdamW, **options), seed=0, steps=80)
         assert found == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("with_float32", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compensate": True}, {"state_dtype": "int8"}, RANDOM, RESIDUAL]
+    + [{"state_dtype": "bfloat16", "compensate": x} for x in (None, True, "stochastic")],
+    ids=str,
+)
+def test_a_state_goes_on_as_it_is_stored(options, with_float32):
+    def step(model, optimizer):
+        for param in model.parameters():
+            param.grad = param.detach().cos()
+        optimizer.step()
+
+    model = torch.nn.Sequential(torch.nn.Linear(80, 64).bfloat16(), torch.nn.Linear(8, 8))
+    model[1].to(torch.float32 if with_float32 else torch.bfloat16)
+    optimizer = optim.AdamW(model.named_parameters(), **options)
+    step(model, optimizer)
+    opt, _, state = optim.adopt(model, optimizer)
+    twin = copy.deepcopy(model)
+    resumed = optim.wrap(opt, twin, state=state)
+    for _ in range(3):
+        step(model, optimizer)
+        step(twin, resumed)
+    for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        assert torch.equal(ours, theirs)
+        torch.testing.assert_close(resumed.state[ours], optimizer.state[theirs], rtol=0, atol=0)
+
+
+def test_keras_stores_the_options_of_the_state_that_it_was_given():
+    state = OPT.init({"w": START}, **RANDOM)
+    config = keras_adapter.wrap(OPT, state=state).get_config()
+    assert {key: config[key] for key in RANDOM} == RANDOM
+    assert keras_adapter.wrap(OPT, state=state, compensate=True).get_config()["compensate"] is True

@@ -14,6 +14,8 @@ STORED = [(release, name) for release in RELEASES for name in OUTCOMES[release]]
 FRAMEWORKS = ["torch", "optax", "keras"]
 NEW_DEFAULTS = {  # each has a row in CHANGELOG.md
     ("xpoptim.EMA", "debias keyword_only=False"),
+    ("xpoptim.adapters.keras.wrap", "compensate keyword_only=True"),
+    ("xpoptim.adapters.torch.wrap", "compensate keyword_only=True"),
     ("xpoptim.Muon", "ns_dtype keyword_only=None"),
     *(
         (f"{home}.{rule}", argument)

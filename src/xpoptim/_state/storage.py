@@ -18,7 +18,7 @@ from xpoptim._util.typing import Array, DType, Spec
 
 Compensate: TypeAlias = bool | Literal["int8", "stochastic"] | None
 
-_FEWEST_IN_8_BITS = 4096  # elements. A smaller slot would save next to nothing.
+FEWEST_IN_8_BITS = 4096  # elements. A smaller slot would save next to nothing.
 
 
 class Storage(NamedTuple):
@@ -96,7 +96,7 @@ class Storage(NamedTuple):
 
         wants_8_bits = (chosen or found) == "int8"
         if wants_8_bits:
-            is_bulky = has_param_shape and math.prod(shape) >= _FEWEST_IN_8_BITS
+            is_bulky = has_param_shape and math.prod(shape) >= FEWEST_IN_8_BITS
             if is_bulky and not wide:
                 return "int8"
             # What cannot have 8 bits gets at least 32.

@@ -31,6 +31,7 @@ from xpoptim.host._nests import (
     to_json,
     walk,
 )
+from xpoptim.host._resuming import choose_storage
 from xpoptim.host._settings import Setting, map_scalars
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "as_count",
     "check_patterns",
     "choose_name",
+    "choose_storage",
     "flatten",
     "from_json",
     "is_for_model",
