@@ -1,6 +1,7 @@
 """Advancing the count of steps and each parameter's count of updates."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from xpoptim._engine.checks import write_refusal
 from xpoptim._state.layout import COUNTER_LABELS, LARGEST, advance_counters, as_count
 from xpoptim._targets.job import Commit, Job, Leaf
 from xpoptim._util.typing import Array
+
+_HIGH_BYTES = slice(3 if sys.byteorder == "little" else 0, None, 4)  # of a vector of int32
 
 _MADE = weakref.WeakValueDictionary[int, Array]()
 """Counters that a step has returned. Reading them would wait for that step."""
@@ -48,7 +51,6 @@ class Counters:
         self._increments = self._updated.astype(np.int32)
         self._ceilings = LARGEST - self._increments
         self._mapped: tuple[list[int], Any, Any] = ([], None, None)
-        self._made = b"", 0
 
     def _is_plain(self, job: Job) -> bool:
         first, second = self._backends
@@ -136,15 +138,12 @@ class Counters:
             step = ctypes.c_int32.from_address(where[0])
             counts = np.asarray((ctypes.c_int32 * len(self._updated)).from_address(where[1]))
             self._mapped = (where, step, counts)
-        # Counts that are as the last step made them are in range for `room` more steps.
-        made, room = self._made
-        if room > 0 and step.value >= 0 and counts.tobytes() == made:
+        # High bytes tell that no count is negative or near its limit, sooner than NumPy can.
+        if step.value >= 0 and max(counts.tobytes()[_HIGH_BYTES]) < 127:
             job.counts = new = counts + self._increments
         else:
             _refuse_negative(step.value, counts)
             job.counts = new = np.minimum(counts, self._ceilings) + self._increments
-            room = LARGEST - int(counts.max())
-        self._made = new.tobytes(), room - 1
 
         def commit() -> None:
             step.value += step.value < LARGEST

@@ -54,7 +54,7 @@ def all_dense(grads: Sequence[Any]) -> bool:
 
 def from_native(grad: Any) -> Any:
     """Turn a library's own sparse array into a `RowSparse`, or failing that a dense array."""
-    backend = backend_of(grad)
+    backend = None if isinstance(grad, RowSparse) else backend_of(grad)
     if backend is None or backend.all_dense([grad]):
         return grad
     rows = backend.sparse_rows(grad)

@@ -26,6 +26,7 @@ _VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the CPU's register
 # Prefetching pays where slow arithmetic lies between loads. A loop with none, it slows by a tenth.
 _AHEAD = 512  # bytes
 _AHEAD_OF_LINES = 4096  # for a loop that stops at the end of each line, it always pays
+_TENSORS_AHEAD, _HEAD = 4, 256  # so many bytes of a later tensor, which may be a row anywhere
 _SLOW = {"divide", "sqrt", "pow", "int.index"}
 _CONVERSIONS = {"bits": "bitcast", "float": "bitcast"}
 _CONVERSIONS |= dict.fromkeys(("widen", "repeat", "long"), "sext")
@@ -116,6 +117,8 @@ class _Emitter(JobReader):
             self.grid = self._row(Field.GRIDS, "i64", tensor, len(Grid) * len(nodes) + self.rank)
             row = self._row(Field.UNIFORMS, "double", tensor, len(nodes))
             places = self._places(tensor, chunk, row, iter(rest[2 * len(axes) :]))
+            if not self.graph.broadcasts:
+                self._prefetch_tensor(w.let(f"add i64 {tensor}, {_TENSORS_AHEAD}"))
             for total in places.totals:
                 identity = constant(REDUCTIONS[nodes[total.node].op][1], "double", 1)
                 with self._nest(list_spanned_axes(self.graph, nodes[total.node].axes), box) as at:
@@ -151,6 +154,14 @@ class _Emitter(JobReader):
             end = w.least(w.let(f"add i64 {reached}, {wide}"), stop)
             self._elements(reached, end, narrow, spreads[narrow], at, is_tail=True)
             w.line(f"{advance} = sub i64 {end}, {first}")
+
+    def _prefetch_tensor(self, wanted: str) -> None:
+        w = self.w
+        tensor = w.least(wanted, w.let(f"sub i64 {self._field(Field.TENSOR_COUNT)}, 1"))
+        for node in filter(_is_streamed, self.arrays):
+            source = self._source(tensor, node.value)
+            for line in range(0, _HEAD + 1, _VECTOR_BYTES):
+                w.prefetch(source, line)
 
     def _places(self, tensor: str, chunk: str, row: str, layers: Iterator[str]) -> _Places:
         w, nodes, one = self.w, self.nodes, self.one
@@ -209,7 +220,8 @@ class _Emitter(JobReader):
         reads = {place.node: place for place in at.reads}
 
         def operands(node: Node) -> list[Value]:
-            return [values.get(a) or spread[a, self._operand_type(node, a)] for a in node.args]
+            kinds = ((a, self._operand_type(node, a)) for a in node.args)
+            return [values.get(a) or w.resize(spread[a, kind], kind) for a, kind in kinds]
 
         for index in one.varying:  # what is the same throughout, such as a key for random bits
             args = nodes[index].args
@@ -363,7 +375,9 @@ class _Emitter(JobReader):
     def _spread(self, index: int, element: str, row: str, lanes: int) -> Value:
         if self.nodes[index].op == "constant":
             return constant(self.nodes[index].value, element, lanes)
-        return self.w.splat(self.w.resize(self.w.load(row, "double", index), element), lanes)
+        # LLVM would keep a vector of bools in bytes, and widen it anew for each use.
+        held = "float" if element == "i1" else element
+        return self.w.splat(self.w.resize(self.w.load(row, "double", index), held), lanes)
 
     @contextmanager
     def _function(self, name: str, more: str = "") -> Iterator[None]:
