@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, ClassVar
 
 from xpoptim._compose.patterns import first_matches, list_unmatched
@@ -149,8 +148,9 @@ class Groups(PerArray):
         inner = {key: value for key, value in changes.items() if key not in own}
         is_for_model = isinstance(select, Mapping) and select.get(AS_GIVEN) is not None
         if is_for_model and not inner.keys().isdisjoint(KEPT_IN_RATIO):
-            change = cache(lambda x: x and change_in_ratio(x, select[AS_GIVEN], inner, unclaimed))
-            own["members"] = {pattern: change(member) for pattern, member in select.items()}
+            distinct, first = {id(x): x for x in select.values() if x}, select[AS_GIVEN]
+            new = {key: change_in_ratio(x, first, inner, unclaimed) for key, x in distinct.items()}
+            own["members"] = {pattern: new.get(id(x)) for pattern, x in select.items()}
         if inner and callable(select):
             if isinstance(select, _Changed):
                 inner, unclaimed = dict(select.changes) | inner, {*unclaimed, *select.unclaimed}

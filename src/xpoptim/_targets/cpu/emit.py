@@ -351,6 +351,10 @@ class _Emitter(JobReader):
         if node.op in ("maximum", "minimum") and self._is_bound(node.args[1]):  # one instruction
             exceeds = w.compare("olt" if node.op == "maximum" else "ogt", *args)
             return w.select(exceeds, args[1], args[0])
+        if self._is_times_zero(node):  # which is exact, so fusing it into a sum changes no bit
+            return w.binary("fmul contract", *args)
+        if node.op == "add" and self._is_times_zero(self.nodes[node.args[1]]):
+            return w.binary("fadd contract", *args)
         if node.op != "astype":
             return w.apply(node.op, *args)
         if args[0].element == "i16":
@@ -358,6 +362,10 @@ class _Emitter(JobReader):
         if ELEMENT[node.dtype] == "i16":
             return halves.narrow(w, args[0], node.dtype, self.native_float16)
         return w.resize(args[0], ELEMENT[node.dtype])
+
+    def _is_times_zero(self, node: Node) -> bool:
+        factors = (self.nodes[arg] for arg in node.args)
+        return node.op == "multiply" and any(x.op == "constant" and not x.value for x in factors)
 
     def _is_bound(self, index: int) -> bool:
         """Tell whether a node is a constant that needs no care for NaN or for the sign of zero."""

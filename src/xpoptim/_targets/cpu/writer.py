@@ -1,7 +1,7 @@
 """A small writer of LLVM IR text, and the IR for each operation of a graph.
 
 Every value is a vector, even of one lane, so one piece of code serves the main loop, its tail and
-the uniform values. No instruction carries a fast-math flag: arithmetic is IEEE, as in NumPy.
+the uniform values. No flag lets LLVM change a result: arithmetic is IEEE, as in NumPy.
 """
 
 import struct
