@@ -37,6 +37,7 @@ LIMITED = {
     "_core.fingerprint:_seen": "one look at a rule",
     "_core.optimizer:_fields": "the fields of one class",
     "_core.rule:slot_encodings": "a default that is never filled",
+    "_core.shortcuts:_RUNS": "dropped with its count of steps",
     "_engine.counters:_CAPTURED": "one for each choice of parameters that a CUDA graph captured",
     "_engine.coupling:_tried": "lasts for one step",
     "_engine.norms:_graph": "three for each dtype",

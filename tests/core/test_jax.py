@@ -1,13 +1,19 @@
 """The quick ways of the JAX target give what the plain ones do."""
 
+import gc
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from support import displacement_error, host, needs_newer, on, problem, train
 
 import xpoptim as xo
-from xpoptim._compat.jax import CAN_KEEP_CALLS
+from xpoptim._compat.jax import CAN_KEEP_CALLS, enable_x64
+from xpoptim._core import shortcuts
+from xpoptim._core.stepper import RuleStepper
 
 SHAPES = {"w": (9, 6), "conv": (2, 4, 3, 3), "b": (6,)}
 
@@ -56,3 +62,100 @@ def test_a_step_on_short_rows_can_be_mapped_and_differentiated():
     rates = np.array([0.25, 1.0], "float32")
     found = jax.jit(jax.vmap(jax.grad(total)))(rates)
     assert host(found) == pytest.approx(-24 * (1 - 2 * rates))
+
+
+def test_an_8_bit_step_stores_no_wide_copy():
+    params = [jnp.ones((384, 128)) for _ in range(4)]
+    state = xo.AdamW().init(params, state_dtype="int8")
+    step = jax.jit(xo.AdamW().step, donate_argnums=(0, 2)).lower(params, params, state).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 4 * sum(x.size for x in params)
+
+
+# A run that goes on as it was skips the stepper
+
+
+def count_steppers(monkeypatch):
+    calls, step = [], RuleStepper.step
+    monkeypatch.setattr(RuleStepper, "step", lambda *args: calls.append(1) or step(*args))
+    return calls
+
+
+def test_a_shortcut_follows_the_scalars_and_keeps_every_order(monkeypatch, inplace):
+    calls, (start, grads) = count_steppers(monkeypatch), problem(SHAPES, steps=6)
+    params = {"z": on("jax", start, "float32"), "label": "kept"}
+    state = xo.Adam().init(params)
+    for t, grad in enumerate(grads):
+        given = {"z": dict(reversed(on("jax", grad, "float32").items()))}
+        params, state = xo.Adam(0.1 / (t + 1)).step(params, given, state, inplace=inplace)
+    assert len(calls) == 2
+    expected = by_optax(optax.adam(lambda t: 0.1 / (t + 1)), start, grads)
+    assert displacement_error(start, params["z"], expected) < 1e-4
+    assert (list(params), list(params["z"])) == (["z", "label"], list(SHAPES))
+    assert list(state["slots"]) == ["z.w", "z.conv", "z.b"]
+    assert (int(state["step"]), state["counts"].tolist()) == (6, [6, 6, 6])
+
+
+@pytest.fixture
+def run():
+    """Parameters, gradients and a state whose next step would take a shortcut."""
+    start, grads = problem({"a": (3,), "b": (3,)}, steps=3)
+    params, state = train(xo.SGD(1.0, momentum=0.5), "jax", start, grads, "float32", inplace=True)
+    return params, on("jax", grads[0], "float32"), state
+
+
+def deleted():
+    (x := jnp.ones(3)).delete()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda p, g, s: g.update(a=jnp.ones(1)), "gradient of parameter 'a' has shape"),
+        (lambda p, g, s: g.update(a=jnp.ones(3, "complex64")), "'a' is complex64"),
+        (lambda p, g, s: g.update(a=np.ones(3, "float32")), "is a NumPy array"),
+        (lambda p, g, s: g.update(a=deleted()), "is deleted"),
+        (lambda p, g, s: g.update(a=p["b"]), "are the same array"),
+        (lambda p, g, s: g.update(c=g.pop("a")), "no such parameter"),
+        (lambda p, g, s: p.update(c=p.pop("b")), "no such parameter"),
+        (lambda p, g, s: s.update(counts=-s["counts"]), "not negative"),
+        (lambda p, g, s: s.update(step=-s["step"]), "not negative"),
+        (lambda p, g, s: s["slots"]["a"].clear(), "momentum_buffer"),
+    ],
+)
+def test_a_shortcut_hides_no_error_and_donates_nothing_before_one(run, spoil, message):
+    spoil(*run)
+    with pytest.raises((TypeError, ValueError), match=message):
+        xo.SGD(1.0, momentum=0.5).step(*run, inplace=True)
+    assert not any(x.is_deleted() for x in jax.tree.leaves((run[0], run[2])))
+
+
+@pytest.mark.parametrize("change", ["pure", "rule", "skip", "order", "device", "x64", "note"])
+def test_a_shortcut_declines_what_has_changed(run, change, monkeypatch):
+    (params, grads, state), calls = run, count_steppers(monkeypatch)
+    sign = -1 if change == "rule" else 1
+    velocity = 0.5 * host(state["slots"]["a"]["momentum_buffer"]) + sign * host(grads["a"])
+    expected = host(params["a"]) - velocity
+    if change == "skip":
+        grads["b"] = None
+    elif change == "order":
+        params = dict(reversed(params.items()))
+    elif change == "device":
+        params = jax.device_put(params, jax.devices()[0])
+    elif change == "note":
+        state["epoch"] = 3
+    step = partial(xo.SGD(1.0, momentum=0.5, maximize=sign < 0).step, inplace=change != "pure")
+    with enable_x64(change == "x64"):
+        new, after = step(params, grads, state)
+    assert calls == [1]
+    assert host(new["a"]) == pytest.approx(expected, rel=1e-5)
+    assert (list(new), after.keys()) == (list(params), state.keys())
+
+
+def test_a_shortcut_ends_with_its_state():
+    gc.collect()
+    before = len(shortcuts._RUNS)
+    state = train(xo.SGD(1.0), "jax", *problem(steps=4), "float32")[1]
+    assert len(shortcuts._RUNS) == before + 1
+    del state
+    assert len(shortcuts._RUNS) == before

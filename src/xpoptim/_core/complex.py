@@ -120,6 +120,9 @@ class ComplexStepper(RuleStepper):
         arrays = super().step(pairs, self._real(params, grads), arrays, mode, finish, scaler)[1]
         return results, arrays
 
+    def find_sole_call(self) -> None:
+        return None  # the views come before and after it
+
     def _real(self, params: Arrays, grads: Arrays) -> list[Any]:
         for name, param, grad in zip(self.names, params, grads, strict=True):
             values = grad.values if isinstance(grad, RowSparse) else grad

@@ -14,6 +14,7 @@ from xpoptim._core.clips import Clip
 from xpoptim._core.complex import stepper_for, viewed
 from xpoptim._core.evaluation import evaluated
 from xpoptim._core.optimizer import Optimizer, changed, map_rules
+from xpoptim._core.shortcuts import find_shortcut, take_shortcut
 from xpoptim._core.stepper import Arrays, RuleStepper
 from xpoptim._core.template import Template
 from xpoptim._ir.encoding import rule_slots
@@ -207,9 +208,15 @@ def _step(
     opt: PerArray, params: Tree, grads: Tree, state: State, inplace: bool
 ) -> tuple[Tree, State]:
     model = Model.of(params)
+    if isinstance(opt, Rule):
+        done = take_shortcut(opt._template, model, grads, state, inplace)
+        if done is not None:
+            return done
     stepper, mode = opt._stepper(model.names, model.params, USUAL), "inplace" if inplace else "pure"
     new, after = stepper.step_state(model.params, model.gradients(grads), state, mode)  # type: ignore[arg-type]
     if after is not state:
+        if isinstance(opt, Rule):
+            find_shortcut(stepper, model, grads, state, after, inplace)
         params, state = model.rebuild(new), {**state, **after}
     if shown := opt._shown(stepper.grad_norm, params):
         state = state if inplace else dict(state)

@@ -43,6 +43,7 @@ class Selection:
         signature: What a job must have in common with the first, its arrays apart.
         densify: The parameters whose sparse gradients must be made dense, for another selection.
         routes: Each route that is taken, with its leaves.
+        sole_call: The runner that counts for itself, if there is one, and the first formula's key.
     """
 
     def __init__(self, known: list[Known], job: Job, signature: object, modes: Modes) -> None:
@@ -66,6 +67,7 @@ class Selection:
         for (key, _), batch in () if self.densify else batches.items():
             self._add_runner(routes[key], batch, job)
         self._counts = not any(runner.advances_counters for runner in self._runners)
+        self.sole_call = None if self._counts else (self._runners[0], job.formulas[0].key)
         self._is_staged = any(route.path == "staged" for route, _ in self.routes)
 
     def _add_runner(self, route: Any, leaves: list[Leaf], job: Job) -> None:

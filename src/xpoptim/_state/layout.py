@@ -11,7 +11,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, count, islice
+from itertools import chain, count, repeat
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -210,10 +210,8 @@ class StateLayout(NamedTuple):
         """Put a state together."""
         rest = iter(arrays)  # each part takes its arrays from the front
         state = {"step": next(rest)}
-        state["slots"] = {
-            name: dict(zip(slots, islice(rest, len(slots)), strict=True))
-            for name, slots in zip(self.names, self.slots, strict=True)
-        }
+        slot_dicts = map(dict, map(zip, self.slots, repeat(rest)))  # `zip` stops at the last name
+        state["slots"] = dict(zip(self.names, slot_dicts, strict=True))
         state["counts"] = next(rest)
         if self.residuals:
             state["residuals"] = dict(zip(self.residuals, rest, strict=False))

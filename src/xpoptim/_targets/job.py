@@ -17,7 +17,7 @@ from xpoptim._ir.passes import split
 from xpoptim._ir.shapes import ALL_AXES
 from xpoptim._state.sparse import RowSparse
 from xpoptim._util.messages import parameter, some
-from xpoptim._util.typing import Array
+from xpoptim._util.typing import Array, Tree
 
 Ints = npt.NDArray[np.int64]
 Commit = Callable[[], None]
@@ -206,6 +206,18 @@ class Backlog:
             raise failure
 
 
+class Shortcut:
+    """A quicker way to take a whole step again, with one formula whose scalars may change."""
+
+    def list_arrays(self, params: Sequence[Array], nest: Tree, inplace: bool) -> list[Array] | None:
+        """Return what `run` takes, or None unless all arrays are as at the step that made this."""
+        raise NotImplementedError
+
+    def run(self, arrays: Sequence[Array], formula: Formula) -> Sequence[Array]:
+        """Return the new parameters, and then the state's arrays."""
+        raise NotImplementedError
+
+
 class Runner:
     """Updates a fixed set of parameters, in two phases so that a step is all or nothing."""
 
@@ -215,6 +227,15 @@ class Runner:
     def prepare(self, job: Job) -> Commit:
         """Do whatever may fail, writing to no input, and return the function that finishes."""
         raise NotImplementedError
+
+    def make_shortcut(self, arrays: Sequence[Array], nest: Tree) -> Shortcut | None:
+        """Return any shortcut to the step that it alone has just taken, with one formula.
+
+        Args:
+            arrays: Those of that step's job.
+            nest: The trees in which the caller gave all of them but the parameters.
+        """
+        return None
 
 
 class Route(NamedTuple):

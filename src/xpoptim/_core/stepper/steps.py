@@ -1,6 +1,6 @@
 """From gradients to a job, and from that to a finished step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from xpoptim._state import sparse
 from xpoptim._state.model import MISSING
 from xpoptim._state.schema import GROW
 from xpoptim._state.sparse import RowSparse
-from xpoptim._targets.job import IDLE, Commit, Job, Mode
+from xpoptim._targets.job import IDLE, Commit, Job, Mode, Runner
 from xpoptim._util import signals
 from xpoptim._util.messages import parameter
 from xpoptim._util.typing import State
@@ -118,6 +118,10 @@ class RuleStepper(StateMethods):
         norm = self._guard.measure(self.names, grads)
         skip, new = self._guard.decide(norm, held)
         return norm, skip, new
+
+    def find_sole_call(self) -> tuple[Runner, Hashable] | None:
+        """Return the runner that was all of the last step, counting too, and its formula's key."""
+        return None if self._plan.is_coupled else self._last[0].sole_call
 
     def routes(
         self, params: Arrays, grads: Arrays, arrays: Arrays, mode: Mode

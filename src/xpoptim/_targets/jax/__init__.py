@@ -11,10 +11,12 @@ from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._ir.formula import explain_unsteady
 from xpoptim._targets.jax.flat import is_better_flat
 from xpoptim._targets.jax.program import Member, Program
-from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, in_turn
+from xpoptim._targets.jax.shortcut import make_shortcut
+from xpoptim._targets.job import Commit, Job, Leaf, Refusal, Route, Runner, Shortcut, in_turn
 from xpoptim._targets.refusals import fusion_refusal
 from xpoptim._util.cache import Cache
 from xpoptim._util.lists import picker
+from xpoptim._util.typing import Array, Tree
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
 _MANY_IN_8_BITS = 16  # parameters, from which compiling each of them takes seconds
@@ -68,7 +70,8 @@ class Jitted(Runner):
     def __init__(self, leaves: Sequence[Leaf], job: Job, program: Program | None = None) -> None:
         self._written = [position for leaf in leaves for position in leaf.written]
         self._pick_held = picker([p for leaf in leaves for p in (leaf.index, *leaf.arrays[2:])])
-        self._pick_grads = picker([leaf.arrays[1] for leaf in leaves])
+        self._grads = [leaf.arrays[1] for leaf in leaves]
+        self._pick_grads = picker(self._grads)
         choices = [job.choices[leaf.index] for leaf in leaves]
         self._pick_formulas = picker(distinct := list(dict.fromkeys(choices)))
         rows = [leaf.count for leaf in leaves]
@@ -109,6 +112,9 @@ class Jitted(Runner):
             job.counters = counters or job.counters
 
         return commit
+
+    def make_shortcut(self, arrays: Sequence[Array], nest: Tree) -> Shortcut | None:
+        return make_shortcut(self.program, self._written, self._grads, arrays, nest)
 
 
 class Bundled(Runner):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from xpoptim._backends.jax import JAX
 from xpoptim._compat.jax import CAN_KEEP_CALLS, keep_call
@@ -44,12 +45,17 @@ def flatten_arrays(arrays: Sequence[Array]) -> list[Array]:
 
 
 def step_flat(
-    step: Callable[..., list[Array]], calls: Sequence[Any], params: Sequence[Array]
+    step: Callable[..., list[Array]], scalars: Array, calls: Sequence[Any], params: Sequence[Array]
 ) -> list[list[Array]]:
-    """Return `step(*arguments)` for each call, with every vector in its parameter's shape."""
+    """Return `step(items of scalars, *arguments)` for each call, in the shape of its parameter."""
+
+    def step_all() -> list[list[Array]]:
+        items = jnp.unstack(scalars)  # outside, each would take a kernel
+        return [step(items, *arguments) for arguments in calls]
+
     # XLA must not inline this call: it would fuse the reshapes into the loops, and copy the slots.
     # One for all, since each costs as much as a small parameter's step.
-    new = jax.jit(lambda: [step(*arguments) for arguments in calls])()
+    new = jax.jit(step_all)()
     new[0][0] = keep_call(new[0][0])
     return [
         [jax.lax.reshape(x, param.shape) if x.ndim else x for x in results]

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,8 @@ from xpoptim._util.typing import Array
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 """What tracing raises for a rule that works, but only on concrete arrays."""
+
+_SCALARS, _FLOATS = attrgetter("scalars"), frozenset([float])
 
 
 class Member(NamedTuple):
@@ -60,7 +63,7 @@ class Program:
         self._tape = Tape(self._starts[-1])
         donates = mode == "inplace" and not any(map(is_traced, (*written, *grads)))
         self._all = jax.jit(self._update_all, donate_argnums=(0,) if donates else ())
-        inputs = (written, grads, counters, self._traced_scalars(formulas))
+        inputs = (written, grads, counters, self._split_scalars(formulas)[0])
         try:
             self._all.trace(*inputs, self._tape.blank())
             if self._tape.grow():
@@ -68,9 +71,15 @@ class Program:
         except _NEEDS_VALUES as error:
             raise UntraceableError("the rule reads values, which jax.jit does not allow") from error
 
-    def _traced_scalars(self, formulas: Sequence[Formula]) -> list[dict[int, Array]]:
-        self._fills = [formula._replace(scalars=()) for formula in formulas]  # JAX may trace again
-        return [{i: x for i, x in enumerate(f.scalars) if type(x) is not float} for f in formulas]
+    def _split_scalars(self, formulas: Sequence[Formula]) -> tuple[Any, tuple[float, ...]]:
+        """Return each formula's arrays by position, and all the floats with 0 in place of those."""
+        scalars = tuple(chain.from_iterable(map(_SCALARS, formulas)))
+        if _FLOATS.issuperset(map(type, scalars)):
+            self._fills = formulas  # JAX may trace again
+            return [{}] * len(formulas), scalars
+        self._fills = [formula._replace(scalars=()) for formula in formulas]  # so no array is kept
+        traced = [{i: x for i, x in enumerate(f.scalars) if type(x) is not float} for f in formulas]
+        return traced, tuple([x if type(x) is float else 0.0 for x in scalars])
 
     def prepare(self, formulas: Sequence[Formula], *arrays: Any) -> Callable[[], Any]:
         """Return the call that gives the new arrays, and the new counters if it advances them.
@@ -79,9 +88,8 @@ class Program:
             arrays: Those to write; the gradients; and either the state's two counters, or a vector
                 of new counts and where the members are in it.
         """
-        known = [x if type(x) is float else 0.0 for formula in formulas for x in formula.scalars]
-        vector = self._tape.vector((*known,))
-        return partial(self._all, *arrays, self._traced_scalars(formulas), vector)
+        traced, known = self._split_scalars(formulas)
+        return partial(self._all, *arrays, traced, self._tape.vector(known))
 
     def _update_all(
         self,
@@ -109,13 +117,13 @@ class Program:
         # One trace for each shape. Taking the vector apart in there would give XLA that work to
         # do again for every parameter.
         items = jnp.unstack(vector)
-        one = jax.jit(partial(self._update_one, items), static_argnums=(0, 1))
+        one = jax.jit(self._update_one, static_argnums=(1, 2))
         blank = np.zeros((len(calls), len(items)), vector.dtype)
         for first, *_ in kinds.values():  # finds out what the table has to hold
-            one.trace(*calls[first], blank)
+            one.trace(items, *calls[first], blank)
         table, new = self._tape.table(counts, items), dict[int, list[Array]]()
         if flat:
-            results = step_flat(one, [(*calls[i], table) for i in flat], list(flat.values()))
+            results = step_flat(one, vector, [(*calls[i], table) for i in flat], [*flat.values()])
             new.update(zip(flat, results, strict=True))
         for kind in kinds.values():
             if not (alike := [i for i in kind if i not in flat]):
@@ -123,7 +131,7 @@ class Program:
             some, member = pick(calls, alike), self._members[alike[0]]
             mesh = find_mesh(some[0][2][0], len(some)) if member.multiplies else None
             if mesh is None:
-                results = [one(*arguments, table) for arguments in some]
+                results = [one(items, *arguments, table) for arguments in some]
             else:
                 results = self._update_dealt(mesh, some, items, table)
             new.update(zip(alike, results, strict=True))
