@@ -111,7 +111,7 @@ class Wrapped(ByGroup):
         stepped = (self.state.get(x, {}) for x in params_in(self._estimated) if x.grad is not None)
         d = next((entry["d"] for entry in stepped if "d" in entry), None)
         if d is not None and not has_no_values(d):
-            d = d if self._device is not None else float(d)  # where the counts are, none may wait
+            d = float(d) if d.is_cpu and self._device is None else d  # a step waits for no device
             for entries in (x for x in self._estimated if type(d) is not float or x.get("d") != d):
                 entries["d"] = d
 

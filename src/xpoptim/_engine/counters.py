@@ -28,7 +28,10 @@ class Counters:
         self._backends = [require_array(x, "a counter") for x in job.counters]
         backend = self._backends[1]
         self._updated = np.zeros(job.counters[1].shape, bool)
-        self._updated[[leaf.count for leaf in leaves if job.formula(leaf).is_counted]] = True
+        counted = leaves
+        if not all(formula.is_counted for formula in job.formulas):
+            counted = [leaf for leaf in leaves if job.formula(leaf).is_counted]
+        self._updated[[leaf.count for leaf in counted]] = True
         self._all = bool(self._updated.all())
         # Counters that are overwritten while the slots are replaced would spoil the old state.
         holders = {leaf.backend: leaf for leaf in leaves}

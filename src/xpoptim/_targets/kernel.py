@@ -89,10 +89,9 @@ class Kernel(Runner):
             graph, table[:, 1], sources, targets, self._backend, shards, shapes, constants
         )
         self._counts = table[:, 0].copy()
-        formulas, self._rows = np.unique(
-            [job.choices[x.index] for x in leaves], return_inverse=True
-        )
-        self._formulas: list[int] = formulas.tolist()
+        chosen = [job.choices[leaf.index] for leaf in leaves]
+        self._formulas = sorted(set(chosen))
+        self._rows = np.searchsorted(self._formulas, chosen) if len(self._formulas) > 1 else None
         self._counts_on_cpu = job.counts_on_cpu
         self._written: list[int] = written.ravel().tolist()
         self._pick_written = picker(self._written)
