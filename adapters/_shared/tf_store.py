@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from xpoptim import Optimizer, RowSparse, Rule, host
 from xpoptim._compat.tensorflow import new_variable
+from xpoptim._util.dtypes import make_blank
 from xpoptim._util.messages import parameter
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, State
@@ -167,7 +168,7 @@ class GraphStore(Store):
         keys, names = tuple(entry.key for entry in entries), [entry.name for entry in entries]
         params = list(map(resource_of, variables))
         # A selector gets NumPy's attributes, and a graph's settings keep no variable alive.
-        blanks = [np.broadcast_to(np.zeros((), x.dtype.as_numpy_dtype), x.shape) for x in params]
+        blanks = [make_blank(tuple(x.shape), x.dtype.name) for x in params]
 
         def split(opt: Any) -> Parts:
             return [opt, *(x.rule for x in Binding(opt, blanks, aliases=names).members(blanks))]

@@ -120,7 +120,7 @@ class _Loader:
         self._names = find_new_names(
             list({**self.manifest.parameters, **(self.manifest.forms or {})}), rename
         )
-        saved = self._make_side(self._blanks, self.manifest.forms)
+        saved = self._make_side(self._blanks, self.manifest.forms, self.manifest.guesses)
         like = None if self._templates is None else self._make_side(self._templates, self._forms)
         # Whatever has no state counts as a buffer of the file. A plain tree may have them anywhere.
         buffers = [name for name in self._stored if name not in self._stateful]
@@ -138,8 +138,14 @@ class _Loader:
         if not is_unmoved and values.contents(self.manifest.other)[0]:
             raise MisfitError("has arrays in its state that rename and permute cannot follow")
 
-    def _make_side(self, arrays: Mapping[str, Array], forms: dict[str, Form] | None) -> Side:
-        guessed = guess_forms(arrays) if self._is_derived and not forms and arrays else {}
+    def _make_side(
+        self,
+        arrays: Mapping[str, Array],
+        forms: dict[str, Form] | None,
+        guesses: dict[str, Form] | None = None,
+    ) -> Side:
+        is_guessed = self._is_derived and not forms and arrays
+        guessed = guesses or guess_forms(arrays) if is_guessed else {}
         found = {}
         for name, x in arrays.items():
             form, shape = (forms or guessed).get(name), find_spec(x)[1]

@@ -9,6 +9,8 @@ from xpoptim._checkpoint.container import Reader, to_json
 from xpoptim._models.forms import Form
 from xpoptim._state.layout import LARGEST
 
+_FORMS = {"forms": "model", "guesses": "tree"}  # each field with its key in the header
+
 
 class Entry(NamedTuple):
     """What a file holds under one parameter's name. Arrays are given by their keys.
@@ -35,6 +37,7 @@ class Manifest(NamedTuple):
         step: The number of steps, or None if the state does not have the usual layout.
         other: The rest of the state, an encoded dict.
         forms: How a model stored each parameter. A plain tree has none.
+        guesses: The forms of a plain tree, where its library tells more than its names do.
     """
 
     optimizer: Any
@@ -42,14 +45,18 @@ class Manifest(NamedTuple):
     parameters: dict[str, Entry]
     other: Any
     forms: dict[str, Form] | None = None
+    guesses: dict[str, Form] | None = None
 
     def write(self) -> dict[str, str]:
         """Return its entries in the metadata."""
         entries = [{"name": name, **entry._asdict()} for name, entry in self.parameters.items()]
         run = self._asdict() | {"parameters": entries}
-        del run["forms"]  # beside the run, so that a reader which knows no forms can ignore them
-        forms = {name: form._asdict() for name, form in (self.forms or {}).items()}
-        return {"run": to_json(run)} | ({"model": to_json(forms)} if forms else {})
+        beside = {}  # the run, so that a reader which knows no forms can ignore them
+        for field, key in _FORMS.items():
+            del run[field]
+            if forms := getattr(self, field):
+                beside[key] = to_json({name: form._asdict() for name, form in forms.items()})
+        return {"run": to_json(run)} | beside
 
     @classmethod
     def read(cls, reader: Reader) -> "Manifest":
@@ -58,9 +65,10 @@ class Manifest(NamedTuple):
             entries = {entry.pop("name"): Entry(**entry) for entry in data["parameters"]}
             if len(entries) < len(data["parameters"]):
                 raise ValueError("a parameter is listed twice")
-            described = json.loads(reader.metadata.get("model", "{}"))
-            forms = {name: _read_form(fields) for name, fields in described.items()}
-            manifest = cls(**data | {"parameters": entries, "forms": forms or None})
+            for field, key in _FORMS.items():
+                described = json.loads(reader.metadata.get(key, "{}"))
+                data[field] = {name: _read_form(x) for name, x in described.items()} or None
+            manifest = cls(**data | {"parameters": entries})
             manifest._check(reader)
         return manifest
 

@@ -12,13 +12,14 @@ from xpoptim._checkpoint import atomic, container, values
 from xpoptim._checkpoint.manifest import Entry, Manifest
 from xpoptim._core.optimizer import Optimizer
 from xpoptim._core.rule import Rule, is_made_of_rules, rules_of, slots_of
-from xpoptim._models.contents import read_contents
+from xpoptim._models.contents import guess_forms, read_contents
 from xpoptim._models.forms import Form
 from xpoptim._models.walk import find_framework
 from xpoptim._state.layout import Record, check_keys, unpack
 from xpoptim._state.schema import fit
 from xpoptim._state.tree import Flat, may_hold_weights
 from xpoptim._util.messages import parameter, type_name
+from xpoptim._util.objects import is_a
 from xpoptim._util.typing import Array, State, Tree
 
 _USUAL = ("step", "slots", "counts", "residuals")
@@ -64,12 +65,15 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
         if type(x := usual[key]) is not int:
             usual[key] = _source(x, f"state[{key!r}]").fetch(x)
     step, records = unpack(usual) if usual else (None, {})
+    # MLX has torch's names, so once its arrays are in a file, nothing tells how a kernel lies.
+    is_mlx_tree = not forms and any(is_a(x, "mlx.core.array") for x in arrays.values())
     manifest = Manifest(
         values.encode(opt, partial(shelf.add, "optimizer", "a hyperparameter")),
         step,
         _entries(arrays, records, usual.get("residuals", {}), shelf),
         values.encode(other, partial(shelf.add, "state", "an array in the state")),
         forms,
+        guess_forms(arrays) if is_mlx_tree else None,
     )
     for call in values.contents(manifest.other)[1]:
         raise TypeError(f"cannot save the state: it holds a {call.name}, which is not data")

@@ -438,7 +438,7 @@ def test_a_layer_that_was_frozen_in_a_checkpoint_can_be_thawed(tmp_path):
     assert_alike(run.train(), expected.train())
 
 
-def test_a_tree_of_mlxs_arrays_gets_a_kernel_in_its_own_order(tmp_path):
+def test_a_tree_of_mlxs_arrays_has_a_kernel_in_its_own_order(tmp_path):
     """The file is as torch would write it: the same name and shape, with the channels first."""
     params = OrderedDict({"conv.weight": np.arange(108, dtype="float32").reshape(4, 3, 3, 3)})
     axes, paths = ((0,), (1,), (2,), (3,)), (("conv", "weight"),)
@@ -447,3 +447,8 @@ def test_a_tree_of_mlxs_arrays_gets_a_kernel_in_its_own_order(tmp_path):
     xo.save(path := tmp_path / "run", xo.SGD(), params, xo.SGD().init(params))
     found = xo.load(path, like={"conv": {"weight": mx.zeros((4, 3, 3, 3))}})[1]["conv"]["weight"]
     assert np.array_equal(found, params["conv.weight"].transpose(0, 2, 3, 1))
+
+    tree = {"conv": {"weight": found}}
+    xo.save(path, xo.SGD(), tree, xo.SGD().init(tree))
+    assert np.array_equal(xo.load(path, like=params)[1]["conv.weight"], params["conv.weight"])
+    assert np.array_equal(xo.load(path, like=tree)[1]["conv"]["weight"], found)
