@@ -28,6 +28,15 @@ class Grouped(Divisible):
         """Return a group that has yet to follow `entries`, or None if they are frozen."""
         return Group(self._source, signed=True, convert=as_number)
 
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        if isinstance(param_group, dict) and (keys := param_group.keys() - {"params"}):
+            self._default_group().refuse_typos(keys, given=keys)
+        super().add_param_group(param_group)
+
+    def _default_group(self) -> Group:
+        """Return one that takes every key which any group may set."""
+        return Group(self._source)
+
     def _optimizer_of(self, entries: ParamGroup) -> Any:
         return (group := self._new_group(entries)) and group.opt
 

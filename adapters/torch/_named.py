@@ -62,6 +62,9 @@ class Named(FromDialect, ByGroup):
         arguments = {key: given[key] for key in self._dialect.signature.parameters}
         return Group(self._make_rule, arguments, signed=True, convert=as_number)
 
+    def _default_group(self) -> Group:
+        return self._new_group(self.defaults)
+
     def _follow(self, group: Any, entries: ParamGroup) -> bool:
         return bool(group.follow(self._arguments_in(entries)))
 

@@ -165,3 +165,21 @@ def test_a_class_reads_flags_and_numbers_as_torch_does(name, options):
         w.grad = torch.tensor([1.0, -2.0])
         getattr(module, name)([w], lr=0.1, **options).step()
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "make", [optim.AdamW, optim.as_class(xo.EMA(xo.AdamW())), lambda x: mindspore.AdamW(x)]
+)
+def test_a_group_s_key_is_refused_only_if_it_is_surely_a_slip(make):
+    params = [torch.ones(2, requires_grad=True)]
+    for key in "learning_rate", "LR", "weight_decy", "wieght_decay", "weight-decay", "epsilon":
+        with pytest.raises(TypeError, match=f"{key}.*Did you mean"):
+            make([{"params": params, key: 0.5}])
+    own = "name lr_scale initial_lr max_lr max_momentum weight_decay_end weight_decay2 wd_mult etas"
+    own = dict.fromkeys([*own.split(), "bias_correction", "max_grad_norm", "minimize", 7], 0.5)
+    assert own.items() <= make([{"params": params} | own]).param_groups[0].items()
+
+
+def test_a_key_beside_the_real_one_is_the_user_s_own():
+    group = {"params": [torch.ones(2, requires_grad=True)], "lr": 0.25, "learning_rate": 0.5}
+    assert optim.AdamW([group]).param_groups[0]["lr"] == 0.25

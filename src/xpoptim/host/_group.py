@@ -5,6 +5,7 @@ changes, a group makes one more copy, with a `Dial` in that field. Later values 
 """
 
 import difflib
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -23,7 +24,7 @@ from xpoptim.host._settings import Setting, settings_of
 
 _ABSENT = object()
 _BETAS = PAIRS["betas"]
-_RESPELLED = {"learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
+_RESPELLED = {"learningrate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
 _STORAGE = ("state_dtype", "compensate")
 _PROBE = 0.390625  # in the range of almost every scalar, and nobody's default
 
@@ -166,14 +167,17 @@ class Group:
         is_usual = name in ("lr", "weight_decay") and self.has_selector
         return name in self.settings or name in self._pairs or is_usual
 
-    def refuse_typos(self, keys: Iterable[str]) -> None:
-        """Raise for a key that `follow` would ignore, but that nearly is one that it takes."""
+    def refuse_typos(self, keys: Iterable[str], given: Iterable[str] = ()) -> None:
+        """Raise for a key that `follow` would ignore, and that surely stands for one that it takes.
+
+        Args:
+            given: Names that the user has set too. A key that is like one of these is their own.
+        """
         known = {*filter(self.accepts, (*self.settings, *self._pairs, *(self._arguments or ())))}
         known |= {"lr", "weight_decay", *_STORAGE}
         for key in set(keys) - known:
-            near = difflib.get_close_matches(_RESPELLED.get(key, str(key)), known, 1, 0.85)
-            if near:
-                raise TypeError(f"a parameter group has the key {key!r}. Did you mean {near[0]!r}?")
+            for name in (name for name in sorted(known - set(given)) if _is_slip(str(key), name)):
+                raise TypeError(f"a parameter group has the key {key!r}. Did you mean {name!r}?")
 
     # Setting
 
@@ -351,6 +355,18 @@ class Group:
             if name != "eps" or type(pair) in (tuple, list):  # or else it is another rule's
                 fields |= halves(self._name, name, pair)
         return fields | {name: x for name, x in values.items() if name not in self._pairs}
+
+
+def _is_slip(key: str, name: str) -> bool:
+    """Tell whether `key` is `name` as another framework spells it, or with one wrong letter."""
+    key, name = (re.sub(r"[\W_]", "", word.lower()) for word in (key, name))
+    if name in (key, _RESPELLED.get(key)):
+        return True
+    # A short name is a letter away from many words, and a user's own key often extends a name.
+    if len(name) < 8 or name in key:
+        return False
+    blocks = difflib.SequenceMatcher(None, key, name).get_matching_blocks()
+    return max(len(key), len(name)) - sum(block.size for block in blocks) == 1
 
 
 def _undialed_fields(member: Optimizer) -> dict[str, Any]:
