@@ -259,14 +259,18 @@ class Difference:
         yield "as they are", first.real, self.second.real
         if second != self.second:
             yield "with the same arguments", first.opt, second.opt
+        lr = getattr(first.rule, "lr", None)
+        falling = xo.schedules.cosine(lr, STEPS) if isinstance(lr, int | float) else None
         for field, value in (("weight_decay", 0.1), ("momentum", 0.9)):
             if self.is_default(field) and not first.value(field):
                 pair = [side.setting(side.places[field], value).opt for side in (first, second)]
                 label = f"  and {field.replace('_', ' ')} {value}"
-                if field == "momentum" and isinstance(first.value("lr"), int | float):
-                    falling = xo.schedules.cosine(first.value("lr"), STEPS)
+                if field == "momentum" and falling:
                     pair, label = [opt.replace(lr=falling) for opt in pair], f"{label}, lr falling"
                 yield label, pair[0], pair[1]
+        # At a constant rate, it does not show whether a momentum holds the rate.
+        if falling and "momentum" in first.rule._fields and first.value("momentum"):
+            yield "  and lr falling", first.opt.replace(lr=falling), second.opt.replace(lr=falling)
 
 
 def gaps(first: xo.Optimizer | Foreign, second: xo.Optimizer | Foreign, scale: float) -> Values:

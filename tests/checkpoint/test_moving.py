@@ -49,6 +49,13 @@ def test_two_names_swap(saved):
     assert bits(swapped) == bits({"b": params["w"], "w": params["b"]})
 
 
+def test_a_layer_is_renamed_with_its_arrays(file):
+    params = dict.fromkeys(["fc1.w", "fc1.b", "fc10.w", "net.fc.w"], np.ones(2))
+    xo.save(file, xo.Adam(), params, xo.Adam().init(params))
+    state = xo.load(file, rename={"fc1.b": "c", "fc1": "dense", "net": ""})[2]
+    assert state["slots"].keys() == {"dense.w", "c", "fc10.w", "fc.w"}
+
+
 def test_patterns_that_still_fit_are_kept(file):
     opt = xo.Groups({"*b": None}, default=xo.Adam())
     xo.save(file, *small_run(opt))

@@ -48,6 +48,12 @@ def test_the_drift_is_what_a_worked_sum_gives(diff):
         assert cell == f"{float(f'{100 * expected:.2g}'):g}%"
 
 
+def test_a_momentum_that_is_on_already_is_measured_as_the_rate_falls(diff):
+    text = diff("xo.SGD(momentum=0.9, lr_in_momentum=True)", "torch.SGD")
+    assert re.search(r"same arguments +(0|<0.01%) ", text)
+    assert re.search(r"and lr falling +\d+%", text)
+
+
 def test_the_printed_line_reproduces_one_inside_the_other(diff):
     text = diff("keras.RMSprop(0.01, momentum=0.5)", "torch.RMSprop")
     model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)

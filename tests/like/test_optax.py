@@ -130,3 +130,8 @@ def test_a_mask_must_cover_the_parameters(mask):
 def test_an_option_left_out_raises(name, option, value):
     with pytest.raises(ValueError, match=f"{option}.* is not supported"):
         getattr(like, name)(0.1, **{option: value})
+
+
+def test_a_rate_that_no_later_link_could_apply_is_asked_for():
+    with pytest.raises(TypeError, match="fromage needs its learning_rate"):
+        xo.like.optax.fromage(None)

@@ -16,13 +16,18 @@ def find_new_names(saved: Sequence[str], rename: Rename | None) -> dict[str, str
     """Return the new name of every saved one."""
     if callable(rename):
         rename = {old: new for old in saved if (new := rename(old)) is not None}
-    given, known = check_keys(rename, "rename", " or a function,"), set(saved)
-    for old, new in given.items():
-        if old not in known:
-            hint = suggest(old, saved)
-            raise ValueError(f"rename has {old!r}, but the file has no such parameter.{hint}")
+    rename, known, given = check_keys(rename, "rename", " or a function,"), set(saved), {}
+    for old in sorted(rename, key=len):  # so that an inner layer, or an array, has the last word
+        new = rename[old]
         if not isinstance(new, str):
             raise TypeError(f"rename must give {old!r} a string, found {type_name(new)}")
+        if old in known:
+            given[old] = new
+        elif inside := [name for name in saved if name.startswith(f"{old}.")]:
+            given |= {name: (new + name.removeprefix(old)).removeprefix(".") for name in inside}
+        else:
+            hint = suggest(old, saved)
+            raise ValueError(f"rename has {old!r}, but the file has no such parameter.{hint}")
     sources: dict[str, str] = {}
     for old in saved:
         new = given.get(old, old)

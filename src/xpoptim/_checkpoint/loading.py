@@ -51,7 +51,8 @@ def load(
             is a dict of NumPy arrays by name.
         opt: The optimizer to go on with, in place of the saved one. It is needed if that one held
             code: a custom rule, or a function as a schedule or a selector.
-        rename: New names by saved name, or a function that returns one, or None to keep the name.
+        rename: New names for saved arrays or whole layers, or a function that returns an array's
+            new name, or None to keep it.
         permute: Orders of axes, as for `permute_dims`, by new name. Slots follow their parameter.
         flattened: By layer, the (channels, height, width) of the flattened image that it reads, or
             None. It is asked for where one model has its channels first and the other last.
@@ -135,7 +136,8 @@ class _Loader:
         for link in links if self._templates is not None else ():
             check_dtype(link.new, self._stored[link.old].dtype, (self._templates or {})[link.new])
         is_unmoved = all(link.old == link.new and link.turn.is_idle for link in links)
-        if not is_unmoved and values.contents(self.manifest.other)[0]:
+        others = (self._reader.tensors[key] for key in values.contents(self.manifest.other)[0])
+        if not is_unmoved and any(x.shape for x in others):  # a kept norm has no axes to follow
             raise MisfitError("has arrays in its state that rename and permute cannot follow")
 
     def _make_side(

@@ -41,7 +41,10 @@ def save(path: str | os.PathLike[str], opt: Optimizer, params: Tree, state: Stat
     """
     path = Path(path)
     if not isinstance(opt, Optimizer):
-        raise TypeError(f"save needs an optimizer after the path, found {type_name(opt)}")
+        raise TypeError(
+            f"save needs an optimizer after the path, found {type_name(opt)}. For a framework's "
+            "optimizer, use its adapter's adopt, as in xo.save(path, *adopt(model, optimizer))"
+        )
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that init returned, found {type_name(state)}")
     if find_framework(params) == "keras" and opt._has_eval_weights():

@@ -17,8 +17,9 @@ def parameter(name: str) -> str:
 
 
 def type_name(value: object) -> str:
-    """Name the type of `value`, with its top-level package."""
-    package = type(value).__module__.partition(".")[0]
+    """Name the type of `value`, with its top-level package, or with the adapter that has it."""
+    path = type(value).__module__.split(".")
+    package = ".".join(path[: 3 if path[:2] == ["xpoptim", "adapters"] else 1])
     return type(value).__name__ if package == "builtins" else f"{package}.{type(value).__name__}"
 
 

@@ -69,7 +69,7 @@ __all__ = [
 _P = ParamSpec("_P")
 _NO_RATE = Signed(-1.0)  # optax then leaves out its scale(-rate), for the caller to add
 _RATE_IS_NO_FACTOR = (
-    *("adafactor", "fromage", "prodigy", "rprop", "sm3"),
+    *("fromage", "prodigy", "rprop", "sm3"),
     *("schedule_free_adamw", "schedule_free_sgd"),
 )
 
@@ -77,12 +77,17 @@ _RATE_IS_NO_FACTOR = (
 def _as_in_optax(function: Callable[_P, Optimizer]) -> Callable[_P, Optimizer]:
     """Give `function` optax's meaning for complex parameters, and for a rate of None."""
     signature = inspect.signature(function)
-    may_lack_rate = function.__name__ not in _RATE_IS_NO_FACTOR
+    name = function.__name__
 
     @functools.wraps(function)
     def described(*args: _P.args, **keywords: _P.kwargs) -> Optimizer:
         call = signature.bind(*args, **keywords)
-        if call.arguments.get("learning_rate", 0) is None and may_lack_rate:
+        if call.arguments.get("learning_rate", 0) is None and name != "adafactor":  # which takes it
+            if name in _RATE_IS_NO_FACTOR:
+                raise TypeError(
+                    f"optax.{name} needs its learning_rate, found None. Its step is not "
+                    "proportional to the rate, so a later link of a chain cannot apply that"
+                )
             call.arguments["learning_rate"] = _NO_RATE
         return function(*call.args, **call.kwargs).replace(complex_mode="modulus")
 
