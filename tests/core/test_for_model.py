@@ -328,6 +328,20 @@ def test_explain_shows_what_each_parameter_got():
     np.testing.assert_equal(host(list(model.parameters())), before)
 
 
+def test_explain_guesses_no_role_for_a_tree_whose_module_was_read():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
+    text = xo.explain(xo.for_model(model, MUON, rest=REST), dict(model.named_parameters()))
+    assert text.splitlines()[1].split() == [
+        "0.weight",
+        "9×4",
+        "AdamW",
+        "0.0003",
+        "0.01",
+        "288",
+        "fused",
+    ]
+
+
 def test_an_image_of_one_channel_is_read_by_a_hidden_layer():
     assert read(nn.Sequential(nn.Conv2d(1, 8, 3), nn.Linear(8, 3)))["0.weight"] == hidden(0)
 

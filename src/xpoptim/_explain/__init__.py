@@ -1,9 +1,10 @@
 """Telling a user which path each parameter takes."""
 
+from types import EllipsisType
 from typing import Any
 
 from xpoptim._core.optimizer import Optimizer
-from xpoptim._core.rule import is_made_of_rules
+from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._explain.report import make_report
 from xpoptim._models.walk import is_module, list_weights
 from xpoptim._models.weight import Weight
@@ -22,12 +23,13 @@ def explain(
     *,
     inplace: bool = True,
     state_dtype: DType = None,
-    compensate: Compensate = True,
+    compensate: Compensate | EllipsisType = ...,
 ) -> str:
     """Return text that says which path each parameter takes in a step, and why. No step is taken.
 
-    Given a model, or what `for_model` has made, it is a table that also has each parameter's role,
-    rate, decay and bytes of state, with totals. The model may be on the `meta` device.
+    Given a model, a storage option, or what `for_model` has made, it is a table that also has each
+    parameter's rate, decay and bytes of state, with totals. For a model, which may be on the `meta`
+    device, it has the roles too.
 
     Args:
         opt: An optimizer, or what an adapter has made of one.
@@ -36,7 +38,7 @@ def explain(
         grads: By default, gradients are taken to be laid out like their parameters.
         state: By default, a new state is made for the purpose.
         inplace: Whether to explain an in-place step or a pure one. An adapter has its own way.
-        state_dtype, compensate: As in `Optimizer.init`. An adapter has its own.
+        state_dtype, compensate: As in `Optimizer.init`. An adapter and a `state` have their own.
 
     >>> import numpy as np, xpoptim as xo
     >>> print(xo.explain(xo.Adam(), {"w": np.ones((4, 3)), "b": np.ones(6)[::2]}))
@@ -45,7 +47,10 @@ def explain(
     """
     owner = getattr(getattr(opt, "update", None), "__self__", opt)  # optax's is a pair of methods
     options: Any = {"mode": "inplace" if inplace else "pure"}
-    options["storage"] = Storage(state_dtype, compensate)
+    options["storage"] = Storage(state_dtype, True if compensate is ... else compensate)
+    if state_dtype is not None or compensate is not ...:
+        _check_countable(opt, grads, state)
+        return _explain_model(owner, params, options)
     is_read = isinstance(opt, Optimizer) and is_for_model(opt) and params is not None
     if is_module(params) or (is_read and grads is None and state is None):
         return _explain_model(owner, params, options)
@@ -62,6 +67,19 @@ def explain(
     if params is None and not model.params:
         raise TypeError(f"explain needs the parameters for this {type(opt).__name__}")
     return binding.explain(model.params, None if grads is None else model.gradients(grads), state)
+
+
+def _check_countable(opt: Any, grads: Tree, state: State | None) -> None:
+    """Raise unless the table can show what the storage options do."""
+    if not isinstance(opt, Optimizer):
+        raise TypeError(
+            f"state_dtype and compensate need an xo.Optimizer, found {type_name(opt)}. An "
+            "adapter's has its own, and explain(optimizer, model) counts its bytes"
+        )
+    if grads is not None or state is not None:
+        raise TypeError("state_dtype and compensate describe a new run: pass no grads or state")
+    if not is_per_array(opt):
+        raise TypeError(f"explain cannot count the bytes of {type(opt).__name__}'s own step")
 
 
 def _make_type_error(opt: Any) -> TypeError:

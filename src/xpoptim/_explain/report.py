@@ -1,6 +1,5 @@
 """The table of what each parameter of a model gets."""
 
-import glob
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 from xpoptim._backends import backend_of
 from xpoptim._models.roles import read_model
-from xpoptim._models.walk import is_module
+from xpoptim._models.walk import is_module, list_weights
 from xpoptim._util.dtypes import make_blank
 from xpoptim._util.typing import Array
 from xpoptim.host import Binding, Group, Member, Storage
@@ -23,14 +22,11 @@ def make_report(model: Any, binding: Binding, arrays: Sequence[Array]) -> str:
     Only one parameter's state ever exists, which is needed to find its path.
     """
     members = {x.name: (i, x) for i, x in enumerate(binding.members(arrays))}
-    # Only the optimizer still knows what a plain tree was said to have stacked.
-    layouts = (
-        (name, x) for name, (_, own) in members.items() if own.rule for x in own.rule._walk()
-    )
-    stacked = [glob.escape(name) for name, x in layouts if getattr(x, "stack", None) == 0]
+    # `for_model` may have read the module that a tree came from, and so have found other roles.
+    has_roles = is_module(model)
     rows, paths = list[tuple[str, ...]]([_COLUMNS]), dict[Any, str]()
     counts, sizes = Counter[str](), Counter[str]()
-    for weight in read_model(model, () if is_module(model) else stacked).weights:
+    for weight in (read_model if has_roles else list_weights)(model).weights:
         i, member = members.get(weight.name, (0, Member(weight.name, None, None)))
         shape = "×".join(map(str, weight.shape)) or "()"
         start = (weight.name or "(array)", shape, weight.role or "?")
@@ -51,8 +47,10 @@ def make_report(model: Any, binding: Binding, arrays: Sequence[Array]) -> str:
         rule = type(list(member.rule._walk())[-1]).__name__
         counts[rule] += math.prod(weight.shape)
         sizes[rule] += size
+    if not has_roles:
+        rows = [(*row[:2], *row[3:]) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(_pad, _COLUMNS, row, widths)).rstrip() for row in rows]
+    lines = ["  ".join(map(_pad, rows[0], row, widths)).rstrip() for row in rows]
     counts["In all"], sizes["In all"] = counts.total(), sizes.total()
     totals = [f"{x}: {n:,} parameters, {sizes[x]:,} bytes of state" for x, n in counts.items()]
     return "\n".join([*lines, "", *totals])
