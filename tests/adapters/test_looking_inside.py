@@ -96,3 +96,57 @@ def test_the_core_keeps_it_in_the_state(inner, backend, inplace, tmp_path):
     assert inplace or host(before["grad_norm"]) == 0
     xo.save(tmp_path / "run", opt, w, state)
     assert xo.load(tmp_path / "run")[2]["grad_norm"] == 5
+
+
+@pytest.mark.parametrize("wrapper", [xo.EMA, xo.Guarded, lambda x: xo.Guarded(xo.Monitored(x))])
+def test_a_wrapper_passes_on_the_kept_norm(wrapper, tmp_path):
+    opt, w = wrapper(CLIPPED.replace(keep_norm=True)), {"w": np.zeros(2)}
+    before = opt.init(w)
+    assert before["grad_norm"] == 0
+    w, state = opt.step(w, {"w": np.array([3.0, 4.0])}, before)
+    xo.save(tmp_path / "run", opt, w, state)
+    assert xo.load(tmp_path / "run", rename={"w": "v"})[2]["grad_norm"] == 5
+
+
+@pytest.mark.parametrize(
+    ("backend", "limit", "scale"),
+    [("numpy", 2.5, 1.0), ("numpy", None, 2.0**70), ("torch", 2.5, 2.0**-80), ("jax", 2.5, 1.0)],
+)
+def test_the_kept_norm_inside_accumulate_is_that_of_the_mean(backend, limit, scale):
+    opt = xo.Guarded(xo.Accumulate(xo.Clipped(xo.SGD(1.0), limit, keep_norm=True), 2))
+    w = on(backend, [0.0, 0.0], "float32")
+    state, step, norms = opt.init(w), jax.jit(opt.step) if backend == "jax" else opt.step, []
+    for grad in [[6 * scale, 0], [0, 8 * scale]] * 2:
+        w, state = step(w, on(backend, grad, "float32"), state)
+        norms.append(host(state["grad_norm"]) / scale)
+    assert norms == [0, 5, 0, 5]
+
+
+def test_torch_shows_the_norm_inside_accumulate():
+    params = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizer = optim.wrap(xo.Accumulate(CLIPPED, 1), [{"params": [x]} for x in params])
+    params[0].grad, params[1].grad = torch.tensor([[3.0], [4.0]])
+    optimizer.step()
+    assert optimizer.grad_norm == 5
+
+
+@pytest.mark.parametrize("around", [lambda x: xo.Groups({"*": x}), lambda x: xo.Clipped(x, 1.0)])
+def test_a_norm_that_cannot_be_kept_is_refused(around):
+    with pytest.raises(ValueError, match="keep_norm needs the one norm"):
+        around(CLIPPED.replace(keep_norm=True)).init(np.ones(2))
+
+
+def test_a_storage_option_of_explain_shows_in_the_bytes_or_is_refused():
+    w = np.ones((64, 64), "float16")
+    # Two slots of a byte, with one more for each 16 elements, and a float32 residual.
+    assert xo.explain(xo.Adam(), w, state_dtype="int8").endswith(" 25,088 bytes of state")
+    assert xo.explain(xo.SGD(), w, compensate=True).endswith(" 16,384 bytes of state")
+    for arguments in (tensorlayer.Adam(), w), (xo.Adam(), w, w), (xo.LBFGS(), w):
+        with pytest.raises(TypeError, match=r"state_dtype and compensate|cannot count"):
+            xo.explain(*arguments, state_dtype="int8")
+
+
+def test_save_names_the_way_for_an_adapter_s_optimizer(tmp_path):
+    optimizer = optim.AdamW((model := torch.nn.Linear(1, 1)).parameters())
+    with pytest.raises(TypeError, match=r"adapters\.torch\.AdamW.* \*adopt\(model, optimizer\)"):
+        xo.save(tmp_path / "run", optimizer, model, optimizer.state_dict())

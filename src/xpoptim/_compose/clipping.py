@@ -81,8 +81,8 @@ class Clipped(Wrapper):
 
     Args:
         max_norm: None and a literal 0 switch the clipping off. The norm is still taken.
-        keep_norm: Put the norm before clipping in `state["grad_norm"]`, as a 0-d float32. This must
-            be the outermost optimizer.
+        keep_norm: Put the norm before clipping in `state["grad_norm"]`, as a 0-d float32. Inside
+            `Accumulate` it is 0 after a call that takes no step. Inside `Groups` it is refused.
 
     >>> import numpy as np, xpoptim as xo
     >>> opt, w = xo.Clipped(xo.SGD(1.0), 2.5, keep_norm=True), np.zeros(2)
@@ -131,9 +131,9 @@ class Clipped(Wrapper):
         def squares(scale: Array) -> Array:
             return model_sum(xp, xp.square(grad * scale))
 
-        # All parameters must take one scale, whatever their dtypes.
+        # All parameters must take one scale, whatever their dtypes. `read_norm` reads both sums.
         norm = two_norm(xp, "float32", squares(1.0), squares)
-        clipped = grad if self.max_norm is None else grad * clip_factor(xp, norm, self.max_norm)
+        clipped = grad * clip_factor(xp, norm, math.inf if self.max_norm is None else self.max_norm)
         return cast(Update, self.inner.update(xp, param, clipped, t, **slots))
 
     def _clips(self, names: Sequence[str], params: Sequence[Array]) -> list[Clip]:
@@ -181,8 +181,7 @@ class Clipped(Wrapper):
         compensate: Compensate = True,
     ) -> State:
         options = {"state": state, "state_dtype": state_dtype, "compensate": compensate}
-        made: State = self.inner.init(params, **options)
-        return made | self._shown(0.0, params)
+        return self._with_norm(self.inner.init(params, **options), params)
 
     def _shown(self, norm: Any, params: Tree) -> State:
         if not self.keep_norm:

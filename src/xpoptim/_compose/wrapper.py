@@ -14,7 +14,7 @@ from xpoptim._core.template import Template
 from xpoptim._ir.feed import FEED
 from xpoptim._rules.shared import Update
 from xpoptim._util.messages import type_name
-from xpoptim._util.typing import Array, Namespace, Slots
+from xpoptim._util.typing import Array, Namespace, Slots, State, Tree
 
 
 class Wrapper(PerArray):
@@ -73,6 +73,9 @@ class Wrapper(PerArray):
 
     def _check_model(self, names: Sequence[str], params: Sequence[Array]) -> None:
         self.inner._check_model(names, params)
+
+    def _shown(self, norm: Any, params: Tree) -> State:
+        return cast(PerArray, self.inner)._shown(norm, params)
 
     @property
     def _guard(self) -> Any:

@@ -1,9 +1,15 @@
 """Norms that several gradients share, and how their factors reach a step."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from xpoptim._backends import require_array
+from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.formula import Formula
+from xpoptim._ir.norm import two_norm
+from xpoptim._ir.sums import Key
 from xpoptim._util.lists import pick
 from xpoptim._util.typing import Array
 
@@ -51,3 +57,14 @@ class Clip(NamedTuple):
         for position, grad in zip(self.positions, clipped, strict=True):
             grads[position] = grad
         return grads, norm
+
+
+def read_norm(sums: Mapping[Key, Any], scope: Hashable) -> Any:
+    """Return the norm that a `Clipped` has taken within a step, which is 0 if it did not act."""
+    total, rescaled = sums.get((scope, 0), 0.0), sums.get((scope, 1), 0.0)
+    like = np.zeros(()) if type(total) is float else total
+    backend = require_array(like, "a sum")
+    xp = EagerNamespace(backend, like, backend.name_of(backend.widest_float(like)))
+    with np.errstate(all="ignore"), backend.on_device(like):
+        norm = xp.array(two_norm(xp, "float32", xp.number(total), lambda _: xp.number(rescaled)))
+    return float(norm) if type(total) is float else norm

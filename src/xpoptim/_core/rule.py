@@ -13,12 +13,14 @@ from xpoptim._compat.tracers import untraced
 from xpoptim._core.clips import Clip
 from xpoptim._core.complex import stepper_for, viewed
 from xpoptim._core.evaluation import evaluated
+from xpoptim._core.fingerprint import is_ours
 from xpoptim._core.optimizer import Optimizer, changed, map_rules
 from xpoptim._core.shortcuts import find_shortcut, take_shortcut
 from xpoptim._core.stepper import Arrays, RuleStepper
 from xpoptim._core.template import Template
 from xpoptim._ir.encoding import rule_slots
 from xpoptim._state.layout import Record, pack, unpack
+from xpoptim._state.meanings import would_misread
 from xpoptim._state.model import Model
 from xpoptim._state.schema import Schema, schema
 from xpoptim._state.storage import USUAL, Compensate, Storage
@@ -110,7 +112,19 @@ class PerArray(Optimizer):
             refuse_kernels(model.names, model.params, rules)
         else:
             state = _restart_records(state, model, rules)
-        return stepper.hand_out(stepper.init(model.params, state, recycle=True))
+        return self._with_norm(
+            stepper.hand_out(stepper.init(model.params, state, recycle=True)), params
+        )
+
+    def _with_norm(self, state: State, params: Tree) -> State:
+        """Give a new state the place for a norm that is to be kept, or raise if none can be."""
+        shown = self._shown(0.0, params)
+        if not shown and self._in_engine and any(map(_keeps_norm, self._walk())):
+            raise ValueError(
+                "keep_norm needs the one norm of all gradients, so its Clipped cannot be inside "
+                "Groups or another Clipped. xo.Monitored keeps the norm of each parameter"
+            )
+        return state | shown
 
     def step(
         self, params: Tree, grads: Tree, state: State, *, inplace: bool = False
@@ -140,7 +154,7 @@ class PerArray(Optimizer):
 
 
 def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"]) -> State:
-    """Return `state` with no slots and no count wherever a rule lacks one of its moments.
+    """Return `state` with no slots and no count wherever a rule lacks a moment, or misreads it.
 
     A parameter has one count, by which a rule corrects all its moments for starting at zero. So
     they can only start together. A wrapper's slots and the `late_slots` may start at any count.
@@ -150,7 +164,11 @@ def _restart_records(state: State, model: Model, rules: Sequence["Rule | None"])
     for name, param, rule in zip(model.names, model.params, rules, strict=True):
         if rule is None or name not in records:
             continue
-        lacking = slots_of(rule, name, param).slots.keys() - rule_slots(records[name].slots)
+        wanted = slots_of(rule, name, param).slots.keys()
+        built_in = (x for x in innermost_rules(rule) if is_ours(type(x)))
+        if any(would_misread(x, records[name].slots, wanted) for x in built_in):
+            restarted[name] = Record(0, {}, records[name].residual)
+        lacking = wanted - rule_slots(records[name].slots)
         for inner in _innermost_with_layouts(rule) if lacking else ():
             if (lacking - set(inner.late_slots)) & slots_of(inner, name, param).slots.keys():
                 restarted[name] = Record(0, {}, records[name].residual)
@@ -198,6 +216,10 @@ def _in_scope(rule: "Rule", label: Hashable) -> "Rule":
     if not any(map(_is_scoped, rule._walk())):
         return rule
     return map_rules(rule, lambda _: {}, relabelled)
+
+
+def _keeps_norm(member: Optimizer) -> bool:
+    return member._clips_together and member._is_on("keep_norm")
 
 
 def _is_scoped(member: Optimizer) -> bool:

@@ -128,6 +128,12 @@ class Template:
             self._unsteady = survey.unsteady
         return self._key
 
+    @property
+    def norm_scope(self) -> Hashable:
+        """The scope of a `Clipped` in it that spans the whole model, or None."""
+        scopes: Any = self._scopes
+        return next((scope for scope in scopes if scope[1] == ()), None)
+
     def at(self, step: Array) -> Formula:
         """Return the formula after `step` steps."""
         if self.constant is not None:

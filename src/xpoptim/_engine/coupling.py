@@ -54,6 +54,7 @@ class Coupling:
                 rounds = self._reorder_rounds(rounds, done, error.keys)
             else:
                 self._rounds[:], self._job.formulas = rounds, self._bind_formulas(shared, sums)
+                self._job.sums = sums
                 return bool(shared or sums)
 
     def _reorder_rounds(

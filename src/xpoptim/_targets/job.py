@@ -57,6 +57,7 @@ class Job:
         address_indices: Each array's index in that list. It is there while runners are being built.
         backlog: It is there if a runner calls the array library.
         replicas: The library's group of processes that all take this very step, if it was given.
+        sums: Those over the model that have been measured for this step, if any.
     """
 
     arrays: list[Array]
@@ -77,6 +78,7 @@ class Job:
     address_indices: Any = None
     backlog: "Backlog | None" = None
     replicas: Any = None
+    sums: dict[Any, Any] | None = None
 
     @property
     def inplace(self) -> bool:

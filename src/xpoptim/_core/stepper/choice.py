@@ -28,6 +28,7 @@ class ChoiceMethods(Stepper):
 
     is_part = False
     _guard: Guard | None = None
+    _norm_scope: Hashable = None  # that of a norm of all gradients that is taken within the step
 
     def __init__(
         self, names: Sequence[str], storage: Storage, aliases: Any = None, cpu_counts: bool = False
@@ -38,6 +39,7 @@ class ChoiceMethods(Stepper):
 
     def assign(self, opt: Any, params: Arrays, rules: Sequence[Any] | None = None) -> None:
         self._clips: list[Clip] = []
+        self._norm_scope = None
         self.is_timed, self._watcher, self._guard = False, None, opt._guard
         self._dithered: Sequence[int] = ()  # the templates that round at random with no seed
         if rules is None and opt._is_rule:
@@ -64,6 +66,8 @@ class ChoiceMethods(Stepper):
             positions = pick(present, clip.positions)
             own = self._set_apart(positions, choices) if clip.last else ()
             self._clips.append(clip._replace(positions=positions, formulas=own))
+        if not self._clips:
+            self._norm_scope = next(filter(None, (x.norm_scope for x in self._templates)), None)
         self._choices = tuple(choices)
         self._dithered = list({choices[i] for i in dithered} - {IDLE})
         watcher = opt._watcher() if IDLE in choices else None

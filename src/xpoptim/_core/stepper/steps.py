@@ -9,6 +9,7 @@ from xpoptim import _engine
 from xpoptim._backends import require_array
 from xpoptim._compat.environment import read_fuse
 from xpoptim._core import clock, windows
+from xpoptim._core.clips import read_norm
 from xpoptim._core.stepper.base import Arrays, LossScale, PartOfModelError, Then
 from xpoptim._core.stepper.state import StateMethods
 from xpoptim._core.template import Template
@@ -58,6 +59,8 @@ class RuleStepper(StateMethods):
             commits = self._once_coupled(job, self._prepare, selection)
         else:
             job, commits = self._prepare_guarded(params, grads, arrays, mode)
+        if self._norm_scope is not None:
+            self.grad_norm = read_norm(job.sums or {}, self._norm_scope)
         if self.is_timed and (lengths := self._closing_windows(job)):
             commits.append(partial(clock.close_windows, job, lengths, job.counters[1]))
         # All has been checked, and nothing written. From here on, no signal may cut in.
