@@ -306,6 +306,7 @@ class _Named(FromDialect, Wrapped):
         for path, x in arrays.items():
             name, _, key = path.rpartition(".")
             slot, x = like._translate_slot(self._dialect.function.__name__, key, x)
+            host.refuse_negative(slot, x, f"the state's {path!r}")
             records.setdefault(name, Record(step, {})).slots[slot] = host.arrays.widen_float16(x)
         return host.pack(step, records)
 

@@ -23,7 +23,7 @@ class Keeper(Tunable):
     @property
     def grad_norm(self) -> Any:
         """Under `xo.Clipped`, the gradients' norm before the last step clipped them, or None."""
-        return self._store.binding and self._store.binding.grad_norm
+        return self._store.grad_norm
 
     def __xpoptim_bind__(self, params: Tree) -> tuple[Binding, list[Array]]:
         own = list(vars(self).get("parameters", ()))
@@ -35,6 +35,7 @@ class Keeper(Tunable):
 
     def state_dict(self, variables: Tree) -> State:
         """Return a copy of the state in the core's format, named by the tree `variables`."""
+        self._store.refuse_to_save()
         return self._store.export(self._rules(), variables)
 
     def stats(self, variables: Tree) -> dict[str, Any]:

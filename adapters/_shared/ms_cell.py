@@ -1,7 +1,8 @@
 """The MindSpore adapter's optimizers as cells, for MindSpore's schedulers and checkpoints."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -197,9 +198,28 @@ class _AsCell:
         super()._step(gradients)  # type: ignore[misc]
         self._show_present()
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # `save_checkpoint` calls no method of a cell that is inside another, but it asks each
+        # parameter for `cache_enable`, which loading does not.
+        def veto(_: Any) -> bool:
+            self._take_loaded()
+            self._store.refuse_to_save()
+            return False
+
+        own = [x for name, x in self._params.items() if name.startswith(_PREFIX)][:1]
+        with super().evaluating(), ExitStack() as stack:  # type: ignore[misc]
+            for param in own:
+                kind: Any = type(param)
+                members = {"cache_enable": property(veto)}
+                param.__class__ = type(kind)(kind.__name__, (kind,), members)
+                stack.callback(setattr, param, "__class__", kind)
+            yield
+
     def state_dict(self, *variables: Any, **options: Any) -> Any:
         """Without variables it is the cell's, as a cell that holds this one asks for it."""
         if not variables and "variables" not in options:
+            self._store.refuse_to_save()
             return ms.nn.Cell.state_dict(self, **options)
         return super().state_dict(*variables, **options)  # type: ignore[misc]
 

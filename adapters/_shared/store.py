@@ -40,6 +40,7 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy or pickle of a model together with its optimizer keeps the two connected.
+        self.refuse_to_save()
         self._gather()
         held = [(e.key, e.name, e.reference()) for e in self._entries.values()]
         fixed = {"precision": self._storage, "whole": self._whole}
@@ -53,7 +54,7 @@ class Store:
         self._held: Any = saved["state"]  # the binding's list of arrays, while there is a binding
         self._entries = Registry(keeps_alive=self._whole)
         self.is_evaluating = False
-        self._is_loaded = False  # since the weights to evaluate were put in
+        self.is_swapped = False  # whether the state belongs to weights that have been taken out
         self._parked = Parked()
         for position, (key, name, variable) in enumerate(saved["variables"]):
             entry = Entry(key, name, _variables.access_to(variable, key), position)
@@ -74,6 +75,10 @@ class Store:
     @property
     def steps(self) -> Array:
         return (self._state or {}).get("step", 0)
+
+    @property
+    def grad_norm(self) -> Any:
+        return self.binding and self.binding.grad_norm
 
     # Stepping
 
@@ -166,6 +171,14 @@ class Store:
         if self.is_evaluating:
             raise RuntimeError("cannot step while the variables hold the weights to evaluate")
 
+    def refuse_to_save(self) -> None:
+        """Raise if a checkpoint would have the weights to evaluate, and not those to train."""
+        if self.is_swapped:
+            raise RuntimeError(
+                "cannot save an optimizer inside evaluating(): the run would resume from the "
+                "weights to evaluate. Save the model alone here, and the optimizer outside"
+            )
+
     @contextmanager
     def evaluating(self, rules: Rules) -> Iterator[None]:
         """Let the variables hold the weights to evaluate, and then put back what they held."""
@@ -185,7 +198,7 @@ class Store:
         was_evaluating, state = self.is_evaluating, self._state
         if state and not was_evaluating:
             binding.eval(params, state, write)
-            self._is_loaded = False
+            self.is_swapped = bool(binding.training)
         self.is_evaluating = True
         try:
             yield
@@ -193,8 +206,9 @@ class Store:
             self.is_evaluating = was_evaluating
             params = [entry.access.read(named[entry.key]) for entry in entries]
             restarted = binding.train(params, state, write)
-            if restarted is not state and not self._is_loaded:  # a loaded state has its own copies
+            if restarted is not state and self.is_swapped:  # a loaded state has its own copies
                 self._replace(restarted)
+            self.is_swapped &= was_evaluating
 
     # The state under the names of a tree of variables
 
@@ -235,7 +249,7 @@ class Store:
             state = host.pack(step, (host.unpack(self._state)[1] if self._state else {}) | records)
         self._replace(state)
         self._record_all(entries, list(named.values()))
-        self._is_loaded = True
+        self.is_swapped = False
 
     def _open(
         self, rules: Rules, named: Mapping[str, Variable], cpu_counts: bool = True

@@ -28,10 +28,13 @@ class Settings(InPython):
     def _now(self) -> dict[str, Any]:
         optimizer: Any = self._owner()
         arguments = vars(optimizer).get("_arguments", {}).items()
-        now = {k: x for k, x in arguments if isinstance(x, int | float) and k != "learning_rate"}
+        now: dict[str, Any] = {k: x for k, x in arguments if isinstance(x, int | float)}
+        now.pop("learning_rate", None)
         rate = optimizer._current().settings.get("lr")
         if rate and rate.is_shared and (rate.is_built_in or isinstance(rate.value, int | float)):
             now["learning_rate"] = host.to_json(xo.SGD(rate.value))
+        if windows := host.list_windows(optimizer._current().opt):
+            now[host.WINDOWS] = windows
         return now
 
     def to_bytes(self) -> bytes:
@@ -39,11 +42,26 @@ class Settings(InPython):
 
     def from_bytes(self, data: bytes) -> None:
         saved, now = json.loads(data), self._now()
+        optimizer: Any = self._owner()
+        if host.WINDOWS in saved:
+            host.check_windows(optimizer._current().opt, saved.pop(host.WINDOWS))
         for name, value in saved.items():
             if value != now.get(name):
                 if name == "learning_rate":
                     value = vars(host.from_json(value, str))["lr"]
-                setattr(self._owner(), name, value)
+                setattr(optimizer, name, value)
+
+
+class Veto(InPython):
+    """Stops a save. No checkpoint has it, so restoring one never asks it for its value."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._owner = weakref.ref(optimizer)
+
+    def to_bytes(self) -> bytes:
+        optimizer: Any = self._owner()
+        optimizer._store.refuse_to_save()
+        return b""
 
 
 class PythonState(InPython):

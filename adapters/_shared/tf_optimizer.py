@@ -12,7 +12,7 @@ from xpoptim._util.typing import Array
 from xpoptim.adapters._shared import tf_function, tf_scalars
 from xpoptim.adapters._shared.settings import rate_of
 from xpoptim.adapters._shared.store import Rules, Store
-from xpoptim.adapters._shared.tf_checkpoint import POSITION, PythonState, Settings
+from xpoptim.adapters._shared.tf_checkpoint import POSITION, PythonState, Settings, Veto
 from xpoptim.adapters._shared.tf_scalars import GraphScalars, Parts
 from xpoptim.adapters._shared.tf_store import GraphStore, store_for
 from xpoptim.adapters._shared.variables import Variable, refuse_traces
@@ -100,7 +100,7 @@ class InTensorFlow(Tracked):
         """Return a child that holds Python's values. A checkpoint knows it by its identity."""
         parts = self.__dict__.setdefault("_self_parts", {})
         if name not in parts:
-            parts[name] = {"settings": Settings, "state": PythonState}[name](self)
+            parts[name] = {"settings": Settings, "state": PythonState, "veto": Veto}[name](self)
         return parts[name]
 
     def _children(self, is_export: bool) -> dict[str, Any]:
@@ -115,6 +115,8 @@ class InTensorFlow(Tracked):
             children["state"].number_variables()
         if vars(self).get("_self_saves_settings") and not is_export:
             children["settings"] = self._part("settings")
+        if self._store.is_swapped and not is_export:
+            children["veto"] = self._part("veto")
         return children
 
     def _child_to_restore(self, name: str) -> Any:

@@ -65,6 +65,7 @@ class GraphStore(Store):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._by_id: dict[int, dict[str, Any]] = {}
         self._restored: list[weakref.ref[Variable]] = []
+        self._norms: list[Any] = []  # the variable that has the last norm, once a step has clipped
         with tf.init_scope():
             self.step = new_variable(0, dtype=tf.int64, name="iterations")
         super().__setstate__(saved)
@@ -80,7 +81,7 @@ class GraphStore(Store):
         return self._by_id.get(id(resource_of(variable)), {})
 
     def all(self) -> list[Any]:
-        return [x for held in self._by_id.values() for x in held.values()]
+        return [x for held in self._by_id.values() for x in held.values()] + self._norms
 
     def names(self) -> list[str]:
         return sorted({name for held in self._by_id.values() for name in held})
@@ -90,7 +91,7 @@ class GraphStore(Store):
         if not self.own(variable):
             self._restored.append(weakref.ref(variable))
         self._set(variable, name, value)
-        self._is_loaded = True
+        self.is_swapped = False
         return self.own(variable)[name]
 
     def _set(self, variable: Variable, name: str, value: Array) -> None:
@@ -121,6 +122,16 @@ class GraphStore(Store):
     @property
     def steps(self) -> Array:
         return np.array(self.step) if tf.executing_eagerly() else tf.convert_to_tensor(self.step)
+
+    @property
+    def grad_norm(self) -> Any:
+        return next(map(tf.convert_to_tensor, self._norms), None)
+
+    def _keep_norm(self, norm: Array, like: Array) -> None:
+        if not self._norms:
+            with tf.init_scope():
+                self._norms.append(arrays.as_state(tf.zeros(()), like))
+        self._norms[0].assign(tf.cast(norm, tf.float32), read_value=False)
 
     @property
     def _state(self) -> Any:
@@ -199,6 +210,8 @@ class GraphStore(Store):
             state = self._with_counters(records | idle)
         counts = binding.step([*params, *absent], [*grads, *absent], state)[1]["counts"]
         self.step.assign_add(one, read_value=False)
+        if binding.grad_norm is not None:
+            self._keep_norm(binding.grad_norm, params[0])
         if binding.is_timed:  # a count may then stand still, or jump to the end of a window
             records |= idle
             for key, count in zip(sorted(records), tf.unstack(counts), strict=True):

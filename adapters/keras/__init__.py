@@ -17,7 +17,7 @@ from xpoptim._util.messages import refuse, type_name
 from xpoptim._util.typing import Array, DType, State
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.adapters.keras._base import Stepped, decay_factors
-from xpoptim.adapters.keras._evaluation import Swapping
+from xpoptim.adapters.keras._evaluation import ADOPTED, Swapping
 from xpoptim.adapters.keras._named import (
     LOOP_OPTIONS,
     Link,
@@ -117,6 +117,8 @@ def adopt(model: Any) -> tuple[xo.Optimizer, dict[str, Array], State]:
     state, names = host.Binding(opt, params).copy(list(params.values()), state), list(params)
     if isinstance(optimizer, Swapping):  # the run goes on from its training weights
         state = optimizer._undo_swap(state, lambda i, x: params.update({names[i]: arrays.copy(x)}))
+        if optimizer._swaps:
+            ADOPTED[model] = optimizer
     return opt, host.with_model(params, model), state
 
 

@@ -193,17 +193,18 @@ class Stepped(private.Hooked):
 
     def set_weights(self, weights: Sequence[Array]) -> None:
         if self.built:
-            self._check_fit([weight.shape for weight in weights])
+            self._check_fit(weights)
         super().set_weights(weights)
 
     def load_own_variables(self, store: Any) -> None:
-        shapes = [store[str(position)].shape for position in range(len(store.keys()))]
+        values = [store[str(position)] for position in range(len(store.keys()))]
         # An optimizer that was never built has only scalars, and nothing to lose.
-        if self.built and (any(shapes) or len(shapes) > 2):
-            self._check_fit(shapes)
+        if self.built and (any(x.shape for x in values) or len(values) > 2):
+            self._check_fit(values)
         super().load_own_variables(store)
 
-    def _check_fit(self, shapes: Sequence[Sequence[int]]) -> None:
+    def _check_fit(self, values: Sequence[Array]) -> None:
+        shapes = [x.shape for x in values]
         advice = (
             "Is this the state of another model or optimizer, or was a layer frozen since? To go "
             "on without it, give compile=False to load_model or skip_mismatch=True to load_weights."

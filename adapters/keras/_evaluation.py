@@ -1,6 +1,7 @@
 """The weights to evaluate: swapping them in and out, and saving those that they replace."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from xpoptim.adapters.keras._base import Stepped
 _TAKEN_OUT = "training_weights_"  # and a position: the layers hold the weights to evaluate
 _IN_TRAINING = "layers_hold_training_weights"
 
+ADOPTED: "weakref.WeakKeyDictionary[Any, Swapping]" = weakref.WeakKeyDictionary()
+"""By model, the optimizer whose run `adopt` has copied, until that model next trains."""
+
 
 @dataclass
 class _Mode:
@@ -30,6 +34,7 @@ class _Mode:
     swapped_at: int = -1
     given_at: int = -1  # when the user put weights of their own into the variables
     is_driven: bool = False  # by Keras's own loops, which swap back before they step
+    resumes: bool = False  # from a state that it was given
 
 
 class Swapping(Stepped):
@@ -44,7 +49,7 @@ class Swapping(Stepped):
     def _start_swapping(self) -> None:
         """Call this from `__init__` if the rule has such weights. Without it, nothing swaps."""
         private.surround_model_methods(_AROUND)
-        self._mode = _Mode()
+        self._mode = _Mode(resumes=self._memo.start is not None)
 
     @property
     def _swaps(self) -> bool:
@@ -147,6 +152,16 @@ def _find_swapping(holder: Any) -> list[Swapping]:
     return list({id(x): x for each in inner for x in _find_swapping(each)}.values())
 
 
+def _take_over(model: Any) -> list[Swapping]:
+    """Return the model's optimizers. One that resumes an adopted run gets its training weights."""
+    optimizers, earlier = _find_swapping(model), ADOPTED.pop(model, None)
+    resumes = any(x._mode.resumes and x is not earlier for x in optimizers)
+    if earlier is not None and resumes:
+        private.sync(model)
+        earlier.train()
+    return optimizers
+
+
 def _drive(model: Any, optimizers: Sequence[Swapping]) -> None:
     """Get ready for a step of one of Keras's loops."""
     for optimizer in optimizers:
@@ -181,7 +196,7 @@ class _Epochs(keras.callbacks.Callback):  # type: ignore[misc]
 
 @contextmanager
 def _fitting(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    given, optimizers = arguments.get("callbacks"), _find_swapping(model)
+    given, optimizers = arguments.get("callbacks"), _take_over(model)
     if not optimizers:
         yield
     elif isinstance(given, keras.callbacks.CallbackList):
@@ -197,7 +212,7 @@ def _fitting(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def _training(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    _drive(model, _find_swapping(model))
+    _drive(model, _take_over(model))
     yield
 
 

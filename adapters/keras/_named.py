@@ -13,7 +13,7 @@ from xpoptim._compat.keras import Variable
 from xpoptim._util.typing import Array, Shape, State
 from xpoptim.adapters._shared.binder import Binder, refuse_residual
 from xpoptim.adapters.keras._base import Source, Stepped, store
-from xpoptim.host import NATIVE, Binding, Compensate, Record, arrays, pack
+from xpoptim.host import NATIVE, Binding, Compensate, Record, arrays, pack, refuse_negative
 from xpoptim.like import keras as dialect
 
 LOOP_OPTIONS = (
@@ -152,6 +152,15 @@ class Named(Stepped):
         return super().add_variable(shape, initializer, dtype, *args, **kwargs)
 
     _source = source_of
+
+    def _check_fit(self, values: Sequence[Array]) -> None:
+        super()._check_fit(values)
+        # Keras loads by position, so SGD's momentum has the place of RMSprop's squares.
+        loaded = dict(zip(map(id, self.variables), values, strict=True))
+        for held in links(self, {str(i): i for i in self._memo.stepped}).values():
+            for slot, (variable, *_) in held.items():
+                value = keras.ops.convert_to_numpy(loaded[id(variable)][...])
+                refuse_negative(slot, value, f"the value for {variable.path}")
 
     def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
         linked = links(self, dict(zip(binding.names, self._memo.stepped, strict=True)))

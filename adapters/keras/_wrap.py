@@ -25,6 +25,8 @@ from xpoptim.adapters.keras._evaluation import Swapping
 from xpoptim.host import Binding, Compensate, Group, Storage
 from xpoptim.like import keras as dialect
 
+_EVERY = "accumulates_every"  # in a file, beside Keras's numbered variables
+
 
 def _find_outputs(name: str, rank: int) -> tuple[int, ...]:
     """Keras has the outputs of a matrix last. What has more axes must be a kernel to be read."""
@@ -225,6 +227,13 @@ class Wrapped(Swapping):
                 "call optimizer.build(model.trainable_variables) before saving"
             )
         super().save_own_variables(store)
+        if self.built and (windows := host.list_windows(self.opt)):
+            store[_EVERY] = np.array(windows)
+
+    def load_own_variables(self, store: Any) -> None:
+        if self.built and _EVERY in list(store.keys()):
+            host.check_windows(self.opt, np.array(store[_EVERY]))
+        super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         schedules: dict[str, Any] = {}

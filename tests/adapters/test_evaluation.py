@@ -1,5 +1,8 @@
 """Each host's way to the weights to evaluate, and the hosts that see one array at a time."""
 
+import pickle
+from contextlib import nullcontext
+
 import jax
 import numpy as np
 import optax
@@ -74,6 +77,19 @@ def test_a_run_that_is_loaded_inside_evaluating_stays(module):
         w[:] = 5  # with no state, the average starts again from there
     with optimizer.evaluating():
         assert w == 5
+
+
+@pytest.mark.parametrize("module", [tensorlayer, mindspore], ids=["tensorlayer", "mindspore"])
+def test_a_state_is_not_saved_without_its_training_weights(module):
+    w, grad = np.zeros(1), np.ones(1)
+    for opt in OPT, xo.SGD(1.0):
+        optimizer = mindspore.wrap(opt, [w]) if module is mindspore else tensorlayer.wrap(opt)
+        optimizer([grad]) if module is mindspore else optimizer.apply_gradients([(grad, w)])
+        for save in lambda x: x.state_dict([w]), pickle.dumps:
+            refusal = pytest.raises(RuntimeError, match="inside evaluating")
+            with refusal if opt is OPT else nullcontext(), optimizer.evaluating():
+                save(optimizer)
+            assert save(optimizer)
 
 
 def test_the_rate_on_show_is_that_of_the_inner_step():

@@ -260,6 +260,14 @@ def test_saved_counts_follow_their_variables_under_new_names():
     np.testing.assert_allclose([variable.numpy() for variable in renamed], 0.9, rtol=1e-7)
 
 
+def test_a_momentum_is_not_loaded_as_squares(tmp_path):
+    fit(native := model_with(keras.optimizers.SGD(0.1, 0.9)), 1)
+    native.save_weights(tmp_path / "run.weights.h5")
+    fit(model := model_with(ours.RMSprop()), 1)
+    with pytest.raises(ValueError, match="has negative values"):
+        model.load_weights(tmp_path / "run.weights.h5")
+
+
 def test_a_run_comes_in_from_fit_and_goes_back_through_wrap(tmp_path):
     native = model_with(keras.optimizers.SGD(0.1, 0.9, clipnorm=1.0))
     halfway = fit(native, 1)

@@ -107,6 +107,25 @@ def test_single_batches_adopt_and_given_weights():
     assert_close(model.predict_on_batch(X), X @ given)
 
 
+def test_an_adopted_run_goes_on_from_its_training_weights():
+    model = compiled(ours.wrap(FREE))
+    fit(model, 1)
+    opt, _, state = ours.adopt(model)
+    model.compile(ours.wrap(opt, state=state), "mse")
+    fit(model, 1)
+    assert_close(kernel(model), by_hand(FREE, 6)[1][6])
+
+
+def test_a_file_is_not_loaded_under_another_window(tmp_path):
+    saved, same, other = (compiled(ours.wrap(xo.Accumulate(xo.SGD(), n))) for n in (2, 2, 4))
+    for model in saved, same, other:
+        model.optimizer.build(model.trainable_variables)
+    saved.save_weights(path := tmp_path / "run.weights.h5")
+    same.load_weights(path)
+    with pytest.raises(ValueError, match=r"every=\[2\]"):
+        other.load_weights(path)
+
+
 def test_a_loop_of_ones_own_saves_what_the_variables_hold(tmp_path):
     def step(model, x, y):
         grad = 2 * x.T @ (x @ kernel(model) - y) / len(x)

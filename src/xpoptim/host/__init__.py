@@ -12,6 +12,7 @@ from xpoptim._models.contents import with_model
 from xpoptim._state.layout import LARGEST as MAX_COUNT
 from xpoptim._state.layout import STAMP as SHARED_COUNT
 from xpoptim._state.layout import Record, as_count, pack, unpack
+from xpoptim._state.meanings import refuse_negative
 from xpoptim._state.model import Model
 from xpoptim._state.storage import NATIVE, Compensate, Storage
 from xpoptim._state.tree import flatten
@@ -23,9 +24,11 @@ from xpoptim.host._group import Group
 from xpoptim.host._member import Member
 from xpoptim.host._nests import (
     check_patterns,
+    check_windows,
     choose_name,
     from_json,
     is_for_model,
+    list_windows,
     needs_whole_model,
     rename_state,
     to_json,
@@ -54,16 +57,19 @@ __all__ = [
     "arrays",
     "as_count",
     "check_patterns",
+    "check_windows",
     "choose_name",
     "choose_storage",
     "flatten",
     "from_json",
     "is_for_model",
     "is_made_of_rules",
+    "list_windows",
     "map_scalars",
     "may_tie_parameters",
     "needs_whole_model",
     "pack",
+    "refuse_negative",
     "rename_state",
     "steps_pieces_alike",
     "to_json",

@@ -1,12 +1,13 @@
 """Questions about a whole optimizer, with all those inside it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 from xpoptim._checkpoint.values import Recipe, decode, encode
 from xpoptim._compose.groups import Groups, find_as_given
 from xpoptim._compose.patterns import first_matches
+from xpoptim._compose.wrappers import Accumulate
 from xpoptim._core.optimizer import Optimizer, require_optimizer
 from xpoptim._core.rule import is_made_of_rules, is_per_array
 from xpoptim._state.layout import pack, unpack
@@ -31,6 +32,21 @@ def needs_whole_model(opt: Optimizer) -> bool:
 def is_for_model(opt: Optimizer) -> bool:
     """Tell whether `opt` has in it what `for_model` returns."""
     return find_as_given(require_optimizer(opt)) is not None
+
+
+def list_windows(opt: Optimizer) -> list[int]:
+    """Return the `every` of each `Accumulate` in `opt`, to save beside bare counters."""
+    return sorted({member.every for member in walk(opt, Accumulate)})
+
+
+def check_windows(opt: Optimizer, saved: Iterable[int]) -> None:
+    """Raise if counters that were saved under these windows would mean another time to `opt`."""
+    old, new = list(map(int, saved)), list_windows(opt)
+    if old != new:
+        raise ValueError(
+            f"the state was saved under Accumulate with every={old}, and would be read with "
+            f"every={new}. Load it with the old one, and make the change on the core's state"
+        )
 
 
 def check_patterns(opt: Optimizer, names: Sequence[str], hint: str = "") -> None:

@@ -382,6 +382,12 @@ def test_bad_input_is_refused_and_changes_nothing():
         ours.adopt(run.model, type("Adam", (theirs.Adam,), {})(0.1))
 
 
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad"])
+def test_a_momentum_is_not_taken_for_squares(name):
+    with pytest.raises(ValueError, match="has negative values"):
+        getattr(ours, name)(0.1).state = Run(theirs.SGD(0.1, momentum=0.9)).train(1).optimizer.state
+
+
 def test_a_state_of_another_rule_or_model_is_refused():
     state = Run(ours.Adam(0.01)).train(1).optimizer.state
     lion, adam, other = ours.Lion(0.01), ours.Adam(0.01), {"other": mx.ones(2)}

@@ -355,6 +355,39 @@ def test_keras_variables_and_the_weights_to_evaluate():
     assert w.numpy().tolist() == [-2]
 
 
+@pytest.mark.parametrize("inner", [xo.SGD(1.0), xo.Clipped(xo.SGD(1.0), None)], ids=repr)
+def test_inside_evaluating_only_the_model_is_saved(inner, tmp_path):
+    net = tf.Module()
+    net.w, net.optimizer = tf.Variable([0.0]), tl.wrap(xo.EMA(inner, decay=0.75, debias=False))
+    for _ in range(2):
+        net.optimizer.apply_gradients([(tf.ones(1), net.w)])
+    assert net.optimizer.grad_norm == (1 if isinstance(inner, xo.Clipped) else None)
+    with net.optimizer.evaluating():
+        with pytest.raises(RuntimeError, match="inside evaluating"):
+            tf.train.Checkpoint(net=net).save(tmp_path / "run")
+        assert not list(tmp_path.iterdir())
+        path = tf.train.Checkpoint(w=net.w).save(tmp_path / "weights")
+        tf.saved_model.save(net, tmp_path / "shipped")
+    assert tf.saved_model.load(tmp_path / "shipped").w.numpy() == -1.25
+    tf.train.Checkpoint(net=net).save(tmp_path / "run")
+    tf.train.Checkpoint(w=net.w).restore(path)
+    assert net.w.numpy() == -1.25
+
+
+def test_a_traced_step_shows_its_norm_and_a_checkpoint_its_window(tmp_path):
+    def start(every):
+        optimizer = tl.wrap(xo.Accumulate(xo.Clipped(xo.SGD(), 1.0), every))
+        return tf.train.Checkpoint(w=tf.Variable([0.0, 0.0]), optimizer=optimizer)
+
+    run = start(2)
+    step = tf.function(lambda x: run.optimizer.apply_gradients([(x, run.w)]))
+    step(tf.constant([6.0, 0.0])), step(tf.constant([0.0, 8.0]))
+    assert run.optimizer.grad_norm == 5
+    start(2).restore(path := run.save(tmp_path / "run")).assert_consumed()
+    with pytest.raises(ValueError, match=r"every=\[2\]"):
+        start(4).restore(path)
+
+
 def test_a_checkpoint_that_is_restored_inside_evaluating_stays(tmp_path):
     w, optimizer = tf.Variable([0.0]), tl.wrap(xo.EMA(xo.SGD(1.0), decay=0.75, debias=False))
     checkpoint, pairs = tf.train.Checkpoint(w=w, optimizer=optimizer), [(tf.ones(1), w)]

@@ -364,3 +364,25 @@ def test_stats_are_those_of_a_checkpoint_that_was_just_loaded(tmp_path):
     ms.save_checkpoint(first, path := str(tmp_path / "run.ckpt"))
     ms.load_param_into_net(second, ms.load_checkpoint(path))
     assert second.stats(list(second.parameters)) == {"skipped": 1}
+
+
+def test_inside_evaluating_only_the_model_is_saved(tmp_path):
+    holder, path = nn.Cell(), str(tmp_path / "run.ckpt")
+    holder.net = net = nn.Dense(1, 1, weight_init="zeros", has_bias=False)
+    opt = xo.EMA(xo.SGD(1.0), 0.75, debias=False)
+    holder.optimizer = optimizer = ours.wrap(opt, net.trainable_params())
+    for _ in range(2):
+        optimizer((ops.ones((1, 1)),))
+    ms.save_checkpoint(optimizer, path)
+    optimizer((ops.ones((1, 1)),))
+    with optimizer.evaluating():
+        for cell in optimizer, holder:
+            with pytest.raises(RuntimeError, match="inside evaluating"):
+                ms.save_checkpoint(cell, path)
+        ms.save_checkpoint(net, shipped := str(tmp_path / "net.ckpt"))
+        assert ms.load_param_into_net(optimizer, ms.load_checkpoint(path)) == ([], [])
+    assert values(ms.load_checkpoint(shipped).values()) == -1.6875
+    optimizer((ops.ones((1, 1)),))
+    ms.save_checkpoint(holder, path)
+    with optimizer.evaluating():
+        assert values([net.weight]) == -1.6875
