@@ -98,9 +98,7 @@ def test_slots_of_another_meaning_start_afresh_or_are_refused(old, new):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        (xo.ADOPT(), xo.Adam()),
-        (xo.ADOPT(), xo.EMA(xo.Lion())),
-        (xo.NovoGrad(), xo.Lion()),
+        (xo.NovoGrad(), xo.EMA(xo.Lion())),
         (xo.NAdam(), xo.ADOPT()),
         (xo.Adam(amsgrad=True), xo.ADOPT()),
         (xo.NorMuon(), xo.SGD(momentum=0.9)),
@@ -113,19 +111,13 @@ def test_init_starts_afresh_where_the_arrays_give_another_rule_away(old, new):
     assert state["counts"] == 0
 
 
-@pytest.mark.parametrize("storage", [None, "bfloat16", "int8"])
-def test_only_another_rule_s_average_outgrows_the_squares(storage):
-    w = np.ones((64, 64), "float32")
-
-    def kept(old, new, scale):
-        state = old.init(w, state_dtype=storage)
-        for _ in range(3):
-            state = old.step(w, scale * w, state)[1]
-        return new.init(w, state=state, state_dtype=storage)["counts"] == 3
-
-    assert not kept(xo.ADOPT(), xo.Adam(), 1e-4)
-    for opt in xo.Adam(), xo.Adam(beta1=0.0, beta2=0.999999):
-        assert all(kept(opt, opt, scale) for scale in (0, 1e-30, 1e-4, 1e30))
+@pytest.mark.parametrize("opt", OPTIMIZERS, ids=repr)
+def test_init_keeps_a_rule_s_own_state_under_a_small_steady_gradient(opt):
+    w = np.ones((3, 2) if "Muon" in repr(opt) else 3)
+    state = opt.init(w)
+    for _ in range(20):
+        state = opt.step(w, 1e-4 * w, state)[1]
+    assert same(opt.init(w, state=state)["slots"][""], state["slots"][""])
 
 
 @pytest.mark.parametrize("old", [xo.SGD(), xo.Lion(), xo.Adamax(), xo.EMA(xo.Lion())], ids=repr)

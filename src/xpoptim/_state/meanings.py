@@ -4,12 +4,9 @@ Rules take their slots' names from their references, so one name can mean differ
 does not say which rule made it, but a slot that only that rule has gives it away.
 """
 
-import math
 from collections.abc import Container, Iterable
 
-from xpoptim._backends import backend_of, require_array
 from xpoptim._ir.encoding import LINEAR, find_encoding, rule_slots
-from xpoptim._state.conversion import decode_slot
 from xpoptim._util.typing import Array, Slots
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -50,9 +47,9 @@ def find_misread(held: Iterable[str], wanted: Container[str]) -> tuple[str, str]
 
 
 def would_misread(rule: object, held: Slots, wanted: Container[str]) -> bool:
-    """Look for the signs that need more than names: a built-in rule's kind, shapes and values.
+    """Look for the signs that need more than names: a built-in rule's kind, and shapes.
 
-    This may wait for the device, and so is for a change of rule and not for a step.
+    Values are no sign, since a wrong guess would cost a run its own moments.
     """
     kinds, names = {kind.__name__ for kind in type(rule).__mro__}, set(rule_slots(held))
     if "neuron_var" in names or find_encoding("momentum_buffer", held) is LINEAR:
@@ -63,37 +60,7 @@ def would_misread(rule: object, held: Slots, wanted: Container[str]) -> bool:
     if kinds & {"ADOPT", "NovoGrad"}:
         return bool(names & {"mu_product", "exp_avg_slow", "max_exp_avg_sq"})
     mean, square = (getattr(held.get(slot), "shape", None) for slot in _MOMENTS)
-    is_novograds = square == () != mean  # which keeps one square for a whole array
-    return is_novograds or _outgrows_squares(rule, held)
-
-
-def _outgrows_squares(rule: object, held: Slots) -> bool:
-    """Tell whether `exp_avg` is too large to average the gradients whose squares are beside it.
-
-    With β₁ ≤ β₂, two such averages have m² ≤ v / (1 − β₂), by the Cauchy-Schwarz inequality.
-    """
-    beta1, beta2 = (getattr(rule, key, 0.0) for key in ("beta1", "beta2"))
-    if not (isinstance(beta1, int | float) and isinstance(beta2, int | float) and beta1 <= beta2):
-        return False
-    mean, root = _read_mean(held, "exp_avg", 1), _read_mean(held, "exp_avg_sq", 0.5)
-    # The earlier run may have had the usual β₂, slots are rounded, and tiny squares underflow.
-    return mean > root * math.sqrt(2 / (1 - max(beta2, 0.999))) + 1e-12
-
-
-def _read_mean(held: Slots, slot: str, power: float) -> float:
-    """Return the mean of a power of a slot's magnitudes, or NaN if there is none to go by."""
-    encoding = find_encoding(slot, held)
-    arrays = [held.get(slot + ending) for ending in encoding or ("",)]
-    if not all((backend := backend_of(x)) and backend.fetch_refusal(x) is None for x in arrays):
-        return math.nan
-    x = arrays[0] if encoding is None else decode_slot(arrays[0], arrays[1], arrays[0], encoding)
-    backend = require_array(x, "a slot")
-    dtype, shape = backend.spec(x)
-    if dtype == "float16" or 0 in shape:  # ordinary squares underflow in float16
-        return math.nan
-    with backend.untracked(), backend.on_device(x):
-        wide = backend.astype(x, backend.dtype(backend.working_dtype(x)))
-        return float(backend.fetch(backend.xp.mean(backend.xp.abs(wide) ** power)))
+    return square == () != mean  # NovoGrad keeps one square for a whole array
 
 
 def refuse_negative(slot: str, x: Array, label: str) -> None:
