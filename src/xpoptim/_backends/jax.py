@@ -59,6 +59,12 @@ def _larger_of_each(ones: list[Array], others: list[Array]) -> list[Array]:
     return list(map(jax.lax.max, ones, others))
 
 
+def _clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
+    """Do as `jnp.clip` does, with no call that XLA would have to clone for each parameter."""
+    x = x if min is None else jnp.maximum(min, x)
+    return x if max is None else jnp.minimum(max, x)
+
+
 def _fit_sharding(sharding: Any, shape: Shape) -> Any:
     """Return `sharding` without the cuts that do not divide an array of this shape."""
     kept = []
@@ -285,3 +291,4 @@ class Jax(Backend):
 
 
 JAX = BACKEND = Jax("JAX", jnp)
+JAX.overrides["clip"] = _clip
