@@ -87,8 +87,18 @@ class ByLengths(xo.Rule):
         return xp.sum(grad, axis=0, keepdims=True) / rows + columns * grad, {}
 
 
+class ByLengthsAndProducts(xo.Rule):
+    """It has such constants before and after the library's part."""
+
+    def update(self, xp, param, grad, t):
+        rows, columns = param.shape
+        return (grad / columns) @ grad.mT @ grad / rows + grad * columns, {}
+
+
 @pytest.mark.parametrize(
-    "opt", [xo.Adafactor(), xo.SOAP(), xo.Muon(), ByLengths()], ids=lambda x: type(x).__name__
+    "opt",
+    [xo.Adafactor(), xo.SOAP(), xo.Muon(), ByLengths(), ByLengthsAndProducts()],
+    ids=lambda x: type(x).__name__,
 )
 def test_new_shapes_compile_nothing_and_each_keeps_its_own_lengths(opt, monkeypatch):
     train(opt, "numpy", *problem({"w": (5, 7)}, steps=2), "float64")

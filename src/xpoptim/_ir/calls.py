@@ -15,6 +15,8 @@ from xpoptim._ir.symbol import Symbol, UntraceableError
 from xpoptim._util.dtypes import FLOATS
 from xpoptim._util.typing import DType, Namespace, Shape
 
+_NO_BYTES = np.dtype([])
+
 
 class Eigh(NamedTuple):
     eigenvalues: Symbol
@@ -34,7 +36,7 @@ class SVD(NamedTuple):
 
 def _hollow(shape: Shape) -> Any:
     """An array that takes no memory, so that NumPy can work out shapes and refuse wrong ones."""
-    return np.empty(shape, [])
+    return np.empty(shape, _NO_BYTES)
 
 
 def call(
@@ -43,8 +45,8 @@ def call(
     """Record a call to the array library."""
     if 0 in xp.shape or 0 in shape:
         raise UntraceableError(f"calls xp.{name} on an empty array")
-    value = Call(name, tuple(options.items()), tuple(x.shape for x in args), shape)
-    node = Node("call", tuple(x.index for x in args), dtype, axes_of(shape, xp.shape), value)
+    value = Call(name, tuple(options.items()), tuple([x.shape for x in args]), shape)
+    node = Node("call", tuple([x.index for x in args]), dtype, axes_of(shape, xp.shape), value)
     made: Symbol = xp.record(node, shape)
     return made
 

@@ -6,6 +6,7 @@ every tensor has its own value. What is left is the same graph for every shape.
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -53,6 +54,27 @@ def lift_constants(graph: Graph) -> Lifted:
     outputs = tuple([(array, place_operand(index)) for array, index in graph.outputs])
     inputs = {name: moved[index] for name, index in graph.inputs.items()}
     return Lifted(Graph(tuple(nodes), inputs, outputs), tuple(constants))
+
+
+def draw_outline(graph: Graph) -> Graph:
+    """Return the same nodes without what may differ between shapes.
+
+    A call has only its name for a value. A constant that would be lifted has an int, which says
+    where it is and is neither 0 nor 1.
+    """
+    powers = {arg for node in graph.nodes if node.op == "pow" for arg in node.args}
+    nodes = list(graph.nodes)
+    for index, node in enumerate(nodes):
+        if node.op == "call":
+            nodes[index] = Node(*node[:4], node.value.name)
+        elif _may_be_of_shape(node) and index not in powers:
+            nodes[index] = Node(*node[:4], index + 2)
+    return Graph(tuple(nodes), graph.inputs, graph.outputs)
+
+
+def fill_constants(lifted: Iterable[float], graph: Graph) -> tuple[float, ...]:
+    """Return the constants of `graph` for those that were lifted from its outline."""
+    return tuple([graph.nodes[x - 2].value if type(x) is int else x for x in lifted])
 
 
 def _may_be_of_shape(node: Node) -> bool:

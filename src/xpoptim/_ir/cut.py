@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from xpoptim._ir.constants import lift_constants
+from xpoptim._ir.constants import draw_outline, fill_constants, lift_constants
 from xpoptim._ir.graph import ELEMENTWISE, Graph, Node
 from xpoptim._ir.integers import DTYPES
 from xpoptim._ir.rewrite import with_products_added, without_arrays
@@ -60,6 +60,20 @@ class Cut(NamedTuple):
 @lru_cache(maxsize=256)
 def cut(graph: Graph, reach: Reach) -> Cut:
     graph = with_products_added(graph)
+    parts = _cut_outline(draw_outline(graph), reach)
+
+    def fill(part: Any) -> Any:
+        if not isinstance(part, Piece):
+            return part
+        return Piece(part.graph, fill_constants(part.constants, graph), part.holds)
+
+    middle = list(map(fill, parts.middle))
+    return parts._replace(graph=graph, head=fill(parts.head), middle=middle, tail=fill(parts.tail))
+
+
+@lru_cache(maxsize=256)
+def _cut_outline(graph: Graph, reach: Reach) -> Cut:
+    """Do the work, which is the same for most shapes."""
     nodes, is_scalar = graph.nodes, without_arrays(graph)
 
     def fits(index: int) -> bool:
@@ -96,7 +110,7 @@ def cut(graph: Graph, reach: Reach) -> Cut:
     views = set(graph.arrays)
     for index in middle:
         node = nodes[index]
-        is_view = node.value.name in _VIEWS if node.op == "call" else node.op == "astype"
+        is_view = node.value in _VIEWS if node.op == "call" else node.op == "astype"
         if is_view and node.args[0] in views:
             views.add(index)
     return Cut(graph, head, given, steps, sorted(results), views, tail, copied)

@@ -74,8 +74,9 @@ class Node(NamedTuple):
 
     def with_args(self, moved: Mapping[int, int] | Sequence[int]) -> "Node":
         """Return this node for a graph in which others have moved. `_replace` is much slower."""
-        args = tuple([moved[arg] for arg in self.args])
-        return self if args == self.args else Node(self.op, args, self.dtype, self.axes, self.value)
+        op, old, dtype, axes, value = self
+        args = tuple(map(moved.__getitem__, old))
+        return self if args == old else tuple.__new__(Node, (op, args, dtype, axes, value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,14 +93,20 @@ class Graph:
     outputs: tuple[tuple[int, int], ...] = ()
 
     @cached_property
-    def _text(self) -> str:
-        return repr((self.nodes, self.outputs))  # as numbers, 0.0 and -0.0 would be equal
+    def _key(self) -> tuple[object, ...]:
+        # As numbers, 0.0 and -0.0 would be equal, and two NaNs would not.
+        nodes = [(x.dtype, repr(x.value)) if x.op == "constant" else x for x in self.nodes]
+        return *nodes, self.outputs
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self._text == other._text
+        return isinstance(other, Graph) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return self._hash
 
     @cached_property
     def arrays(self) -> list[int]:
@@ -113,7 +120,7 @@ class Graph:
 
     @cached_property
     def ops(self) -> frozenset[str]:
-        return frozenset(node.op for node in self.nodes)
+        return frozenset([node.op for node in self.nodes])
 
     @cached_property
     def is_plain(self) -> bool:
@@ -166,15 +173,25 @@ class Graph:
                 needed.update(self.nodes[index].args)
         return sorted(needed)
 
-    def prune_nodes(self) -> "Graph":
-        """Drop what no output depends on. Inputs stay, so that their positions are fixed."""
-        roots = [*range(self.inputs["t"]), *self.inputs.values(), *(n for _, n in self.outputs)]
-        kept = self.needed_for(roots, lambda _: False)
-        if len(kept) == len(self.nodes):
+    def prune_nodes(self, same: Mapping[int, int] | None = None) -> "Graph":
+        """Drop what no output depends on. Inputs stay, so that their positions are fixed.
+
+        Args:
+            same: Nodes that give way, each to an earlier one.
+        """
+        nodes, same = self.nodes, same or {}
+        needed = {*range(self.inputs["t"]), *self.inputs.values(), *(n for _, n in self.outputs)}
+        for index in reversed(range(len(nodes))):
+            if index in needed:
+                needed.update((same[index],) if index in same else nodes[index].args)
+        kept = sorted(needed.difference(same))
+        if len(kept) == len(nodes):
             return self
-        moved = {old: new for new, old in enumerate(kept)}
+        moved = dict(zip(kept, range(len(kept)), strict=True))
+        for index in sorted(needed.intersection(same)):
+            moved[index] = moved[same[index]]
         return Graph(
-            tuple([self.nodes[index].with_args(moved) for index in kept]),
+            tuple([nodes[index].with_args(moved) for index in kept]),
             {name: moved[node] for name, node in self.inputs.items()},
             tuple((array, moved[node]) for array, node in self.outputs),
         )

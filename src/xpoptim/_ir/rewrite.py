@@ -12,21 +12,20 @@ def without_arrays(graph: Graph) -> list[bool]:
     found: list[bool] = []
     for node in graph.nodes:
         is_scalar = not node.axes and node.op not in ("array", "call")
-        found.append(is_scalar and all(found[arg] for arg in node.args))
+        found.append(is_scalar and all(map(found.__getitem__, node.args)))
     return found
 
 
 @lru_cache(maxsize=256)
 def decide_branches(graph: Graph, outcomes: tuple[tuple[int, bool], ...]) -> Graph:
     """Keep one branch of each `cond` whose predicate is given. The others become `where`."""
-    known, same, nodes = dict(outcomes), list(range(len(graph.nodes))), []
+    known, same, nodes = dict(outcomes), {}, list(graph.nodes)
     for index, node in enumerate(graph.nodes):
-        new = node.with_args(same)
         if node.op == "cond" and node.args[0] in known:
-            same[index] = new.args[1 if known[node.args[0]] else 2]
-        nodes.append(new._replace(op="where") if node.op == "cond" else new)
-    outputs = tuple((array, same[node]) for array, node in graph.outputs)
-    return Graph(tuple(nodes), graph.inputs, outputs).prune_nodes()
+            same[index] = node.args[1 if known[node.args[0]] else 2]
+        elif node.op == "cond":
+            nodes[index] = node._replace(op="where")
+    return Graph(tuple(nodes), graph.inputs, graph.outputs).prune_nodes(same)
 
 
 @lru_cache(maxsize=256)
@@ -38,7 +37,7 @@ def in_place(graph: Graph) -> Graph:
 
 def with_products_added(graph: Graph) -> Graph:
     """Make each βX + α(AB) one call, "add_product", as BLAS does it with no pass of its own."""
-    uses = Counter(arg for node in graph.nodes for arg in node.args)
+    uses = Counter([arg for node in graph.nodes for arg in node.args])
     uses.update(node for _, node in graph.outputs)
     nodes, is_scalar = list(graph.nodes), without_arrays(graph)
 

@@ -54,7 +54,7 @@ class Tracer:
         self.working = working
         self.nodes: list[Node] = []
         self.arguments: list[Symbol] = []
-        self._seen: dict[tuple[Node, str], int] = {}
+        self._seen: dict[Hashable, int] = {}
         self._inputs: dict[str, int] = {}
         self.scalars = [
             self.record(Node("scalar", (), working, NO_AXES, i)) for i in range(scalars)
@@ -66,7 +66,7 @@ class Tracer:
 
     def record(self, node: Node, shape: Shape = ()) -> Symbol:
         # The repr tells 0.0 from -0.0, which are equal as keys.
-        key = node, repr(node.value) if node.op == "constant" else ""
+        key = (node, repr(node.value)) if node.op == "constant" else node
         index = self._seen.setdefault(key, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
@@ -132,7 +132,7 @@ class Tracer:
             return value
         if isinstance(value, bool | np.bool_):
             return self.record(Node("constant", (), "bool", NO_AXES, bool(value)))
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, (float, int, numbers.Real)):  # the last alone is slow
             raise UntraceableError(f"computes with a {type(value).__name__} from outside")
         return self.record(Node("constant", (), self.working, NO_AXES, float(value)))
 
@@ -177,22 +177,25 @@ class Tracer:
     def _elementwise(self, op: str, *operands: Any) -> Symbol:
         if op == "pow" and type(operands[1]) in (int, float) and operands[1] == 2:
             return self.square(operands[0])
-        args = [self.number(operand) for operand in operands]
-        values = args[1:] if op == "where" else args
-        if op == "where" and args[0].node.dtype != "bool":
+        args = list(map(self.number, operands))
+        nodes = [self.nodes[x.index] for x in args]
+        values = nodes[1:] if op == "where" else nodes
+        if op == "where" and nodes[0].dtype != "bool":
             raise UntraceableError("passes xp.where a condition that is not boolean")
-        dtypes = {value.node.dtype for value in values}
-        arrays = {value.node.dtype for value in values if value.node.op != "constant"}
-        is_narrow = arrays in ({"bfloat16"}, {"float16"}) and op not in LOGICAL
-        if not (is_narrow or dtypes <= ({"bool"} if op in LOGICAL else {"float32", "float64"})):
+        dtypes = {value.dtype for value in values}
+        is_usual = dtypes <= ({"bool"} if op in LOGICAL else {"float32", "float64"})
+        arrays = dtypes if is_usual else {x.dtype for x in values if x.op != "constant"}
+        is_narrow = not is_usual and arrays in ({"bfloat16"}, {"float16"}) and op not in LOGICAL
+        if not (is_usual or is_narrow):
             raise UntraceableError(f"applies {op} to {' and '.join(sorted(dtypes))}")
-        common = max(arrays if is_narrow else dtypes)
-        args[-len(values) :] = [self._cast(v, common) if v.node.axes else v for v in values]
+        common = max(arrays)
+        for i in range(-len(values), 0) if len(dtypes) > 1 else ():
+            args[i] = self._cast(args[i], common) if nodes[i].axes else args[i]
         dtype = "bool" if op in COMPARISONS else common
-        shape, axes = join_shapes([x.shape for x in args]), [x.node.axes for x in args]
+        shape, axes = join_shapes([x.shape for x in args]), [x.axes for x in nodes]
         if is_narrow or OTHER in axes:
             return call(self, op, args, shape, dtype)
-        node = Node(op, tuple(arg.index for arg in args), dtype, union(axes, self.shape))
+        node = Node(op, tuple([arg.index for arg in args]), dtype, union(axes, self.shape))
         return self.record(node, shape)
 
     def _cast(self, x: Symbol, dtype: str, axes: int = NO_AXES) -> Symbol:

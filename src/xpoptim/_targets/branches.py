@@ -46,7 +46,8 @@ def _predicates(graph: Graph, leaf: Leaf, job: Job) -> list[int]:
             is_known[index] = type(scalars[node.value]) is float
         elif node.op in ("count", "size"):
             is_known[index] = node.op == "count" and job.counts_on_cpu
-        is_known[index] &= all(is_known[arg] for arg in node.args)
+        elif is_known[index]:
+            is_known[index] = all(is_known[arg] for arg in node.args)
     return sorted({x.args[0] for x in graph.nodes if x.op == "cond" and is_known[x.args[0]]})
 
 

@@ -34,7 +34,7 @@ from xpoptim._targets.refusals import (
     kernel_refusal,
     layout_refusal,
 )
-from xpoptim._targets.staged.runner import Results, Stack, Staged, planned
+from xpoptim._targets.staged.runner import Results, Stack, Staged, find_maker
 from xpoptim._util.typing import Array
 
 SEES_SPARSE = True  # to refuse it
@@ -51,7 +51,7 @@ def route(leaf: Leaf, job: Job) -> Route:
     elif graph is not None and graph.has_integers and (lack := _storage_refusal(leaf, job)):
         refused = lack
     elif staged.refusal(leaf, job) is None and all(_find_cuts(leaf, job)):
-        make = planned(leaf, job, dtensor.local(param), "whole")[1]
+        make = find_maker(leaf, job, dtensor.local(param), "whole")
         held = tuple((x.shape, dtensor.placement(x)) for x in (param, *leaf.take(job)[2:]))
         summary = f"{staged.summary(make)}, with each parameter in one process"
         return Route(Dealt, "staged", summary, (held, param.device, leaf.graph))
@@ -84,7 +84,7 @@ def _storage_refusal(leaf: Leaf, job: Job) -> Refusal | None:
         return Refusal("it branches")
     like = dtensor.local(param)
     if staged.refusal(leaf, job) is None:
-        make = planned(leaf, job, like, "whole")[1]
+        make = find_maker(leaf, job, like, "whole")
     else:
         make = batch_maker(leaf, job, like, [lift_unless_elementwise(graph)])
     return None if make else Refusal("there is no kernel for its storage")

@@ -8,7 +8,7 @@ Where there are no kernels, all of it is done on stacks.
 from xpoptim._targets import job as jobs
 from xpoptim._targets import refusals
 from xpoptim._targets.job import Job, Leaf, Refusal, Route
-from xpoptim._targets.staged.runner import Staged, planned
+from xpoptim._targets.staged.runner import Staged, find_maker
 
 _NO_KERNEL = Refusal("it needs a kernel, and there is none", is_routine=True)
 
@@ -23,7 +23,7 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
     graph = leaf.traced
     if refused and not (graph.has_integers and graph.is_plain):
         return refused
-    _, make = planned(leaf, job, job.arrays[leaf.index], "axes")
+    make = find_maker(leaf, job, job.arrays[leaf.index], "axes")
     if make is None and not job.counts_on_cpu:
         return refusals.graph_refusal(leaf, job) or _NO_KERNEL
     if graph.has_integers and (make is None or refusals.block_refusal(leaf, job)):

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from xpoptim._backends.namespace import EagerNamespace
 from xpoptim._ir.constants import Lifted
-from xpoptim._ir.cut import Cut, Piece, Reach, cut
+from xpoptim._ir.cut import Piece, Reach, cut
 from xpoptim._ir.shapes import shape_of
 from xpoptim._targets import job as jobs
 from xpoptim._targets.compiled import batch_maker
@@ -28,13 +28,14 @@ _Column: TypeAlias = list[Array]
 """The same array, such as the gradient, of each leaf in a stack."""
 
 
-def planned(
-    leaf: Leaf, job: Job, like: Array, reach: Reach
-) -> tuple[Cut, Callable[..., Batch] | None]:
-    """Cut a leaf's graph, and find what compiles its pieces."""
-    parts = cut(leaf.traced, reach)
-    make = batch_maker(leaf, job, like, [Lifted(x.graph, x.constants) for x in parts.kernels])
-    return (cut(leaf.traced, "nothing") if make is None else parts), make
+def find_maker(leaf: Leaf, job: Job, like: Array, reach: Reach) -> Callable[..., Batch] | None:
+    """Return what compiles the pieces of a leaf's graph, if anything can."""
+
+    def list_kernels() -> Iterator[Lifted]:  # the graph is cut only if a target asks for them
+        for piece in cut(leaf.traced, reach).kernels:
+            yield Lifted(piece.graph, piece.constants)
+
+    return batch_maker(leaf, job, like, list_kernels())
 
 
 class Stack(NamedTuple):
@@ -71,7 +72,8 @@ class Staged(Runner):
     def __init__(self, leaves: Sequence[Leaf], job: Job, shapes: Sequence[Shape] = ()) -> None:
         self._leaves, self._backend, param = leaves, leaves[0].backend, job.arrays[leaves[0].index]
         shapes = shapes or [tuple(x.shape) for x in leaves[0].take(job)]
-        self._cut, self._make = planned(leaves[0], job, param, self.reach)
+        self._make = find_maker(leaves[0], job, param, self.reach)
+        self._cut = cut(leaves[0].traced, "nothing" if self._make is None else self.reach)
         self._library, self._size = Library(self._cut, shapes), math.prod(shapes[0])
         room = STACK_ELEMENTS["cpu" in self._backend.targets([param])]
         self._share = max(1, *map(math.prod, shapes)) / room  # what one leaf takes of that
