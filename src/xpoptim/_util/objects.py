@@ -22,11 +22,18 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def is_a(value: Any, *classes: str) -> bool:
     """Tell whether `value` is of a class with one of these dotted names, and import nothing."""
-    paths = (name.rpartition(".") for name in classes)
-    return any(issubclass(type(value), getattr(sys.modules.get(m), c, ())) for m, _, c in paths)
+    for name in classes:
+        path, _, kind = name.rpartition(".")
+        module = sys.modules.get(path)
+        if module is not None and issubclass(type(value), getattr(module, kind, ())):
+            return True
+    return False
 
 
 def find_instances(kind: type | tuple[type, ...]) -> list[Any]:
     """Return all that are alive. It looks at every object, so it is for what happens once a run."""
     gc.collect()
-    return [x for x in gc.get_objects() if issubclass(type(x), kind)]
+    objects = gc.get_objects()
+    # An abstract class is slow to ask, so each type is asked about once.
+    matching = {found for found in set(map(type, objects)) if issubclass(found, kind)}
+    return [x for x in objects if type(x) in matching]
