@@ -1,5 +1,6 @@
 """The matrix: optimizers × backends × paths × dtypes × checks."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -134,6 +135,7 @@ def _in_processes(parts: Sequence[Selection], progress: Progress, workers: int) 
 def _prepare_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
+    gc.set_threshold(20_000)  # frameworks keep millions of objects, which each collection walks
 
 
 def _can_pickle(value: object) -> bool:
