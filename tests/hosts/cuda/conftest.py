@@ -1,5 +1,6 @@
 import importlib
 import sys
+from functools import cache
 from pathlib import Path
 
 import array_api_compat
@@ -9,7 +10,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 import stand_in
-from host_driver import GPU
+from host_driver import GPU, IS_SANITIZED
 
 from xpoptim._backends import BACKENDS
 from xpoptim._backends.torch import TORCH
@@ -22,15 +23,22 @@ sys.modules["array_api_compat.cupy"] = array_api_compat.cupy = stand_in.compat
 BACKENDS[stand_in.ndarray] = importlib.import_module("xpoptim._backends.cupy").BACKEND
 
 
+@cache
+def compile_once(text, architecture, real=driver.compiled):
+    """Have NVRTC accept a text. The stand-in runs the text, and the binary only names it."""
+    if IS_SANITIZED:  # the same tests have compiled it without the sanitizer
+        return text.encode()
+    return real(text, architecture)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """The real compiler and launcher, on the stand-in for the driver, as if in a new process."""
 
-    def compiled(text, architecture, real=driver.compiled):
-        if (text, architecture) not in _BINARIES:
-            _BINARIES[text, architecture] = real(text, architecture)
-        GPU.texts[_BINARIES[text, architecture]] = text
-        return _BINARIES[text, architecture]
+    def compiled(text, architecture):
+        binary = compile_once(text, architecture)
+        GPU.texts[binary] = text
+        return binary
 
     monkeypatch.setattr(driver, "driver", GPU)
     monkeypatch.setattr(driver, "compiled", compiled)
@@ -40,9 +48,6 @@ def gpu(monkeypatch):
     norms._CACHE.clear()
     GPU.__init__()
     return GPU
-
-
-_BINARIES = {}
 
 
 @pytest.fixture

@@ -93,6 +93,7 @@ extern "C" int run(void* function, int blocks, int threads, void* given, int byt
 }
 """
 OK = real.CUresult.CUDA_SUCCESS
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 @cache
@@ -100,7 +101,7 @@ def _built(text):
     # -nostdinc++ takes C's math.h, which compiles faster and has no overloads to hide behind.
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-nostdinc++", "-fno-strict-aliasing"]
     flags.append("-fcf-protection=none")  # a shadow stack would not follow the fibers
-    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    if IS_SANITIZED:
         flags += ["-fsanitize=address,alignment", "-fno-sanitize-recover", "--param=asan-stack=0"]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")

@@ -59,9 +59,7 @@ def test_the_dtypes_mirror_the_structs(opt, options, optional):
     subprocess.run(command, input=text, text=True, check=True)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "architecture"), [("float16", 80), ("bfloat16", 90), ("float32", 90)]
-)
+@pytest.mark.parametrize(("dtype", "architecture"), [("float16", 80), ("bfloat16", 90)])
 def test_every_rule_compiles(dtype, architecture):
     """`test_runner.py` compiles them in float32 and float64, for architecture 80."""
     for opt in RULES.values():

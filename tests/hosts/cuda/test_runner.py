@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cuda.pathfinder import load_nvidia_dynamic_lib
 from devices.lowerings import (
     ALONG_AXES,
     OPERATIONS,
@@ -182,8 +181,6 @@ PLANTED = {
 def test_that_again_under_address_sanitizer(fault, outcome):
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     env = {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
-    # The sanitizer's dlopen forgets where NVRTC keeps its own libraries.
-    env["LD_LIBRARY_PATH"] = os.path.dirname(load_nvidia_dynamic_lib("nvrtc").abs_path)
     tests = "test_awkward and " + ("LAMB and float32" if fault else "(float32 or bfloat16)")
     options = ["-qs", "-o", "addopts=", "--confcutdir", Path(__file__).parent, "-k", tests]
     done = subprocess.run(
