@@ -1,11 +1,11 @@
 """The conformance suite on each library, and what it lists as out of the library's reach."""
 
 import json
-import os
-import subprocess
-import sys
 
+import mlx.core as mx
 import pytest
+
+from xpoptim._cli import main
 
 DECOMPOSE = {"SOAP", "Shampoo"}
 LACKING = {"tensorflow": DECOMPOSE, "mlx": set(), "paddle": set(), "ndonnx": DECOMPOSE}
@@ -14,19 +14,31 @@ ONE_OF_EACH_KIND = ["CAME", "Prodigy", "NorMuon", "Groups", "Clipped"]
 
 
 def passing_run(folder, *options):
-    command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json", *options]
+    report = folder / "report.json"
     # MLX then runs a kernel's operations one by one, and needs no second of C++ for each.
-    environment = os.environ | {"MLX_DISABLE_COMPILE": "1"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads((folder / "report.json").read_text())["results"]
+    mx.disable_compile()
+    try:
+        assert main(["conformance", "--jobs", "1", "--json", str(report), *options]) == 0
+    finally:
+        mx.enable_compile()
+    return json.loads(report.read_text())["results"]
 
 
 @pytest.fixture(scope="module")
 def of_every_rule(tmp_path_factory):
-    """To a library, rules differ only in the operations that they call."""
-    options = ["--check", "agreement", "host-read", "--dtype", "float64", "float32"]
-    return passing_run(tmp_path_factory.mktemp("rules"), "--backend", *LACKING, *options)
+    """To a library, rules differ only in the operations that they call.
+
+    TensorFlow and ndonnx compile slowly, so in float32 they trace every rule, and run only those
+    that they cannot run in float64. `test_onnx.py` runs every rule's export in float32.
+    """
+    runs = [
+        ["agreement", "--dtype", "float64", "--backend", *LACKING],
+        ["host-read", "--dtype", "float32", "--backend", *LACKING],
+        ["agreement", "--dtype", "float32", "--backend", "mlx", "paddle"],
+        ["agreement", "--dtype", "float32", "--backend", "tensorflow", "--optimizer", *DECOMPOSE],
+    ]
+    folder = tmp_path_factory.mktemp("rules")
+    return [result for run in runs for result in passing_run(folder, "--check", *run)]
 
 
 @pytest.fixture(scope="module")
