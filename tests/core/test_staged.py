@@ -129,7 +129,7 @@ def test_nothing_is_written_if_a_decomposition_fails():
 @pytest.mark.parametrize("opt", [xo.Muon(), xo.SOAP(), xo.Shampoo(merge_dims=False)], ids=repr)
 def test_scratch_does_not_grow_with_the_depth(opt, monkeypatch):
     monkeypatch.setitem(staged.STACK_ELEMENTS, True, 1 << 15)
-    grad, peaks = np.random.default_rng(0).normal(size=(32, 1024)), []
+    grad, peaks = np.random.default_rng(0).normal(size=(64, 512)), []
     for layers in (4, 16):
         params = {f"{opt}.{i}": np.zeros_like(grad) for i in range(layers)}
         grads, state = dict.fromkeys(params, grad), opt.init(params)
