@@ -15,13 +15,15 @@ run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run confo
 	$(BIN)/python -m xpoptim conformance --backend numpy torch jax --path fused jit \
 		--dtype float32 --check recordings agreement --html out/conformance.html
 
-# These tests compile thousands of tiny programs, which XLA's older emitters do in half the time.
-test: export XLA_FLAGS = --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
+# The tests compile thousands of tiny programs, which XLA does fastest with its older emitters and
+# without optimising. Tests of rounding ask for `optimizing_xla`, and the conformance run undoes both.
+test test-long test-host-oldest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
+test test-long: export XLA_FLAGS = --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test: .venv/ready  ## the test suite
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
 		-m "not long"
 
-test-long: .venv/ready  ## every rule on every backend, with XLA as users have it; distributed runs
+test-long: .venv/ready  ## every rule on every backend, and distributed runs
 	$(BIN)/python -m pytest -q -m long
 
 # The slowest come first, so that parallel jobs end together.
@@ -36,10 +38,8 @@ test-host-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters \
 		--without-backends numpy strict dask
 
-# Jobs share the cores, so a framework's idle threads must not spin.
-test-host-%: export OMP_WAIT_POLICY = passive
 test-host-%: .venv-%/ready
-	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= tests/hosts/$*
+	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= -p thrift tests/hosts/$*
 
 lint: .venv/ready  ## ruff on everything, mypy on the source
 	$(BIN)/ruff check
@@ -95,7 +95,7 @@ clean:
 	rm -rf .venv .venv-* build dist out
 
 .venv/ready: requirements/dev.txt $(PROJECT)
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python $(INSTALL) -r $< -e .
 	touch $@
 
@@ -104,16 +104,19 @@ clean:
 	touch $@
 
 .venv-zoo/ready: requirements/zoo.txt $(PROJECT)
-	$(PYTHON) -m venv .venv-zoo
+	$(PYTHON) -m venv --clear .venv-zoo
 	.venv-zoo/bin/python $(INSTALL) -r $< -e .
 	touch $@
 
-.venv-oldest/ready: tests/hosts/oldest/environment.yml $(PROJECT)
+.venv-oldest/created: tests/hosts/oldest/environment.yml
 	micromamba create -qy -p $(abspath $(@D)) -f $<
+	touch $@
+
+.venv-oldest/ready: .venv-oldest/created $(PROJECT)
 	$(@D)/bin/python $(INSTALL) -e .
 	touch $@
 
 .venv-%/ready: tests/hosts/%/requirements.txt $(PROJECT)
-	$(PYTHON) -m venv .venv-$*
+	$(PYTHON) -m venv --clear .venv-$*
 	.venv-$*/bin/python $(INSTALL) -r $< -e .
 	touch $@

@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -7,8 +6,6 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# Several test processes share the cores, so torch's idle threads must not spin.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
@@ -24,11 +21,6 @@ def pytest_collection_modifyitems(config, items):
     unwanted = config.getoption("--without-backends")
     config.hook.pytest_deselected(items=[item for item in items if backend_of(item) in unwanted])
     items[:] = [item for item in items if backend_of(item) not in unwanted]
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each collection walks the millions of objects that the frameworks import
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture
@@ -49,3 +41,14 @@ def path(request, monkeypatch):
 @pytest.fixture(params=[False, True], ids=["pure", "inplace"])
 def inplace(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def optimizing_xla():
+    """Compile as for users, in tests of rounding: optimised code fuses products with sums."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

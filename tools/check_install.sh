@@ -20,7 +20,7 @@ git -C source -c user.name=check -c user.email=check@example.invalid commit -qm 
 "$root/.venv/bin/python" -m venv env
 
 check() {
-    env/bin/python -m pip install -q "$@"
+    env/bin/python -m pip install -q --no-compile "$@"
     env/bin/python - <<'PYTHON'
 import importlib.util
 from pathlib import Path
@@ -48,7 +48,7 @@ check -e ./source
 check "git+file://$work/source"
 
 # The README's examples need torch. The checkout's environment lends it, behind the wheel's own.
-env/bin/python -m pip install -q dist/*.whl
+env/bin/python -m pip install -q --no-compile dist/*.whl
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$root/.venv/bin/python" -c "$packages" > "$(env/bin/python -c "$packages")/lent.pth"
 sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" > readme.py

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 MACHINE = ("torch", "jax", "numpy", "ml_dtypes", "llvmlite")
 ABSENT = ("xpoptim", "array_api_compat", "rich", "matplotlib", "pip")
-SECONDS = "300"  # it ends sooner, when every row has run
+SECONDS = "1200"  # room for a busy machine. It ends sooner, when every row has run.
 
 
 def link(name: str, site: Path) -> None:

@@ -19,7 +19,10 @@ COLUMNS = {
 
 
 @pytest.mark.long
-def test_the_default_run_passes_and_covers_everything(tmp_path):
+def test_the_default_run_passes_and_covers_everything(tmp_path, monkeypatch):
+    # XLA makes the code that users get, though on one thread.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
     command = [sys.executable, "-m", "xpoptim", "conformance", "--json", "report.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -16,6 +16,8 @@ import xpoptim as xo
 from xpoptim._backends import backend_of
 from xpoptim._state.tree import flatten
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 INT8 = {"state_dtype": "int8"}
 RANDOM = INT8 | {"compensate": "stochastic"}
 RESIDUAL = INT8 | {"compensate": "int8"}

@@ -16,6 +16,8 @@ import xpoptim as xo
 from xpoptim._compat.jax import enable_x64
 from xpoptim.adapters import optax as ours
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 EXTREMES = [
     *(("float32", scale) for scale in (1e20, 1e36, 1e-25, 1e-36)),
     *(("float64", scale) for scale in (1e160, 1e300, 1e-170, 1e-300)),

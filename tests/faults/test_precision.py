@@ -12,6 +12,8 @@ from support import host, on
 
 import xpoptim as xo
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 TOP = 2**31 - 1
 HALF_ULP = {"float16": 2.0**-12, "bfloat16": 2.0**-9}  # of a number from 0.5 to 1
 

@@ -22,6 +22,8 @@ from xpoptim.adapters import optax as in_optax
 from xpoptim.adapters import torch as in_torch
 from xpoptim.conformance import _runner, _subjects
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 KINDS = [getattr(xo, name) for name in xo.__all__ if name not in ("Rule", "Descent")]
 RULES = [kind for kind in KINDS if isinstance(kind, type) and issubclass(kind, xo.Rule)]
 TORCHS_OWN = [name for name in xo.like.torch.__all__ if hasattr(torch.optim, name)]

@@ -13,6 +13,8 @@ from support import RULES, host, on, problem, train, visible_steps
 
 import xpoptim as xo
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 SUBJECTS = [
     *(rule(0.01, **visible_steps(rule)) for rule in RULES),
     xo.RMSprop(0.01, centered=True, momentum=0.9),

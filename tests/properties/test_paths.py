@@ -14,6 +14,8 @@ from support import host, on
 import xpoptim as xo
 from xpoptim._state.tree import flatten
 
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
+
 STEPS = 3
 
 
