@@ -143,7 +143,7 @@ def test_under_ddp_and_fsdp2(tmp_path, monkeypatch):
 def test_the_pretraining_example():
     from examples.pretrain import main
 
-    losses = main(["--steps", "40"])
+    losses = main(["--steps", "48"])
     assert len(losses) == 6
     assert max(losses.values()) < 3.2  # a guess among the 128 characters costs 4.85
 
