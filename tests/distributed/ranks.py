@@ -1,5 +1,6 @@
 """Runs a script's table of cases in gloo processes on loopback, which start once for all."""
 
+import gc
 import json
 import os
 import subprocess
@@ -60,6 +61,8 @@ def run_cases(rank, world):
 def main(world=WORLD):
     """Serve `python SCRIPT FOLDER [START OF A CASE'S NAME ...]`."""
     # Forking shares the imports, which take about as long as the cases.
+    gc.freeze()  # or each process's collector would walk them, and so copy their pages
+    gc.set_threshold(20_000)
     torch.multiprocessing.start_processes(run_cases, (world,), world, start_method="fork")
 
 
