@@ -76,7 +76,8 @@ def find_reference_rate(opt: Optimizer) -> float | None:
     if group.has_selector or not rates or not all(isinstance(x, numbers.Real) for x in rates):
         return None
     rate = group.settings["lr"].value
-    return float(rate) if rate or not any(rates) else None
+    # At 0, what `for_model` has made no longer shows its ratios.
+    return float(rate) if rate or not (any(rates) or host.is_for_model(opt)) else None
 
 
 def rescale_rates(opt: Optimizer, reference: float | None, lr: Any) -> Optimizer:

@@ -152,7 +152,7 @@ def _find_swapping(holder: Any) -> list[Swapping]:
     return list({id(x): x for each in inner for x in _find_swapping(each)}.values())
 
 
-def _take_over(model: Any) -> list[Swapping]:
+def take_over(model: Any) -> list[Swapping]:
     """Return the model's optimizers. One that resumes an adopted run gets its training weights."""
     optimizers, earlier = _find_swapping(model), ADOPTED.pop(model, None)
     resumes = any(x._mode.resumes and x is not earlier for x in optimizers)
@@ -196,7 +196,7 @@ class _Epochs(keras.callbacks.Callback):  # type: ignore[misc]
 
 @contextmanager
 def _fitting(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    given, optimizers = arguments.get("callbacks"), _take_over(model)
+    given, optimizers = arguments.get("callbacks"), take_over(model)
     if not optimizers:
         yield
     elif isinstance(given, keras.callbacks.CallbackList):
@@ -212,7 +212,7 @@ def _fitting(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def _training(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    _drive(model, _take_over(model))
+    _drive(model, take_over(model))
     yield
 
 

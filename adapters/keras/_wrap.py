@@ -3,8 +3,8 @@
 import json
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -21,7 +21,7 @@ from xpoptim._util.typing import Array, DType, State
 from xpoptim._util.words import read_kernel_name
 from xpoptim.adapters._shared.settings import find_reference_rate, rescale_rates
 from xpoptim.adapters.keras._base import Source, Stepped, store
-from xpoptim.adapters.keras._evaluation import Swapping
+from xpoptim.adapters.keras._evaluation import Swapping, take_over
 from xpoptim.host import Binding, Compensate, Group, Storage
 from xpoptim.like import keras as dialect
 
@@ -112,6 +112,8 @@ class Wrapped(Swapping):
         self._reference = reference
         dtype = None if state_dtype is None else keras.backend.standardize_dtype(state_dtype)
         self._memo.start, self._memo.storage = state, Storage(dtype, compensate)
+        if state is not None:
+            private.surround_model_methods({"save_own_variables": _building})
         if Group(opt).has_eval_weights:
             self._start_swapping()
 
@@ -278,3 +280,14 @@ class Wrapped(Swapping):
         optimizer = super().from_config({**config, "opt": opt}, custom_objects)
         optimizer._memo.saved_names = list(names)
         return optimizer
+
+
+@contextmanager
+def _building(model: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """Put a given state into variables as a save begins. Keras has emptied the file by then."""
+    outer = getattr(model, "optimizer", None)
+    inner = getattr(outer, "inner_optimizer", outer)
+    if isinstance(inner, Wrapped) and inner._memo.start is not None and model.built:
+        take_over(model)
+        model.optimizer.build(model.trainable_variables)
+    yield

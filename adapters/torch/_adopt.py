@@ -53,7 +53,10 @@ def export(
         name, param, rule = member
         entry = admit_entry(member, optimizer.state.get(param, {}), storage, counted)
         if rule is not None and (entry or param.requires_grad):
-            records[name] = member.complete(storage, read_record(member, entry, counted))
+            record = read_record(member, entry, counted)
+            if param in optimizer._aside:  # by which it is rounded at random
+                record = record._replace(updates=int(optimizer._aside[param]))
+            records[name] = member.complete(storage, record)
     calls = _calls(optimizer, max((x.updates for x in records.values()), default=0), step)
     state = host.pack(calls, records, list(params.values()))
 
@@ -77,7 +80,8 @@ def _calls(optimizer: ByGroup, updates: int, step: int | None) -> int:
         return step
     if any("initial_lr" in group for group in optimizer.param_groups):
         has_one_rate = len({float(x.get("initial_lr", 0)) for x in optimizer.param_groups}) == 1
-        cure = "opt.replace(lr=schedule)" if has_one_rate else "a schedule for each group's rate"
+        is_one_change = has_one_rate or host.is_for_model(optimizer._source)
+        cure = "opt.replace(lr=schedule)" if is_one_change else "a schedule for each group's rate"
         raise ValueError(
             "a scheduler drives this optimizer, and its rate would stay as it is now. Pass "
             f"step=scheduler.last_epoch, and go on with {cure}, and likewise for a momentum that "

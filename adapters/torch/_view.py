@@ -25,7 +25,7 @@ class StateView:
         needed: For each parameter, whether it must have a state, if it has none yet.
         counted: Whether entries have a "step". In torch's SGD and Muon they do not.
         device: Where to keep the counts, so that a step reads none. The default is the CPU.
-        aside: If entries have no "step", it holds that of each 16-bit parameter from view to view.
+        aside: If entries have no "step", it holds from view to view that of whatever has 16 bits.
 
     Attributes:
         covered: For each parameter, whether it can be stepped without another view.
@@ -73,6 +73,12 @@ class StateView:
         self._is_packed = any(
             x.dtype is torch.int8 for r in records.values() for x in r.slots.values()
         )
+
+        self._narrow = {
+            name
+            for name, record in records.items()
+            if any(x.element_size() == 2 for x in (owners[name], *record.slots.values()))
+        }
 
         largest = max((record.updates for record in records.values()), default=0)
         state = pack(largest, records)
@@ -139,7 +145,7 @@ class StateView:
             added = {key: x if x.requires_grad else x.data for key, x in added.items()}
             if self._counted:
                 added = {"step": windows[name]} | added
-            elif self._aside is not None and param.element_size() == 2 and not is_fake(param):
+            elif self._aside is not None and name in self._narrow and not is_fake(param):
                 self._aside[param] = self._counts.window(positions[name])
             if added:
                 entries.setdefault(param, {}).update(added)

@@ -276,8 +276,8 @@ def test_a_run_comes_in_from_fit_and_goes_back_through_wrap(tmp_path):
     state = state | {"slots": on("numpy", host(state["slots"]))}
     model = model_with(ours.wrap(opt, state=state))
     model.set_weights(list(host(params).values()))
-    with pytest.raises(ValueError, match="would be lost"):
-        model.save(tmp_path / "unbuilt.keras")
+    model.save(tmp_path / "unbuilt.keras")
+    model = keras.models.load_model(tmp_path / "unbuilt.keras")
     assert displacement_error(halfway, fit(model, 1), fit(native, 1)) < 1e-9
     assert model.optimizer.iterations.numpy() == 8
     with pytest.raises(ValueError, match=r"no slots for parameter 'other\.kernel'"):

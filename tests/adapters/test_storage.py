@@ -280,6 +280,7 @@ def test_a_transformer_learns_as_in_float32(monkeypatch):
         assert found == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize("kind", [optim.AdamW, partial(optim.SGD, momentum=0.9)])
 @pytest.mark.parametrize("with_float32", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -287,7 +288,7 @@ def test_a_transformer_learns_as_in_float32(monkeypatch):
     + [{"state_dtype": "bfloat16", "compensate": x} for x in (None, True, "stochastic")],
     ids=str,
 )
-def test_a_state_goes_on_as_it_is_stored(options, with_float32):
+def test_a_state_goes_on_as_it_is_stored(options, with_float32, kind):
     def step(model, optimizer):
         for param in model.parameters():
             param.grad = param.detach().cos()
@@ -295,8 +296,9 @@ def test_a_state_goes_on_as_it_is_stored(options, with_float32):
 
     model = torch.nn.Sequential(torch.nn.Linear(80, 64).bfloat16(), torch.nn.Linear(8, 8))
     model[1].to(torch.float32 if with_float32 else torch.bfloat16)
-    optimizer = optim.AdamW(model.named_parameters(), **options)
-    step(model, optimizer)
+    optimizer = kind(model.named_parameters(), **options)
+    for _ in range(2):
+        step(model, optimizer)
     opt, _, state = optim.adopt(model, optimizer)
     twin = copy.deepcopy(model)
     resumed = optim.wrap(opt, twin, state=state)
@@ -305,7 +307,11 @@ def test_a_state_goes_on_as_it_is_stored(options, with_float32):
         step(twin, resumed)
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         assert torch.equal(ours, theirs)
-        torch.testing.assert_close(resumed.state[ours], optimizer.state[theirs], rtol=0, atol=0)
+        found, expected = (
+            {key: x for key, x in entry.items() if key != "step"}  # torch's SGD has none
+            for entry in (resumed.state[ours], optimizer.state[theirs])
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_keras_stores_the_options_of_the_state_that_it_was_given():

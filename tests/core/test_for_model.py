@@ -460,3 +460,22 @@ def test_replace_refuses_where_the_ratios_are_unknown():
         apart.replace(lr=0.01)
     with pytest.raises(ValueError, match="weight_decay of its first optimizer is 0"):
         xo.for_model(small(), xo.Adam()).replace(weight_decay=0.1)  # vectors would get it too
+
+
+def test_the_ratios_last_through_adopt_and_the_dialects_schedulers():
+    def list_rates(opt):
+        return sorted({group["lr"] for group in optim.wrap(opt, model).param_groups})
+
+    model, like = small(), xo.like.torch.lr_scheduler
+    opt = xo.Clipped(xo.for_model(model, xo.SGD(0.5), rest=xo.AdamW(0.125)), 1.0)
+    optimizer = optim.wrap(opt, model)
+    torch.optim.lr_scheduler.ConstantLR(optimizer, factor=0.25)
+    adopted = optim.adopt(model, optimizer, step=0)[0]
+    assert list_rates(adopted) == [0.125 / 4, 0.5 / 4]
+    assert list_rates(adopted.replace(lr=2.0)) == [0.5, 2.0]
+    assert list_rates(like.CyclicLR(opt, 2.0, 4.0, cycle_momentum=False)) == [0.5, 2.0]
+    assert list_rates(like.OneCycleLR(opt, 50.0, 9, cycle_momentum=False)) == [0.5, 2.0]
+    with pytest.raises(TypeError, match="max_lr must be one number"):
+        like.OneCycleLR(opt, [1.0, 2.0], 9)
+    with pytest.raises(TypeError, match="Keras cannot set the learning rate"):
+        in_keras.wrap(opt.replace(lr=0.0)).learning_rate = 0.5

@@ -1,7 +1,7 @@
 """Changing the rate or the decay of `for_model`'s members, which must keep their ratios."""
 
 import numbers
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from xpoptim import schedules
@@ -32,6 +32,18 @@ def change_in_ratio(
         if not is_nothing and any(key in x._fields for x in member._walk()):
             own[key] = scale(value, _find_share(member, first, key))
     return changed(member, own, unclaimed)
+
+
+def follow_members(first: Optimizer, before: Sequence[Any], after: Sequence[Any]) -> Optimizer:
+    """Return `first` as it would be after the change that some members' rules have undergone."""
+    for key in KEPT_IN_RATIO:
+        pairs = (pair for pair in zip(before, after, strict=True) if all(pair))
+        values = ([_read_scalar(x, key) for x in (first, *pair)] for pair in pairs)
+        for own, old, new in values:
+            if all(isinstance(x, numbers.Real) for x in (own, old, new)) and old:
+                first = changed(first, {key: own * new / old})
+                break
+    return first
 
 
 def _find_share(member: Optimizer, first: Optimizer, key: str) -> float:

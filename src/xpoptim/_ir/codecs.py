@@ -104,7 +104,7 @@ def pack_blocks(
     start = ((tops - 1 & 127) + (signed << 3) - 15).at_least(0)
     height = level - (start << 4)
     # Only what is left out lies above the top. XLA would store a second use of that mask.
-    code = height - is_special * (height - (unsigned << 7 | 127)).at_least(0)
+    code = height.at_most(is_special * (signed << 7) ^ 255)
     if isinstance(offset, Word):
         # Half of the work is for values that are too small for their block.
         first_above = (start << 4) + unsigned + 1

@@ -9,7 +9,9 @@ import numpy as np
 
 from xpoptim._backends import backend_of
 from xpoptim._compose.by_name import assign_by_name
+from xpoptim._compose.groups import find_as_given
 from xpoptim._compose.layout import lay_out
+from xpoptim._compose.ratios import follow_members
 from xpoptim._compose.wrapper import Wrapper
 from xpoptim._core.complex import stepper_for
 from xpoptim._core.evaluation import evaluated
@@ -224,7 +226,9 @@ class Binding:
         rules = self._rules(params, _PLAIN)
         if tuple(self._aliases) == self.names and source._assign(self.names, params) == rules:
             return self._group.opt
-        opt = assign_by_name(source, dict(zip(self.names, rules, strict=True)))
+        if (first := find_as_given(source)) is not None:
+            first = follow_members(first, source._assign(self._aliases, params), rules)
+        opt = assign_by_name(source, dict(zip(self.names, rules, strict=True)), first)
         if opt is None:
             raise ValueError(
                 "no one optimizer describes clipping within Groups or a wrapper once the groups "

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from xpoptim import Optimizer
 from xpoptim import schedules as _xo
+from xpoptim._compose.groups import find_as_given
 from xpoptim._core.optimizer import map_rules
 from xpoptim._util.stored import pickle_as
 from xpoptim.like._options import joined, through
@@ -105,6 +106,7 @@ def CyclicLR(
     max_momentum: float = 0.9,
 ) -> Any:
     """torch's `CyclicLR`, without `scale_fn`."""
+    _refuse_lists(base_lr=base_lr, max_lr=max_lr)
     steps = step_size_up + (step_size_up if step_size_down is None else step_size_down)
     scales: dict[str, Any] = {
         "triangular": 1.0,
@@ -119,7 +121,7 @@ def CyclicLR(
         return _xo.product([peak - rest, teeth, scales[mode]], plus=rest)
 
     momentum = between(max_momentum, base_momentum) if cycle_momentum else None
-    return _with_momentum(_with_rates(optimizer, lambda _: between(base_lr, max_lr)), momentum)
+    return _with_momentum(_with_rate(optimizer, between(base_lr, max_lr)), momentum)
 
 
 def OneCycleLR(
@@ -138,6 +140,7 @@ def OneCycleLR(
     three_phase: bool = False,
 ) -> Any:
     """torch's `OneCycleLR`. Past its last step, where torch's raises, it keeps its last values."""
+    _refuse_lists(max_lr=max_lr)
     steps = (epochs or 0) * (steps_per_epoch or 0) if total_steps is None else total_steps
     if steps < 1:
         raise ValueError("OneCycleLR needs a positive total_steps, or epochs and steps_per_epoch")
@@ -155,7 +158,7 @@ def OneCycleLR(
 
     rate = curve(max_lr / div_factor, max_lr, max_lr / div_factor / final_div_factor)
     momentum = curve(max_momentum, base_momentum, max_momentum) if cycle_momentum else None
-    return _with_momentum(_with_rates(optimizer, lambda _: rate), momentum)
+    return _with_momentum(_with_rate(optimizer, rate), momentum)
 
 
 def SequentialLR(optimizer: Any, schedulers: Sequence[Any], milestones: Sequence[int]) -> Any:
@@ -183,6 +186,19 @@ def _with_rates(optimizer: Any, schedule_of: Callable[[Any], Any]) -> Any:
     return map_rules(
         optimizer, lambda x: {"lr": schedule_of(vars(x)["lr"])} if "lr" in x._fields else {}
     )
+
+
+def _with_rate(optimizer: Any, schedule: Any) -> Any:
+    """Give all one schedule, as torch does. The members of `for_model` keep their ratios to it."""
+    if isinstance(optimizer, Optimizer) and find_as_given(optimizer):
+        return optimizer.replace(lr=schedule)
+    return _with_rates(optimizer, lambda _: schedule)
+
+
+def _refuse_lists(**rates: Any) -> None:
+    for name, rate in rates.items():
+        if isinstance(rate, list | tuple):
+            raise TypeError(f"{name} must be one number: give each member of Groups its scheduler")
 
 
 def _combined(optimizer: Any, schedulers: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
