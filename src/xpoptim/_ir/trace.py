@@ -177,6 +177,8 @@ class Tracer:
     def _elementwise(self, op: str, *operands: Any) -> Symbol:
         if op == "pow" and type(operands[1]) in (int, float) and operands[1] == 2:
             return self.square(operands[0])
+        if op == "subtract" and operands[0] is operands[1]:  # a kernel fuses a product into a sum
+            return self._elementwise("multiply", 0, operands[0])
         args = list(map(self.number, operands))
         nodes = [self.nodes[x.index] for x in args]
         values = nodes[1:] if op == "where" else nodes

@@ -156,10 +156,10 @@ def squarable(xp: Namespace, grad: Array, terms: int = 1) -> Array:
     """Clip a finite gradient to where `terms` of its squares still have a finite sum.
 
     No slot could hold more, and an infinite one would stop its element for good. A gradient that
-    is not finite still spreads, as NaN.
+    is not finite still spreads, as NaN. XLA compiles the difference sooner than a product with 0.
     """
     limit = math.sqrt(float(xp.finfo(grad.dtype).max) / (4 * terms))
-    return xp.clip(grad, -limit, limit) + 0 * grad
+    return xp.clip(grad, -limit, limit) + (grad - grad)
 
 
 def accumulate(xp: Namespace, total: Array, square: Array) -> Array:
