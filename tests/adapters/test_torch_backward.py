@@ -1,6 +1,7 @@
 """`in_backward=True`, against the ordinary step."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpoptim as xo
+from xpoptim._util.objects import find_instances
 from xpoptim.adapters import torch as optim
 from xpoptim.adapters.torch import _backward
 
@@ -171,3 +173,10 @@ def test_a_newer_optimizer_takes_over():
     older, _ = optim.AdamW(model.parameters(), in_backward=True), optim.SGD(model.parameters())
     model(1).backward()
     assert not older.state
+
+
+def test_a_frozen_heap_hides_no_object():
+    scaler = torch.GradScaler("cpu")
+    gc.freeze()
+    assert any(x is scaler for x in find_instances(torch.GradScaler))
+    assert gc.get_freeze_count() > 0

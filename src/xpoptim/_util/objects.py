@@ -32,8 +32,12 @@ def is_a(value: Any, *classes: str) -> bool:
 
 def find_instances(kind: type | tuple[type, ...]) -> list[Any]:
     """Return all that are alive. It looks at every object, so it is for what happens once a run."""
+    was_frozen = gc.get_freeze_count() > 0  # which hides objects from the list
+    gc.unfreeze()
     gc.collect()
     objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
     # An abstract class is slow to ask, so each type is asked about once.
     matching = {found for found in set(map(type, objects)) if issubclass(found, kind)}
     return [x for x in objects if type(x) in matching]
