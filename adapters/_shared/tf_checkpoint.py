@@ -19,21 +19,26 @@ from xpoptim.adapters._shared.variables import Variable
 POSITION = "position"
 
 
-class Settings(InPython):
-    """The rate, and a named class's other arguments, as far as they are data and not code."""
+class _Part(InPython):
+    """A child of an optimizer in a checkpoint, which does not keep that optimizer alive."""
 
     def __init__(self, optimizer: Any) -> None:
         self._owner = weakref.ref(optimizer)
+
+
+class Settings(_Part):
+    """The rate, and a named class's other arguments, as far as they are data and not code."""
 
     def _now(self) -> dict[str, Any]:
         optimizer: Any = self._owner()
         arguments = vars(optimizer).get("_arguments", {}).items()
         now: dict[str, Any] = {k: x for k, x in arguments if isinstance(x, int | float)}
         now.pop("learning_rate", None)
-        rate = optimizer._current().settings.get("lr")
+        group = optimizer._current()
+        rate = group.settings.get("lr")
         if rate and rate.is_shared and (rate.is_built_in or isinstance(rate.value, int | float)):
             now["learning_rate"] = host.to_json(xo.SGD(rate.value))
-        if windows := host.list_windows(optimizer._current().opt):
+        if windows := host.list_windows(group.opt):
             now[host.WINDOWS] = windows
         return now
 
@@ -52,11 +57,8 @@ class Settings(InPython):
                 setattr(optimizer, name, value)
 
 
-class Veto(InPython):
+class Veto(_Part):
     """Stops a save. No checkpoint has it, so restoring one never asks it for its value."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._owner = weakref.ref(optimizer)
 
     def to_bytes(self) -> bytes:
         optimizer: Any = self._owner()
@@ -64,7 +66,7 @@ class Veto(InPython):
         return b""
 
 
-class PythonState(InPython):
+class PythonState(_Part):
     """A state that is kept in Python, as one value. It names its variables by their positions.
 
     Each variable has its position as a slot, through which a checkpoint hands that variable back:
@@ -72,7 +74,7 @@ class PythonState(InPython):
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._owner = weakref.ref(optimizer)
+        super().__init__(optimizer)
         self._slots: dict[int, Any] = {}
         self._arrived: dict[str, weakref.ref[Variable]] = {}
         self._waiting: tuple[int, State] | None = None

@@ -147,7 +147,7 @@ class _Loader:
         guesses: dict[str, Form] | None = None,
     ) -> Side:
         is_guessed = self._is_derived and not forms and arrays
-        guessed = guesses or guess_forms(arrays) if is_guessed else {}
+        guessed = (guesses or guess_forms(arrays)) if is_guessed else {}
         found = {}
         for name, x in arrays.items():
             form, shape = (forms or guessed).get(name), find_spec(x)[1]

@@ -96,9 +96,8 @@ def _align_groups(old: Form, new: Form) -> list[Pair] | None:
     if old.find_lengths() == new.find_lengths():
         return list(zip(old.axes, new.axes, strict=True))
     (before, lone_before), (after, lone_after) = _part_groups(old), _part_groups(new)
-    if [count_elements(old.shape, x) for x in before] != [
-        count_elements(new.shape, x) for x in after
-    ]:
+    old_lengths = [count_elements(old.shape, group) for group in before]
+    if old_lengths != [count_elements(new.shape, group) for group in after]:
         return None
     return [*zip(before, after, strict=True), (lone_before, ()), ((), lone_after)]
 

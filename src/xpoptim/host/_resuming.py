@@ -15,9 +15,9 @@ def choose_storage(
     state: State | None, state_dtype: DType, compensate: Compensate | EllipsisType
 ) -> Storage:
     """Return the options of a `wrap`. One that was left out is as `state` shows it to have been."""
-    is_per_parameter = isinstance(state, dict) and {"slots", "counts"} <= state.keys()
-    records = unpack(state)[1].values() if state and is_per_parameter else ()
-    shown = _read_storage(records)
+    shown = USUAL
+    if isinstance(state, dict) and {"slots", "counts"} <= state.keys():
+        shown = _read_storage(unpack(state)[1].values())
     if state_dtype is not None:
         shown = shown._replace(state_dtype=state_dtype)
     return shown if compensate is ... else shown._replace(compensate=compensate)

@@ -332,8 +332,9 @@ class _Emitter(JobReader):
             y = args[1] if node.value is None else x.constant(node.value)
             return w.apply(op, *(blocks.spread(w, z, max(x.lanes, y.lanes)) for z in (x, y)))
         if op == "rarely":
-            exceeds = w.convert("zext", w.compare("sgt", x, node.value), x.element)
-            return exceeds if is_tail else x.constant(0)
+            if not is_tail:  # `_leave_if_rare` checks that
+                return x.constant(0)
+            return w.convert("zext", w.compare("sgt", x, node.value), x.element)
         if op != "block_max":
             x = w.binary("lshr", x, 16) if op == "bfloat16" else x
             return w.convert(_CONVERSIONS.get(op, "trunc"), x, ELEMENT[node.dtype])
