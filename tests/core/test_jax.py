@@ -14,6 +14,7 @@ import xpoptim as xo
 from xpoptim._compat.jax import CAN_KEEP_CALLS, enable_x64
 from xpoptim._core import shortcuts
 from xpoptim._core.stepper import RuleStepper
+from xpoptim._targets.jax.program import Program
 
 SHAPES = {"w": (9, 6), "conv": (2, 4, 3, 3), "b": (6,)}
 
@@ -38,6 +39,22 @@ def test_short_rows_are_stepped_as_vectors_with_no_copy():
     assert "f32[54]" in text
     assert "f32[72]" in text
     assert " copy(" not in text
+
+
+def test_hundreds_of_like_parameters_share_a_program_and_keep_their_own_counts(monkeypatch):
+    traced, trace = [], Program._update_all
+    monkeypatch.setattr(
+        Program, "_update_all", lambda *args: traced.append(len(args[2])) or trace(*args)
+    )
+    opt, params = xo.Adam(1.0, beta1=0.5), {f"w{i:03}": jnp.zeros(7) for i in range(515)}
+    state = opt.init(params)
+    state["counts"] = jnp.arange(515, dtype="int32") % 4
+    params, state = opt.step(params, dict.fromkeys(params, jnp.ones(7)), state, inplace=True)
+    t = np.arange(515) % 4 + 1
+    expected = -0.5 / (1 - 0.5**t) / np.sqrt(0.001 / (1 - 0.999**t))
+    assert np.stack([*params.values()])[:, 0] == pytest.approx(expected, rel=1e-5)
+    assert state["counts"].tolist() == t.tolist()
+    assert set(traced) == {64, 3}
 
 
 class ByRank(xo.Rule):

@@ -1,7 +1,7 @@
 """The eager path under `jax.jit`, with scalars as inputs so that new values never recompile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from xpoptim._util.typing import Array, Tree
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
 _MANY_IN_8_BITS = 16  # parameters, from which compiling each of them takes seconds
+_MANY_ALIKE, _LARGE_BUNDLE = 512, 64  # the same for plain ones of a kind, and how many share a call
 _SHARED = Cache(1 << 12)
 
 
@@ -31,33 +32,48 @@ def route(leaf: Leaf, job: Job) -> Route | Refusal:
 
 
 def _build(leaves: Sequence[Leaf], job: Job) -> Runner:
+    alike: dict[Hashable, list[Leaf]] = defaultdict(list)
+    for leaf in leaves:
+        alike[job.choices[leaf.index], leaf.kind].append(leaf)
+    kinds = list(alike.values())
     if not job.recurs:
-        return Bundled(leaves, job, _cut_for_any_choice)
-    narrow = list(filter(_is_slow_to_compile, leaves))
-    if len(narrow) < _MANY_IN_8_BITS or any(map(is_traced, job.arrays)):
+        return Bundled(kinds, job, [_cut_for_any_choice(len(kind)) for kind in kinds])
+    if any(map(is_traced, job.arrays)):
         return Jitted(leaves, job)
-    others = [leaf for leaf in leaves if not _is_slow_to_compile(leaf)]
-    return Bundled(narrow, job, _cut_evenly, others)
-
-
-def _is_slow_to_compile(leaf: Leaf) -> bool:
-    """Tell whether it has 8-bit slots, and no products that a mesh would deal out among many."""
-    return not isinstance(leaf.graph, str) and leaf.graph.has_blocks and not leaf.graph.multiplies
+    cuts = _cut_to_compile_sooner(kinds)
+    return Bundled(kinds, job, cuts) if any(cuts) else Jitted(leaves, job)
 
 
 def _cut_for_any_choice(count: int) -> list[int]:
     return [_BUNDLE] * (count // _BUNDLE) + [1] * (count % _BUNDLE)
 
 
-def _cut_evenly(count: int) -> list[int]:
-    size = next(size for size in (4, 3, 2, 1) if not count % size)
-    return [size] * (count // size)
+def _cut_to_compile_sooner(kinds: Sequence[Sequence[Leaf]]) -> list[list[int]]:
+    """Size the bundles of each kind. Those with products get none, since a mesh deals them out."""
+    narrow = sum(len(kind) for kind in kinds if _has_blocks(kind[0]) and not _multiplies(kind[0]))
+
+    def cut(leaf: Leaf, count: int) -> list[int]:
+        if _multiplies(leaf):
+            return []
+        if _has_blocks(leaf) and narrow >= _MANY_IN_8_BITS:
+            size = next(size for size in (4, 3, 2, 1) if not count % size)
+            return [size] * (count // size)
+        return [_LARGE_BUNDLE] * (count // _LARGE_BUNDLE) if count >= _MANY_ALIKE else []
+
+    return [cut(kind[0], len(kind)) for kind in kinds]
+
+
+def _has_blocks(leaf: Leaf) -> bool:
+    return not isinstance(leaf.graph, str) and leaf.graph.has_blocks
+
+
+def _multiplies(leaf: Leaf) -> bool:
+    return not isinstance(leaf.graph, str) and leaf.graph.multiplies
 
 
 def _make_member(leaf: Leaf, job: Job, formula: int, row: int) -> Member:
-    multiplies = not isinstance(leaf.graph, str) and leaf.graph.multiplies
     size = len(leaf.arrays) - 1
-    return Member(formula, leaf.slot_names, size, row, multiplies, is_better_flat(leaf, job))
+    return Member(formula, leaf.slot_names, size, row, _multiplies(leaf), is_better_flat(leaf, job))
 
 
 class Jitted(Runner):
@@ -121,27 +137,19 @@ class Bundled(Runner):
     """Calls on a few like parameters each, which share their programs.
 
     Args:
-        cut: Gives the sizes of the bundles for so many like parameters.
-        others: They go in one more call.
+        cuts: The sizes of the bundles of each kind. What they leave over goes in one more call.
     """
 
-    def __init__(
-        self,
-        leaves: Sequence[Leaf],
-        job: Job,
-        cut: Callable[[int], list[int]],
-        others: Sequence[Leaf] = (),
-    ) -> None:
-        alike: dict[Hashable, list[Leaf]] = defaultdict(list)
-        for leaf in leaves:
-            alike[job.choices[leaf.index], leaf.kind].append(leaf)
-        self._calls = [Jitted(others, job)] if others else []
-        for members in alike.values():
+    def __init__(self, kinds: Sequence[list[Leaf]], job: Job, cuts: Sequence[list[int]]) -> None:
+        self._calls = []
+        for members, sizes in zip(kinds, cuts, strict=True):
             kind = (job.formula(members[0]).key, members[0].kind, job.mode, JAX.modes())
-            for size in cut(len(members)):
+            for size in sizes:
                 bundle = [members.pop() for _ in range(size)]
                 program = _SHARED.get((kind, size), lambda: Jitted(bundle, job).program)  # noqa: B023
                 self._calls.append(Jitted(bundle, job, program))
+        if others := [leaf for members in kinds for leaf in members]:
+            self._calls.append(Jitted(others, job))
 
     def prepare(self, job: Job) -> Commit:
         return in_turn([call.prepare(job) for call in self._calls])

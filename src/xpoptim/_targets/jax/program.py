@@ -62,7 +62,8 @@ class Program:
         self._starts = [0, *accumulate(len(formula.scalars) for formula in formulas)]
         self._tape = Tape(self._starts[-1])
         donates = mode == "inplace" and not any(map(is_traced, (*written, *grads)))
-        self._all = jax.jit(self._update_all, donate_argnums=(0,) if donates else ())
+        # Inside a user's `jax.jit`, XLA would copy all of a nested call to inline it.
+        self._all = jax.jit(self._update_all, donate_argnums=(0,) if donates else (), inline=True)
         inputs = (written, grads, counters, self._split_scalars(formulas)[0])
         try:
             self._all.trace(*inputs, self._tape.blank())
