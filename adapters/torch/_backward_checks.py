@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from xpoptim._compat import torch as private
 from xpoptim._compat.trainers import LIGHTNING, TRANSFORMERS, waiting_trainer
-from xpoptim._util.objects import find_instances
+from xpoptim._util.objects import find_instances, list_subclasses
 
 
 def refusal(cause: str, cure: str) -> ValueError:
@@ -42,7 +42,8 @@ def check_trainer() -> None:
 def check_process(params: Sequence[Tensor]) -> bool:
     """Look for what tells no optimizer of itself. Return whether a checkpoint is reentrant."""
     own, is_reentrant = set(params), False
-    for x in find_instances((torch.GradScaler, DistributedDataParallel, BackwardCFunction)):
+    bases = (torch.GradScaler, DistributedDataParallel, BackwardCFunction)
+    for x in find_instances(kind for base in bases for kind in list_subclasses(base)):
         if isinstance(x, BackwardCFunction):
             is_reentrant |= private.runs_backward_again(x)
         elif isinstance(x, DistributedDataParallel):

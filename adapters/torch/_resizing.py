@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import StateDict
 
-from xpoptim._util.objects import find_instances
+from xpoptim._util.objects import find_instances, list_subclasses
 from xpoptim.adapters.torch._base import ParamGroup, on_itself, params_in
 from xpoptim.adapters.torch._entries import RESIDUAL, Entry, as_real, make_entry, slot_of_key
 from xpoptim.adapters.torch._groups import Grouped
@@ -85,8 +85,8 @@ def _find_successors(
     it. No optimizer is told, and that head would never be trained again.
     """
     known, found = set(params_in(groups)), {}
-    models = [x for x in find_instances(torch.nn.Module) if hasattr(type(x), _GET_HEAD)]
-    for model in models:
+    kinds = (kind for kind in list_subclasses(torch.nn.Module) if hasattr(kind, _GET_HEAD))
+    for model in find_instances(kinds):
         head, own = getattr(model, _GET_HEAD)(), set(model.parameters())
         for table in own.intersection(resized) if head is not None else ():
             for new in set(head.parameters()) - known:

@@ -178,5 +178,13 @@ def test_a_newer_optimizer_takes_over():
 def test_a_frozen_heap_hides_no_object():
     scaler = torch.GradScaler("cpu")
     gc.freeze()
-    assert any(x is scaler for x in find_instances(torch.GradScaler))
+    assert any(x is scaler for x in find_instances([torch.GradScaler]))
     assert gc.get_freeze_count() > 0
+
+
+def test_a_scaler_that_only_a_cycle_holds_is_not_at_work():
+    scaler = torch.GradScaler("cpu")
+    scaler.itself, gone = scaler, id(scaler)
+    gc.freeze()
+    del scaler
+    assert gone not in map(id, find_instances([torch.GradScaler]))

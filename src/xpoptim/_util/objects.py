@@ -2,6 +2,8 @@
 
 import gc
 import sys
+import weakref
+from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -30,14 +32,23 @@ def is_a(value: Any, *classes: str) -> bool:
     return False
 
 
-def find_instances(kind: type | tuple[type, ...]) -> list[Any]:
-    """Return all that are alive. It looks at every object, so it is for what happens once a run."""
+def list_subclasses(kind: type) -> list[type]:
+    """Return `kind` and all that derives from it. A class with several bases may come twice."""
+    return [kind, *(x for child in type.__subclasses__(kind) for x in list_subclasses(child))]
+
+
+def find_instances(kinds: Iterable[type]) -> list[Any]:
+    """Return all that are alive of these very classes.
+
+    It looks at every object, so it is for what happens once a run.
+    """
+    if not (wanted := set(kinds)):
+        return []
     was_frozen = gc.get_freeze_count() > 0  # which hides objects from the list
     gc.unfreeze()
-    gc.collect()
-    objects = gc.get_objects()
+    found = [weakref.ref(x) for x in gc.get_objects() if type(x) in wanted]
+    if found:  # they may be garbage, and finding that out takes far longer
+        gc.collect()
     if was_frozen:
         gc.freeze()
-    # An abstract class is slow to ask, so each type is asked about once.
-    matching = {found for found in set(map(type, objects)) if issubclass(found, kind)}
-    return [x for x in objects if type(x) in matching]
+    return [x for reference in found if (x := reference()) is not None]
