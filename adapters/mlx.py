@@ -18,7 +18,7 @@ from xpoptim._util.messages import parameter, type_name
 from xpoptim._util.typing import Array, DType, State, Tree
 from xpoptim.adapters._shared.attributes import Watchful
 from xpoptim.adapters._shared.binder import FromDialect
-from xpoptim.adapters._shared.settings import find_reference_rate, rate_of, rescale_rates
+from xpoptim.adapters._shared.settings import rate_of
 from xpoptim.adapters._shared.stand_in import stand_in
 from xpoptim.host import Binding, Compensate, Group, Record, Storage
 from xpoptim.like import mlx as like
@@ -263,10 +263,10 @@ def wrap(
         state: A state of `opt` from any backend, to go on from.
         state_dtype, compensate: As in `Optimizer.init`.
     """
-    group, reference = Group(opt), find_reference_rate(opt)
+    group, reference = Group(opt), host.find_reference_rate(opt)
     is_scaled = reference is not None and not group.settings["lr"].is_shared
     if is_scaled:
-        group = Group(partial(rescale_rates, opt, reference), {"lr": reference})
+        group = Group(partial(host.rescale_rates, opt, reference), {"lr": reference})
     optimizer = Wrapped(group, Storage(state_dtype, compensate), is_scaled)
     if state is not None:
         optimizer._load(state)

@@ -1,14 +1,13 @@
 """Learning rates as the adapters take them in and show them."""
 
 import inspect
-import numbers
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xpoptim import Optimizer, Scalar, host, schedules
+from xpoptim import Scalar, schedules
 from xpoptim._util.objects import is_a
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
@@ -68,27 +67,3 @@ def rate_of(group: Group) -> Setting:
             f"this {type(group.opt).__name__} has no single lr: give each member its own schedule"
         )
     return rate
-
-
-def find_reference_rate(opt: Optimizer) -> float | None:
-    """Return the learning rate for a framework to drive, or None if the rest cannot follow it."""
-    group, rates = Group(opt), [vars(x)["lr"] for x in host.walk(opt) if "lr" in vars(x)]
-    if group.has_selector or not rates or not all(isinstance(x, numbers.Real) for x in rates):
-        return None
-    rate = group.settings["lr"].value
-    # At 0, what `for_model` has made no longer shows its ratios.
-    return float(rate) if rate or not (any(rates) or host.is_for_model(opt)) else None
-
-
-def rescale_rates(opt: Optimizer, reference: float | None, lr: Any) -> Optimizer:
-    """Return an optimizer with each learning rate in it multiplied by `lr / reference`."""
-
-    def change(setting: Setting) -> Any:
-        if setting.name != "lr":
-            return setting.value
-        if setting.value == reference:
-            return lr
-        share = setting.value / reference
-        return schedules.product([lr, share]) if callable(lr) else lr * share
-
-    return opt if reference is None else host.map_scalars(opt, change)

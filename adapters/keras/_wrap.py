@@ -19,7 +19,6 @@ from xpoptim._util.messages import type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array, DType, State
 from xpoptim._util.words import read_kernel_name
-from xpoptim.adapters._shared.settings import find_reference_rate, rescale_rates
 from xpoptim.adapters.keras._base import Source, Stepped, store
 from xpoptim.adapters.keras._evaluation import Swapping, take_over
 from xpoptim.host import Binding, Compensate, Group, Storage
@@ -106,7 +105,7 @@ class Wrapped(Swapping):
             if options.get("loss_scale_factor") not in (None, factor):
                 raise ValueError(f"loss_scale_factor is {factor} in opt: give it only once")
             options["loss_scale_factor"] = factor
-        reference = find_reference_rate(opt)
+        reference = host.find_reference_rate(opt)
         super().__init__(**{"learning_rate": reference or 0.0} | options)
         self.opt = opt
         self._reference = reference
@@ -155,7 +154,7 @@ class Wrapped(Swapping):
                 raise ValueError("give the schedule to the wrapped optimizer, not to its wrapper")
             rate = given.numpy()
             if rate != rate.dtype.type(self._reference):
-                opt = rescale_rates(opt, self._reference, float(rate))
+                opt = host.rescale_rates(opt, self._reference, float(rate))
         return opt, self._state()
 
     def stats(self) -> dict[str, Any]:
@@ -185,7 +184,7 @@ class Wrapped(Swapping):
             raise TypeError("set weight_decay in the wrapped optimizer, not in its wrapper")
 
     def _source(self) -> Source:
-        return rescale_rates, {"opt": self.opt, "reference": self._reference}
+        return host.rescale_rates, {"opt": self.opt, "reference": self._reference}
 
     def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:
         binding.refresh(params)

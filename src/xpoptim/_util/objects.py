@@ -34,7 +34,8 @@ def is_a(value: Any, *classes: str) -> bool:
 
 def list_subclasses(kind: type) -> list[type]:
     """Return `kind` and all that derives from it. A class with several bases may come twice."""
-    return [kind, *(x for child in type.__subclasses__(kind) for x in list_subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(x for child in children for x in list_subclasses(child))]
 
 
 def find_instances(kinds: Iterable[type]) -> list[Any]:

@@ -34,6 +34,7 @@ from xpoptim.host._nests import (
     to_json,
     walk,
 )
+from xpoptim.host._rates import find_reference_rate, rescale_rates
 from xpoptim.host._resuming import choose_storage
 from xpoptim.host._settings import Setting, map_scalars
 
@@ -60,6 +61,7 @@ __all__ = [
     "check_windows",
     "choose_name",
     "choose_storage",
+    "find_reference_rate",
     "flatten",
     "from_json",
     "is_for_model",
@@ -71,6 +73,7 @@ __all__ = [
     "pack",
     "refuse_negative",
     "rename_state",
+    "rescale_rates",
     "steps_pieces_alike",
     "to_json",
     "unpack",
@@ -78,5 +81,5 @@ __all__ = [
     "with_model",
 ]
 
-for _public in (Binding, Group, LossScale, Member, Peers, Record, Setting, Storage):
+for _public in (Binding, Group, LossScale, Member, Peers, Record, Setting, Storage, rescale_rates):
     _public.__module__ = __name__  # pickles then name no private path

@@ -1,0 +1,31 @@
+"""One learning rate for a framework to drive, which all those inside an optimizer follow."""
+
+import numbers
+from typing import Any
+
+from xpoptim._compose.ratios import scale
+from xpoptim._core.optimizer import Optimizer
+from xpoptim.host._group import Group
+from xpoptim.host._nests import is_for_model, walk
+from xpoptim.host._settings import Setting, map_scalars
+
+
+def find_reference_rate(opt: Optimizer) -> float | None:
+    """Return the learning rate for a framework to drive, or None if the rest cannot follow it."""
+    group, rates = Group(opt), [vars(x)["lr"] for x in walk(opt) if "lr" in vars(x)]
+    if group.has_selector or not rates or not all(isinstance(x, numbers.Real) for x in rates):
+        return None
+    rate = group.settings["lr"].value
+    # At 0, what `for_model` has made no longer shows its ratios.
+    return float(rate) if rate or not (any(rates) or is_for_model(opt)) else None
+
+
+def rescale_rates(opt: Optimizer, reference: float | None, lr: Any) -> Optimizer:
+    """Return an optimizer with each learning rate in it multiplied by `lr / reference`."""
+
+    def change(setting: Setting) -> Any:
+        if setting.name != "lr":
+            return setting.value
+        return lr if setting.value == reference else scale(lr, setting.value / reference)
+
+    return opt if reference is None else map_scalars(opt, change)
