@@ -246,6 +246,8 @@ class ByGroup(Resizable, ScalerAware):
         is_known = self._binding is not None
         if any(list(map(self._follow, self._groups, groups))) or self._binding is None:
             self._binding = self._binding or self._bind_to(self._groups, groups)
+            if not is_known:
+                self._check_stages(self._binding, self._params)
             if self._binding.refresh(self._params):
                 self._view = None
             capturable = params_in([group for group in groups if group.get("capturable")])

@@ -24,7 +24,7 @@ from xpoptim.adapters.torch._base import (
     params_in,
 )
 from xpoptim.adapters.torch._entries import RESIDUAL, admit_entry
-from xpoptim.host import Member, Peers, Storage
+from xpoptim.host import Binding, Member, Peers, Storage
 
 _USE_FSDP2 = "Shard the model with fully_shard (FSDP2), whose parameters keep their shapes"
 _LEFT_BEHIND = "left behind"  # stands for a process group, which cannot be pickled
@@ -171,6 +171,18 @@ class Divisible(Base):
             raise ValueError(
                 f"{type(self._source).__name__} needs the whole model in one process, and cannot "
                 f"be divided among {divider}: use DistributedDataParallel alone"
+            )
+
+    def _check_stages(self, binding: Binding, params: list[Tensor]) -> None:
+        """Refuse to take a stage for the model. To wait unasked for the others might hang."""
+        if self._division.stages is not None or not (dist.is_available() and dist.is_initialized()):
+            return
+        if (tie := binding.find_tie(params)) and private.is_in_pipeline(params):
+            self._refuse_whole_model("the stages of a pipeline")
+            raise ValueError(
+                f"{tie} needs the gradients of the whole model, and this optimizer has one stage "
+                "of a pipeline: in every stage, call optimizer.share_with(stage.group or "
+                "torch.distributed.group.WORLD)"
             )
 
     def _check_division(self) -> None:

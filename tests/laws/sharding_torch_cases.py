@@ -1,6 +1,7 @@
 """What each of two processes runs. Each case is compared with the whole model in one process."""
 
 import copy
+import gc
 import os
 from functools import cache, partial
 from unittest import mock
@@ -23,6 +24,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.optim import ZeroRedundancyOptimizer as ZeRO
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import xpoptim as xo
@@ -269,11 +271,35 @@ def stages_refuse_to_step_apart():
     copied.step()
 
 
+@case(name=["Clipped", "Prodigy-everywhere", "Standardised", "Cautious"])
+def torchs_pipeline_is_shared_or_refused(name):
+    model, rank = network(), dist.get_rank()
+    own = (model[:2], model[2:])[rank]
+    optimizer = optim.wrap(NESTS[name], own.parameters())
+    stage = PipelineStage(own, rank, WORLD, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, lambda y, target: (y - target).square().mean())
+    for step in range(4):
+        x = batch(step, model)
+        own.zero_grad()
+        schedule.step(target=x.sum(1, keepdim=True)) if rank else schedule.step(x)
+        if step == 0 and name != "Cautious":
+            with pytest.raises(ValueError, match=r"one stage of a pipeline.*share_with"):
+                optimizer.step()
+            assert not optimizer.state
+            optimizer.share_with(dist.group.WORLD)
+        optimizer.step()
+    for source in range(WORLD):
+        for param in model[2 * source].parameters():
+            dist.broadcast(param.data, source)
+    assert_same_move(weights(model), alone(NESTS[name]))
+
+
 @case()
 def a_method_for_the_whole_model_is_refused():
+    sharded = fsdp1(network())
     for build in (
         lambda: ZeRO(network().parameters(), optim.as_class(xo.LBFGS())),
-        lambda: optim.wrap(xo.LBFGS(), fsdp1(network()).parameters()),
+        lambda: optim.wrap(xo.LBFGS(), sharded.parameters()),
         lambda: optim.wrap(xo.LBFGS(), network().parameters()).share_with(dist.group.WORLD),
     ):
         with pytest.raises(ValueError, match="LBFGS needs the whole model"):
@@ -294,6 +320,14 @@ def fsdp1_matches_one_process_or_refuses(name):
             optim.wrap(opt, model.parameters())
     else:
         assert_same_move(weights(train(model, optim.wrap(opt, model.parameters()))), alone(opt))
+
+
+@case()
+def fsdp1_is_seen_on_a_frozen_heap():
+    model = fsdp1(network())
+    gc.freeze()
+    optimizer = optim.wrap(NESTS["Clipped"], model.parameters())
+    assert_same_move(weights(train(model, optimizer)), alone(NESTS["Clipped"]))
 
 
 @case()

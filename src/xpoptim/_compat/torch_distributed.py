@@ -1,11 +1,11 @@
-"""All that is used of the private names of ZeRO, FSDP1 and FSDP2."""
+"""All that is used of the private names of ZeRO, pipelines, FSDP1 and FSDP2."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from xpoptim._util.objects import find_instances, list_subclasses
 from xpoptim._util.typing import Array
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -51,6 +51,16 @@ def broadcast_params(zero: Any) -> None:
     zero._sync_params()
 
 
+# Pipelines
+
+
+def is_in_pipeline(params: Sequence[Array]) -> bool:
+    """Tell whether any is in a stage of torch's whose pipeline spans several processes."""
+    module, own = sys.modules.get("torch.distributed.pipelining.stage"), set(params)
+    stages = find_instances(list_subclasses(module._PipelineStageBase) if module else ())
+    return any(x.group_size > 1 and not own.isdisjoint(x.submod.parameters()) for x in stages)
+
+
 # FSDP1
 
 
@@ -76,7 +86,7 @@ def find_pieces(params: Sequence[Array]) -> dict[Array, Piece | None]:
         return found
     kind = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
     # Nothing leads from a parameter to its handle, and FSDP1 keeps no list of them.
-    for handle in (x for x in gc.get_referrers(kind) if type(x) is kind):
+    for handle in find_instances([kind], garbage_too=True):
         flat = getattr(handle, "flat_param", None)
         if flat in found:
             found[flat] = Piece(None, handle)

@@ -38,17 +38,19 @@ def list_subclasses(kind: type) -> list[type]:
     return [kind, *(x for child in children for x in list_subclasses(child))]
 
 
-def find_instances(kinds: Iterable[type]) -> list[Any]:
-    """Return all that are alive of these very classes.
+def find_instances(kinds: Iterable[type], *, garbage_too: bool = False) -> list[Any]:
+    """Return all objects of these very classes. It looks at every object, so it is for once a run.
 
-    It looks at every object, so it is for what happens once a run.
+    Args:
+        garbage_too: Do not find out which of them only a cycle holds, which takes far longer.
     """
     if not (wanted := set(kinds)):
         return []
-    was_frozen = gc.get_freeze_count() > 0  # which hides objects from the list
-    gc.unfreeze()
+    if was_frozen := gc.get_freeze_count() > 0:  # which hides objects from the list
+        gc.collect()  # or freezing again would keep the newer garbage for good
+        gc.unfreeze()
     found = [weakref.ref(x) for x in gc.get_objects() if type(x) in wanted]
-    if found:  # they may be garbage, and finding that out takes far longer
+    if found and not garbage_too:
         gc.collect()
     if was_frozen:
         gc.freeze()
