@@ -41,11 +41,24 @@ def test_short_rows_are_stepped_as_vectors_with_no_copy():
     assert " copy(" not in text
 
 
-def test_hundreds_of_like_parameters_share_a_program_and_keep_their_own_counts(monkeypatch):
-    traced, trace = [], Program._update_all
+@pytest.fixture
+def traced(monkeypatch):
+    """The number of parameters in each program that gets traced."""
+    sizes, trace = [], Program._update_all
     monkeypatch.setattr(
-        Program, "_update_all", lambda *args: traced.append(len(args[2])) or trace(*args)
+        Program, "_update_all", lambda *args: sizes.append(len(args[2])) or trace(*args)
     )
+    return sizes
+
+
+def test_dozens_of_like_matrices_share_a_program(traced):
+    start, grads = problem({f"w{i}": (3, 7) for i in range(65)}, steps=2)
+    found, expected = (train(xo.Muon(), x, start, grads, "float32")[0] for x in ("jax", "numpy"))
+    assert displacement_error(start, found, expected) < 1e-4
+    assert set(traced) == {8, 1}
+
+
+def test_hundreds_of_like_parameters_share_a_program_and_keep_their_own_counts(traced):
     opt, params = xo.Adam(1.0, beta1=0.5), {f"w{i:03}": jnp.zeros(7) for i in range(515)}
     state = opt.init(params)
     state["counts"] = jnp.arange(515, dtype="int32") % 4

@@ -9,6 +9,7 @@ import numpy as np
 from xpoptim._backends import backend_of
 from xpoptim._backends.jax import JAX, is_traced
 from xpoptim._ir.formula import explain_unsteady
+from xpoptim._targets.jax.dealing import find_mesh
 from xpoptim._targets.jax.flat import is_better_flat
 from xpoptim._targets.jax.program import Member, Program
 from xpoptim._targets.jax.shortcut import make_shortcut
@@ -19,8 +20,11 @@ from xpoptim._util.lists import picker
 from xpoptim._util.typing import Array, Tree
 
 _BUNDLE = 8  # parameters in one call, for a choice of them that will not come again
-_MANY_IN_8_BITS = 16  # parameters, from which compiling each of them takes seconds
-_MANY_ALIKE, _LARGE_BUNDLE = 512, 64  # the same for plain ones of a kind, and how many share a call
+
+# From so many parameters on, compiling each of them takes seconds. Like ones then share a program.
+_MANY_IN_8_BITS = 16  # of any kinds
+_MANY_ALIKE, _MANY_ALIKE_WITH_PRODUCTS = 512, 64  # a bundle is an eighth of that
+
 _SHARED = Cache(1 << 12)
 
 
@@ -40,7 +44,7 @@ def _build(leaves: Sequence[Leaf], job: Job) -> Runner:
         return Bundled(kinds, job, [_cut_for_any_choice(len(kind)) for kind in kinds])
     if any(map(is_traced, job.arrays)):
         return Jitted(leaves, job)
-    cuts = _cut_to_compile_sooner(kinds)
+    cuts = _cut_to_compile_sooner(kinds, job)
     return Bundled(kinds, job, cuts) if any(cuts) else Jitted(leaves, job)
 
 
@@ -48,19 +52,25 @@ def _cut_for_any_choice(count: int) -> list[int]:
     return [_BUNDLE] * (count // _BUNDLE) + [1] * (count % _BUNDLE)
 
 
-def _cut_to_compile_sooner(kinds: Sequence[Sequence[Leaf]]) -> list[list[int]]:
-    """Size the bundles of each kind. Those with products get none, since a mesh deals them out."""
+def _cut_to_compile_sooner(kinds: Sequence[Sequence[Leaf]], job: Job) -> list[list[int]]:
     narrow = sum(len(kind) for kind in kinds if _has_blocks(kind[0]) and not _multiplies(kind[0]))
 
     def cut(leaf: Leaf, count: int) -> list[int]:
         if _multiplies(leaf):
-            return []
+            if find_mesh(job.arrays[leaf.index], count) is not None:  # which deals them all out
+                return []
+            return _cut_if_many(count, _MANY_ALIKE_WITH_PRODUCTS)
         if _has_blocks(leaf) and narrow >= _MANY_IN_8_BITS:
             size = next(size for size in (4, 3, 2, 1) if not count % size)
             return [size] * (count // size)
-        return [_LARGE_BUNDLE] * (count // _LARGE_BUNDLE) if count >= _MANY_ALIKE else []
+        return _cut_if_many(count, _MANY_ALIKE)
 
     return [cut(kind[0], len(kind)) for kind in kinds]
+
+
+def _cut_if_many(count: int, many: int) -> list[int]:
+    size = many // 8
+    return [size] * (count // size) if count >= many else []
 
 
 def _has_blocks(leaf: Leaf) -> bool:
