@@ -251,7 +251,8 @@ class Wrapped(ByGroup):
         saved, groups = super().state_dict(), self.param_groups
         for packed, entries in zip(saved["param_groups"], groups, strict=False):
             if any(entries is x for x in self._estimated):
-                del packed["d"]  # `torch.distributed.checkpoint` would miss it in older runs
+                # `torch.distributed.checkpoint` needs the key, but older runs have no value for it.
+                packed["d"] = {}
         if not isinstance(self._source, xo.Rule):
             binding = self._bind_to(list(map(self._new_group, groups)), groups)
             note_windows(saved["param_groups"], binding, params_in(groups))

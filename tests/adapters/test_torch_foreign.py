@@ -5,7 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from foreign_runs import FOLDER, RUNS, STEPS, make_params, train
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import xpoptim as xo
 from xpoptim.adapters import torch as optim
@@ -111,7 +117,31 @@ def test_storage_arguments():
         optim.Lion(params, is_paged=True)
 
 
-def test_d_is_shown_from_the_start_and_is_not_saved():
-    optimizer = optim.Prodigy(make_params("prodigy"), d0=0.25)
-    assert optimizer.param_groups[0]["d"] == 0.25
-    assert "d" not in optimizer.state_dict()["param_groups"][0]
+def test_d_is_shown_from_the_start():
+    assert optim.Prodigy(make_params("prodigy"), d0=0.25).param_groups[0]["d"] == 0.25
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_distributed_checkpoint_resumes_prodigy_and_needs_no_d_in_its_groups(flat, tmp_path):
+    def step(model, optimizer):
+        for _ in range(3):
+            model(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    options = {"options": StateDictOptions(flatten_optimizer_state_dict=flat)}
+    first = (model := torch.nn.Linear(3, 3)), optim.Prodigy(model.parameters())
+    step(*first)
+    dcp.save(get_optimizer_state_dict(*first, **options), checkpoint_id=tmp_path)
+    keys = dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    assert not [key for key in keys if key.startswith("param_groups") and key.endswith(".d")]
+
+    second = (twin := copy.deepcopy(model)), optim.Prodigy(twin.parameters())
+    saved = get_optimizer_state_dict(*second, **options)
+    dcp.load(saved, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*second, saved, **options)
+    assert second[1].param_groups[0]["d"] == first[1].param_groups[0]["d"] > 1e-6
+    step(*first)
+    step(*second)
+    assert torch.equal(twin.weight, model.weight)
