@@ -264,8 +264,8 @@ def wrap(
         state_dtype, compensate: As in `Optimizer.init`.
     """
     group, reference = Group(opt), host.find_reference_rate(opt)
-    is_scaled = reference is not None and not group.settings["lr"].is_shared
-    if is_scaled:
+    is_scaled = False
+    if reference is not None and (is_scaled := not group.settings["lr"].is_shared):
         group = Group(partial(host.rescale_rates, opt, reference), {"lr": reference})
     optimizer = Wrapped(group, Storage(state_dtype, compensate), is_scaled)
     if state is not None:

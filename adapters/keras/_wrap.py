@@ -184,6 +184,8 @@ class Wrapped(Swapping):
             raise TypeError("set weight_decay in the wrapped optimizer, not in its wrapper")
 
     def _source(self) -> Source:
+        if self._reference is None:  # the rates are the optimizer's own
+            return (lambda opt, lr: opt), {"opt": self.opt}
         return host.rescale_rates, {"opt": self.opt, "reference": self._reference}
 
     def _step(self, binding: Binding, params: list[Array], grads: list[Array]) -> Sequence[Array]:

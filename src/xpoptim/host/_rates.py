@@ -20,12 +20,17 @@ def find_reference_rate(opt: Optimizer) -> float | None:
     return float(rate) if rate or not (any(rates) or is_for_model(opt)) else None
 
 
-def rescale_rates(opt: Optimizer, reference: float | None, lr: Any) -> Optimizer:
+def rescale_rates(opt: Optimizer, reference: float, lr: Any) -> Optimizer:
     """Return an optimizer with each learning rate in it multiplied by `lr / reference`."""
+    if reference is None:
+        raise TypeError(
+            "reference must be a number, found None: the rates of this optimizer cannot follow "
+            "one of the framework's, so step with it as it is"
+        )
 
     def change(setting: Setting) -> Any:
         if setting.name != "lr":
             return setting.value
         return lr if setting.value == reference else scale(lr, setting.value / reference)
 
-    return opt if reference is None else map_scalars(opt, change)
+    return map_scalars(opt, change)
