@@ -175,14 +175,17 @@ class Divisible(Base):
 
     def _check_stages(self, binding: Binding, params: list[Tensor]) -> None:
         """Refuse to take a stage for the model. To wait unasked for the others might hang."""
-        if self._division.stages is not None or not (dist.is_available() and dist.is_initialized()):
+        shared = self._division.stages
+        if not (dist.is_available() and dist.is_initialized()) or (shared and shared.size() == 1):
             return
-        if (tie := binding.find_tie(params)) and private.is_in_pipeline(params):
-            self._refuse_whole_model("the stages of a pipeline")
+        if not (tie := binding.find_tie(params)) or not (stages := private.list_stages(params)):
+            return
+        self._refuse_whole_model("the stages of a pipeline")
+        if shared is None or any(stage.isdisjoint(params) for stage in stages):
             raise ValueError(
-                f"{tie} needs the gradients of the whole model, and this optimizer has one stage "
-                "of a pipeline: in every stage, call optimizer.share_with(stage.group or "
-                "torch.distributed.group.WORLD)"
+                f"{tie} needs the gradients of the whole model, and this optimizer has part of a "
+                "pipeline. In each process, make one optimizer for all its stages, and call "
+                "optimizer.share_with(stage.group or torch.distributed.group.WORLD)"
             )
 
     def _check_division(self) -> None:

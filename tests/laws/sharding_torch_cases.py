@@ -283,7 +283,7 @@ def torchs_pipeline_is_shared_or_refused(name):
         own.zero_grad()
         schedule.step(target=x.sum(1, keepdim=True)) if rank else schedule.step(x)
         if step == 0 and name != "Cautious":
-            with pytest.raises(ValueError, match=r"one stage of a pipeline.*share_with"):
+            with pytest.raises(ValueError, match=r"part of a pipeline.*share_with"):
                 optimizer.step()
             assert not optimizer.state
             optimizer.share_with(dist.group.WORLD)
@@ -292,6 +292,21 @@ def torchs_pipeline_is_shared_or_refused(name):
         for param in model[2 * source].parameters():
             dist.broadcast(param.data, source)
     assert_same_move(weights(model), alone(NESTS[name]))
+
+
+@case()
+def a_process_with_two_stages_needs_one_optimizer():
+    parts, rank = [network(), network()], dist.get_rank()
+    stages = [
+        PipelineStage(part, rank + i * WORLD, 2 * WORLD, torch.device("cpu"))
+        for i, part in enumerate(parts)
+    ]
+    optimizer = optim.wrap(NESTS["Clipped"], stages[0].submod.parameters())
+    optimizer.share_with(dist.group.WORLD)
+    with pytest.raises(ValueError, match="one optimizer for all its stages"):
+        train(parts[0], optimizer)
+    optimizer.share_with(dist.new_subgroups(1)[0])  # which asks for a norm of its own
+    assert_same_move(weights(train(parts[0], optimizer)), alone(NESTS["Clipped"]))
 
 
 @case()

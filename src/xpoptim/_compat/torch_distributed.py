@@ -54,11 +54,16 @@ def broadcast_params(zero: Any) -> None:
 # Pipelines
 
 
-def is_in_pipeline(params: Sequence[Array]) -> bool:
-    """Tell whether any is in a stage of torch's whose pipeline spans several processes."""
+def list_stages(params: Sequence[Array]) -> list[set[Array]]:
+    """Return the trainable parameters of this process's stages, in a pipeline that has `params`.
+
+    There are none unless that pipeline is torch's, and spans several processes.
+    """
     module, own = sys.modules.get("torch.distributed.pipelining.stage"), set(params)
     stages = find_instances(list_subclasses(module._PipelineStageBase) if module else ())
-    return any(x.group_size > 1 and not own.isdisjoint(x.submod.parameters()) for x in stages)
+    held = {x: {p for p in x.submod.parameters() if p.requires_grad} for x in stages}
+    groups = [x.group for x in stages if x.group_size > 1 and own & held[x]]
+    return [held[x] for x in stages if x.group in groups and held[x]]
 
 
 # FSDP1
