@@ -15,10 +15,13 @@ run: .venv/ready  ## train one network on NumPy, PyTorch and JAX, then run confo
 	$(BIN)/python -m xpoptim conformance --backend numpy torch jax --path fused jit \
 		--dtype float32 --check recordings agreement --html out/conformance.html
 
-# The tests compile thousands of tiny programs, which XLA does fastest with its older emitters and
-# without optimising. Tests of rounding ask for `optimizing_xla`, and the conformance run undoes both.
+# The tests compile thousands of tiny programs, which XLA does fastest in one piece, with its older
+# emitters and without optimising. Tests of rounding ask for `optimizing_xla`, and the conformance
+# run undoes the last two.
 test test-long test-host-oldest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
-test test-long: export XLA_FLAGS = --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
+ONE_MODULE := --xla_cpu_parallel_codegen_split_count=1
+test test-long: export XLA_FLAGS = $(ONE_MODULE) --xla_cpu_use_fusion_emitters=false
+test-host-oldest: export XLA_FLAGS = $(ONE_MODULE)
 test: .venv/ready  ## the test suite
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
 		-m "not long"

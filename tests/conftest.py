@@ -52,3 +52,11 @@ def optimizing_xla():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def no_heap_search(monkeypatch):
+    """Keep `in_backward` from looking for a GradScaler, which is slow in a heap this large."""
+    from xpoptim.adapters.torch import _backward_checks
+
+    monkeypatch.setattr(_backward_checks, "find_instances", lambda kinds: [])

@@ -64,6 +64,7 @@ def assert_same_run(make, model=None, **options):
 
 
 @pytest.mark.parametrize("rule", [x for x in RULES if x is not xo.Prodigy])
+@pytest.mark.usefixtures("no_heap_search")
 def test_every_rule(rule):
     def make(model, **options):
         return optim.wrap(xo.for_model(model, rule(lr=1e-3)), model, **options)
@@ -76,12 +77,14 @@ WRAPPED = [WARM, xo.EMA(WARM), xo.Accumulate(WARM, 2), xo.Lookahead(xo.SGD(0.01)
 
 
 @pytest.mark.parametrize("opt", [*WRAPPED, xo.Monitored(WARM)], ids=lambda x: type(x).__name__)
+@pytest.mark.usefixtures("no_heap_search")
 def test_schedules_and_wrappers_keep_time(opt):
     assert_same_run(lambda model, **options: optim.wrap(opt, model, **options))
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD, optim.Lion])
 @pytest.mark.parametrize("storage", [{}, {"state_dtype": "int8", "compensate": "stochastic"}])
+@pytest.mark.usefixtures("no_heap_search")
 def test_16_bits_round_alike(kind, storage):
     def make(model, **options):
         return kind(model.parameters(), lr=1e-3, **storage, **options)

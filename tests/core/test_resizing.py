@@ -44,6 +44,7 @@ def test_in_8_bits():
 
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("rule", [x for x in RULES if x is not xo.Prodigy])
+@pytest.mark.usefixtures("no_heap_search")
 def test_torch_does_as_the_core(rule, in_backward):
     opt, w = rule(lr=0.01), torch.nn.Parameter(torch.tensor(START[:80], dtype=torch.float32))
     optimizer = optim.wrap(opt, [w], in_backward=in_backward)
