@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -178,11 +179,15 @@ def test_a_newer_optimizer_takes_over():
     assert not older.state
 
 
-def test_a_frozen_heap_hides_no_object():
+def test_a_frozen_heap_hides_no_object_and_keeps_no_newer_one():
     scaler = torch.GradScaler("cpu")
     gc.freeze()
-    assert any(x is scaler for x in find_instances([torch.GradScaler]))
-    assert gc.get_freeze_count() > 0
+    model = Tied()
+    vars(model)["itself"], reference = model, weakref.ref(model)
+    assert any(x is scaler for x in find_instances([torch.GradScaler], garbage_too=True))
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_scaler_that_only_a_cycle_holds_is_not_at_work():

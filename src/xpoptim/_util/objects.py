@@ -46,12 +46,9 @@ def find_instances(kinds: Iterable[type], *, garbage_too: bool = False) -> list[
     """
     if not (wanted := set(kinds)):
         return []
-    if was_frozen := gc.get_freeze_count() > 0:  # which hides objects from the list
-        gc.collect()  # or freezing again would keep the newer garbage for good
-        gc.unfreeze()
+    # Frozen objects are not listed. To freeze them again would keep all newer ones for good too.
+    gc.unfreeze()
     found = [weakref.ref(x) for x in gc.get_objects() if type(x) in wanted]
     if found and not garbage_too:
         gc.collect()
-    if was_frozen:
-        gc.freeze()
     return [x for reference in found if (x := reference()) is not None]
