@@ -10,6 +10,7 @@ import os
 import random
 import types
 from math import sqrt
+from typing import cast
 
 import numpy as np
 import pytest
@@ -209,6 +210,21 @@ def test_a_rule_that_logs_does_so_at_every_step(caplog):
     opt = scaled_by(lambda: log.warning("step") or 1.0)
     assert [change(opt) for _ in range(3)] == [1, 1, 1]
     assert len(caplog.records) == 3
+
+
+def test_annotations_cost_a_rule_no_kernel():
+    class Annotated(xo.Descent):
+        sizes: tuple[int, ...] = ()
+        source: random.Random | None = None
+
+        def descend(self, xp, param, grad, t):
+            def direction() -> Pair:
+                return -grad, {}
+
+            return cast(Pair, direction())
+
+    Pair = tuple[object, dict]
+    assert "fused" in xo.explain(Annotated(0.1), np.zeros(1, "float32"))
 
 
 def test_what_a_rule_does_not_read_costs_it_no_kernel(monkeypatch):

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, GenericAlias, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _WRAPPED = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
 _CONTAINERS = (tuple, list, Set, Mapping)
 _MACHINERY = ("__", "_abc_", "_fields")  # how the names start that a class is given unasked
-_BEFORE_STEPS = ("__init__", "__post_init__")  # what these leave behind counts as attributes
+# What the first two leave behind counts as attributes. The last is Python 3.14's, for annotations.
+_BEFORE_STEPS = ("__init__", "__post_init__", "__annotate_func__")
 _MOST_FUNCTIONS = 500  # to look at more on every step would take longer than an eager one
 
 
@@ -76,6 +77,8 @@ class Survey:
             return kind, repr(value) if kind is float else value  # 0.0 == -0.0, 1 == 1.0 == True
         if kind is tuple:
             return kind, *map(self._of, value)
+        if kind is GenericAlias:  # such as `list[int]`, which does what `list` does
+            return self._of(value.__origin__)
         if kind is reads.Unsteady:
             self.unsteady = self.unsteady or value.name
             return kind, value.name
