@@ -122,6 +122,29 @@ def test_the_kept_norm_inside_accumulate_is_that_of_the_mean(backend, limit, sca
     assert norms == [0, 5, 0, 5]
 
 
+@pytest.mark.parametrize("compile_", [lambda step: step, jax.jit], ids=["bare", "jit"])
+def test_the_kept_norm_inside_accumulate_is_zero_after_a_skip(compile_):
+    opt, w = xo.Guarded(xo.Accumulate(CLIPPED.replace(keep_norm=True), 1)), jnp.zeros(2)
+    state, step, norms = opt.init(w), compile_(opt.step), []
+    for grad in [[3.0, 4.0], [np.nan, 1.0], [6.0, 8.0]]:
+        w, state = step(w, jnp.array(grad), state)
+        norms.append(float(state["grad_norm"]))
+    assert norms == [5, 0, 10]
+
+
+def test_the_norm_inside_accumulate_is_zero_where_a_scaler_skips(monkeypatch):
+    w, norms = torch.zeros(2, requires_grad=True), []
+    optimizer, scaler = optim.wrap(xo.Accumulate(CLIPPED, 1), [w]), torch.GradScaler("cpu")
+    monkeypatch.setattr(type(optimizer), "_takes_loss_scale", lambda _: True)  # as on a GPU
+    for grad in [[3.0, 4.0], [np.inf, 1.0], [6.0, 8.0]]:
+        optimizer.zero_grad()
+        scaler.scale(w @ torch.tensor(grad)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        norms.append(float(optimizer.grad_norm))
+    assert norms == [5, 0, 10]
+
+
 def test_torch_shows_the_norm_inside_accumulate():
     params = [torch.zeros(1, requires_grad=True) for _ in range(2)]
     optimizer = optim.wrap(xo.Accumulate(CLIPPED, 1), [{"params": [x]} for x in params])

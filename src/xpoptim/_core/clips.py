@@ -59,12 +59,18 @@ class Clip(NamedTuple):
         return grads, norm
 
 
-def read_norm(sums: Mapping[Key, Any], scope: Hashable) -> Any:
-    """Return the norm that a `Clipped` has taken within a step, which is 0 if it did not act."""
+def read_norm(sums: Mapping[Key, Any], scope: Hashable, skip: Array) -> Any:
+    """Return the norm that a `Clipped` has taken within a step, which is 0 if it did not act.
+
+    Args:
+        skip: The job's own: None, or whether the step is skipped, as a 0-d array.
+    """
     total, rescaled = sums.get((scope, 0), 0.0), sums.get((scope, 1), 0.0)
-    like = np.zeros(()) if type(total) is float else total
+    arrays = [x for x in (total, skip) if x is not None and type(x) is not float]
+    like = arrays[0] if arrays else np.zeros(())
     backend = require_array(like, "a sum")
     xp = EagerNamespace(backend, like, backend.name_of(backend.widest_float(like)))
     with np.errstate(all="ignore"), backend.on_device(like):
-        norm = xp.array(two_norm(xp, "float32", xp.number(total), lambda _: xp.number(rescaled)))
-    return float(norm) if type(total) is float else norm
+        norm = two_norm(xp, "float32", xp.number(total), lambda _: xp.number(rescaled))
+        norm = xp.array(norm if skip is None else xp.where(xp.number(skip) != 0, 0.0, norm))
+    return norm if arrays else float(norm)

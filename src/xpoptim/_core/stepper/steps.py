@@ -60,7 +60,7 @@ class RuleStepper(StateMethods):
         else:
             job, commits = self._prepare_guarded(params, grads, arrays, mode)
         if self._norm_scope is not None:
-            self.grad_norm = read_norm(job.sums or {}, self._norm_scope)
+            self.grad_norm = read_norm(job.sums or {}, self._norm_scope, job.skip)
         if self.is_timed and (lengths := self._closing_windows(job)):
             commits.append(partial(clock.close_windows, job, lengths, job.counters[1]))
         # All has been checked, and nothing written. From here on, no signal may cut in.
