@@ -35,11 +35,13 @@ test-hosts: test-host-libraries test-host-cuda test-host-oldest $(HOSTS:%=test-h
 environments: .venv-oldest/ready $(HOSTS:%=.venv-%/ready)
 
 # The backends that are left out have the same versions there as in .venv.
+# Only this Python can read the bytecode in a release's cloudpickles.
 # conda-forge's torch looks for its headers under CONDA_PREFIX, as in an activated environment.
 test-host-oldest: export CONDA_PREFIX = $(abspath .venv-oldest)
 test-host-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python -m pytest -q -m "not long" tests/core tests/adapters \
 		--without-backends numpy strict dask
+	.venv-oldest/bin/python -m pytest -q tests/released -k "goes_on and cloudpickle"
 
 test-host-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest -q --confcutdir tests/hosts/$* -o addopts= -p thrift tests/hosts/$*
