@@ -121,7 +121,7 @@ class GraphStore(Store):
 
     @property
     def steps(self) -> Array:
-        return np.array(self.step) if tf.executing_eagerly() else tf.convert_to_tensor(self.step)
+        return _copied(self.step) if tf.executing_eagerly() else tf.convert_to_tensor(self.step)
 
     @property
     def grad_norm(self) -> Any:
@@ -139,7 +139,7 @@ class GraphStore(Store):
         held = ((entry.key, self._record(entry.reference())) for entry in self._entries.values())
         with tf.init_scope():
             copies = {
-                key: record.map(np.array)._replace(updates=int(np.array(record.updates)))
+                key: record.map(_copied)._replace(updates=int(_copied(record.updates)))
                 for key, record in held
                 if record is not None
             }
@@ -249,6 +249,10 @@ class GraphStore(Store):
             with tf.device("CPU:0"):
                 counters = tf.nest.map_structure(tf.identity, counters)
         return pack(0, {key: x._replace(updates=0) for key, x in records.items()}) | counters
+
+
+def _copied(variable: Any) -> Array:
+    return arrays.to_numpy(variable).copy()
 
 
 def _anew(grad: Any) -> Any:
