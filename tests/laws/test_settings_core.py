@@ -10,8 +10,9 @@ import os
 import random
 import types
 from math import sqrt
-from typing import cast
+from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 import pytest
 from support import RULES, host, on
@@ -99,6 +100,37 @@ def decorated():
     return args.k
 
 
+class Holder:
+    read = functools.partialmethod(lambda self: args.k)
+
+
+class Descriptor:
+    def __get__(self, instance, owner):
+        return args.k
+
+
+class Built:
+    def __init__(self):
+        self.k = args.k
+
+
+@dataclasses.dataclass
+class Derived:
+    def __post_init__(self):
+        self.k = args.k
+
+
+@dataclasses.dataclass
+class Defaulted:
+    k: float = dataclasses.field(default_factory=decorated)
+
+
+dispatched = functools.singledispatch(lambda _: 0.0)
+dispatched.register(str, lambda _: args.k)
+HOLDER, DESCRIBED = Holder(), type("Described", (), {"k": Descriptor()})()
+VECTORIZED, UFUNC = np.vectorize(lambda _: args.k), np.frompyfunc(lambda _: args.k, 1, 1)
+MAPPED = jax.vmap(lambda x: x * args.k)
+
 READERS = {
     "attribute": lambda: args.k,
     "key": lambda: CONFIG["k"],
@@ -117,6 +149,18 @@ READERS = {
     "environ": lambda: float(os.environ["A_FACTOR"]),
     "getenv": lambda: float(os.getenv("A_FACTOR")),
     "partial": functools.partial(decorated),
+    "singledispatch": lambda: dispatched("text"),
+    "partialmethod": lambda: HOLDER.read(),
+    "descriptor": lambda: DESCRIBED.k,
+    "constructor": lambda: Built().k,
+    "__post_init__": lambda: Derived().k,
+    "default_factory": lambda: Defaulted().k,
+    "np.vectorize": lambda: float(VECTORIZED(0)),
+    "np.frompyfunc": lambda: UFUNC(0),
+    "jax.vmap": lambda: float(MAPPED(np.ones(1))[0]),
+    "jax's Partial": jax.tree_util.Partial(decorated),
+    "globals": lambda: globals()["args"].k,
+    "eval": lambda: eval("args.k"),
 }
 
 
@@ -225,6 +269,13 @@ def test_annotations_cost_a_rule_no_kernel():
 
     Pair = tuple[object, dict]
     assert "fused" in xo.explain(Annotated(0.1), np.zeros(1, "float32"))
+
+
+def test_a_named_tuple_costs_a_rule_no_kernel():
+    class Factors(NamedTuple):
+        k: float
+
+    assert "fused" in xo.explain(scaled_by(lambda: Factors(2.0).k), np.zeros(1, "float32"))
 
 
 def test_what_a_rule_does_not_read_costs_it_no_kernel(monkeypatch):

@@ -6,7 +6,7 @@ import random
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial, singledispatch
 from types import BuiltinMethodType, FunctionType, GenericAlias, MethodType, ModuleType
 from typing import Any
 
@@ -20,8 +20,10 @@ _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _WRAPPED = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
 _CONTAINERS = (tuple, list, Set, Mapping)
 _MACHINERY = ("__", "_abc_", "_fields")  # how the names start that a class is given unasked
-# What the first two leave behind counts as attributes. The last is Python 3.14's, for annotations.
-_BEFORE_STEPS = ("__init__", "__post_init__", "__annotate_func__")
+_CONSTRUCTORS = ("__init__", "__post_init__")  # what these leave behind counts as attributes
+_ANNOTATING = "__annotate_func__"  # Python 3.14's, which no step calls
+_OF_NAMED_TUPLES = ("_make", "_replace", "_asdict")
+_DISPATCHING = singledispatch(repr).__code__  # type: ignore[attr-defined]
 _MOST_FUNCTIONS = 500  # to look at more on every step would take longer than an eager one
 
 
@@ -89,7 +91,9 @@ class Survey:
             return self._of_function(value)
         if isinstance(value, type):
             is_source = self._is_foreign(value) and reads.is_random(value)
-            return self._give_up(value) if is_source else (value, self._of_class(value))
+            if is_source:
+                return self._give_up(value)
+            return value, self._of_class(value), self._of_constructors(value)
         if kind is BuiltinMethodType and not _is_bound(value):
             return value if reads.is_steady(value) else self._give_up(value)
         if (backend := backend_of(value)) is not None:
@@ -125,8 +129,9 @@ class Survey:
 
     def _of_object(self, value: Any) -> Hashable:
         kind: Any = type(value)
-        if callable(value) and reads.package_of(value) in ("numpy", "jax"):
-            return Same(value)  # a function of theirs, in whatever wrapping
+        is_theirs = callable(value) and reads.package_of(value) in ("numpy", "jax")
+        if is_theirs and not isinstance(value, partial):  # a function, in whatever wrapping
+            return Same(value), self._of_wrapped(value)
         memos = getattr(kind, "_MEMOS", ())  # an optimizer's, which change as it is used
         own = tuple([item for item in attributes(value).items() if item[0] not in memos])
         held = self._of(own), self._of_class(kind)
@@ -146,18 +151,35 @@ class Survey:
             for name, held in vars(base).items():
                 x = getattr(held, _WRAPPED[type(held)]) if type(held) in _WRAPPED else held
                 if type(x) is FunctionType:
-                    counts = name not in _BEFORE_STEPS and not _is_generated(name, x)
+                    counts = not (name in (*_CONSTRUCTORS, _ANNOTATING) or _is_generated(name, x))
                 else:
-                    counts = not (name.startswith(_MACHINERY) or hasattr(x, "__get__"))
+                    counts = not name.startswith(_MACHINERY)
                 if counts:
                     keys.append(self._of(x))
         return tuple(keys)
 
+    def _of_constructors(self, kind: type) -> Hashable:
+        """A step may make an object of a class that it names. An optimizer's is for `super`."""
+        bases = () if hasattr(kind, "_MEMOS") else kind.__mro__
+        own = [vars(base) for base in bases if not self._is_foreign(base)]
+        return self._of(tuple(members.get(name) for members in own for name in _CONSTRUCTORS))
+
+    def _of_wrapped(self, wrapper: Any) -> Hashable:
+        """Describe the user's function inside a library's object, such as an `np.vectorize`."""
+        if isinstance(wrapper, np.ufunc) and wrapper.__name__.endswith("(vectorized)"):
+            return self._give_up(wrapper)  # it hides its function
+        return self._of(getattr(wrapper, "pyfunc", getattr(wrapper, "__wrapped__", None)))
+
     def _of_function(self, function: FunctionType) -> Hashable:
+        if function.__code__ is _DISPATCHING:
+            return self._of(vars(function)["registry"])
         if self._is_foreign(function):
             if not reads.is_steady(function):
                 return self._give_up(function)
-            return function.__code__, Same(function)
+            # It may be a library's closure around the user's code, as `jax.vmap` returns.
+            cells = reads.read_cells(function).values()
+            held = tuple(x for x in cells if isinstance(x, FunctionType | MethodType | partial))
+            return function.__code__, Same(function), self._of(held)
         self._functions += 1
         if self._functions > _MOST_FUNCTIONS:
             return self._give_up(function)
@@ -168,6 +190,7 @@ class Survey:
 def _is_generated(name: str, method: FunctionType) -> bool:
     """Tell whether the standard library has written a method, as for a dataclass or an enum."""
     is_special = name.startswith("_") and name.endswith("_") and name != "__call__"
+    is_special = is_special or name in _OF_NAMED_TUPLES
     return is_special and (method.__code__.co_filename == "<string>" or reads.is_installed(method))
 
 

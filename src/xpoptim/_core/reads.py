@@ -21,7 +21,7 @@ _STEADY = frozenset(
 """The packages whose functions give the same result for the same arguments, but for `_DRAWS`."""
 
 _DRAWS = re.compile(r"(numpy\.)?_?random\b")
-_INPUTS = frozenset({"open", "input"})
+_INPUTS = frozenset({"open", "input", "globals", "eval", "exec", "__import__"})
 _ONLY_WRITES = frozenset({"append", "extend", "add"})
 
 
@@ -78,12 +78,18 @@ def is_steady(code: Any) -> bool:
     return package_of(code) in _STEADY and not is_random(code)
 
 
-def read_values(function: FunctionType) -> Iterator[Any]:
-    """Yield the present value of all that a function takes from its globals and its closure."""
-    code, cells = function.__code__, {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+def read_cells(function: FunctionType) -> dict[str, Any]:
+    """Return the variables that a function takes from those around it."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             cells[name] = cell.cell_contents
+    return cells
+
+
+def read_values(function: FunctionType) -> Iterator[Any]:
+    """Yield the present value of all that a function takes from its globals and its closure."""
+    code, cells = function.__code__, read_cells(function)
     for path in _find_paths(code):
         if isinstance(path, Unsteady):
             yield path
