@@ -1,6 +1,5 @@
 """Learning rates as the adapters take them in and show them."""
 
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpoptim import Scalar, schedules
+from xpoptim._util.annotations import signature_of
 from xpoptim._util.objects import is_a
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
@@ -51,7 +51,7 @@ def as_rate(value: Any) -> Scalar:
     if not callable(value) or arrays.library(value):
         return value
     try:
-        inspect.signature(value).bind(0)
+        signature_of(value).bind(0)
     except TypeError:
         return _Polled(value, 0)
     except ValueError:  # a builtin that tells nothing of its arguments

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from xpoptim._util.annotations import signature_of
+
 REQUIRED = inspect.Parameter.empty
 
 _SYNONYMS = {
@@ -78,7 +80,7 @@ def read_defaults(function: Callable[..., Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     bases: tuple[Any, ...] = function.__mro__[1:-1] if isinstance(function, type) else ()
     for owner in (function, *(base for base in bases if "__init__" in vars(base))):
-        parameters = inspect.signature(owner).parameters.values()
+        parameters = signature_of(owner).parameters.values()
         for one in parameters:
             is_named = one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
             if is_named and (owner is function or one.default is not REQUIRED):

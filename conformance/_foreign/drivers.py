@@ -1,13 +1,13 @@
 """How each kind of optimizer is made and stepped, as its own framework would do it."""
 
 import importlib
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from xpoptim._util.annotations import signature_of
 from xpoptim._util.typing import Array
 
 Arrays: TypeAlias = dict[str, Array]
@@ -160,7 +160,7 @@ class Dicts(Driver):
 
     def _apply(self, grads: Any, params: Any) -> Any:
         apply = self.optimizer.apply_gradients
-        grads_are_second = "grad" in [*inspect.signature(apply).parameters][1]
+        grads_are_second = "grad" in [*signature_of(apply).parameters][1]
         new = apply(params, grads) if grads_are_second else apply(grads, params)
         return params if new is None else new
 

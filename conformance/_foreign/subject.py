@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import xpoptim as xo
+from xpoptim._util.annotations import signature_of
 from xpoptim._util.messages import suggest, type_name
 from xpoptim._util.typing import Shape
 from xpoptim.conformance import _backends
@@ -289,7 +290,7 @@ def _drivers_of(optimizer: Any) -> list[type[Driver]]:
         return [drivers.Mlx]
     if not hasattr(optimizer, "apply_gradients"):
         return [drivers.Optax] if _is_transformation(optimizer) else []
-    parameters = inspect.signature(optimizer.apply_gradients).parameters.values()
+    parameters = signature_of(optimizer.apply_gradients).parameters.values()
     required = [x for x in parameters if x.default is REQUIRED and "VAR" not in x.kind.name]
     choices: list[type[Driver]] = [drivers.Dicts, drivers.Lists, drivers.MlxDicts]
     if len(required) < 2:

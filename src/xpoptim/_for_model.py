@@ -20,7 +20,7 @@ from xpoptim._models.roles import read_model
 from xpoptim._models.weight import Weight
 from xpoptim._rules.adam import AdamW
 from xpoptim._util.messages import some, suggest, type_name
-from xpoptim.host._settings import map_scalars
+from xpoptim.host._settings import map_rates
 
 _GRADIENT_TERMS = ("maximize", "grad_scale", "clip_norm", "clip_value", "lazy")
 
@@ -222,4 +222,4 @@ def _check_layer_decay(layer_decay: Any, weights: list[Weight]) -> None:
 
 
 def _scale_rate(opt: Optimizer, factor: float) -> Optimizer:
-    return map_scalars(opt, lambda x: scale(x.value, factor) if x.name == "lr" else x.value)
+    return map_rates(opt, lambda lr: scale(lr, factor))

@@ -7,17 +7,19 @@ import math
 import numbers
 import re
 import sys
-import types
 import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
+from functools import partial
+from types import NoneType
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args, get_origin
 
 import numpy as np
 
 from xpoptim._backends import backend_of
 from xpoptim._ir.operators import Operand
+from xpoptim._util.annotations import annotates, list_alternatives
 from xpoptim._util.messages import suggest, type_name
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
@@ -169,6 +171,8 @@ class Field(NamedTuple):
         Args:
             every: The calls that make one step for a schedule.
         """
+        if self.interval is None:  # a host asks for the rate, also where that is a static field
+            return value
         value = undialed(value)
         if type(value) is Signed:
             return self._signed().at(value.rate, step, every)
@@ -220,7 +224,7 @@ def read_fields(cls: type) -> dict[str, Field]:
 def _with_new_default(cls: type, spec: dataclasses.Field[Any]) -> dataclasses.Field[Any]:
     """Honour a subclass's plain `lr = 0.1`, which a dataclass ignores for want of an annotation."""
     for base in cls.__mro__:
-        if spec.name in inspect.get_annotations(base):
+        if annotates(base, spec.name):
             break
         if spec.name in vars(base) and not inspect.isdatadescriptor(vars(base)[spec.name]):
             spec = copy.copy(spec)
@@ -230,31 +234,35 @@ def _with_new_default(cls: type, spec: dataclasses.Field[Any]) -> dataclasses.Fi
 
 
 def _read_field(cls: type, spec: dataclasses.Field[Any]) -> Field:
-    hint = _resolve(cls, spec)
-    members = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
     label, is_resolved = f"{cls.__name__}: {spec.name}", getattr(cls, "_is_resolved", False)
+    owner = next(base for base in cls.__mro__ if annotates(base, spec.name))
+    members = list(list_alternatives(spec.type, partial(_resolve, owner, spec.name)))
+    hints = [member.hint for member in members]
     for member in members:
-        notes = getattr(member, "__metadata__", ())
-        if _RUN_TIME in notes:
-            stated = [n for n in notes if isinstance(n, str) and n.startswith(("[", "("))]
+        if _RUN_TIME in member.notes:
+            stated = [n for n in member.notes if isinstance(n, str) and n.startswith(("[", "("))]
             usual = "[0, inf)" if spec.name == "lr" else "(-inf, inf)"
             interval = Interval.parse(stated[-1] if stated else usual)
-            return Field(label, spec, interval, type(None) in members, (), is_resolved)
-    if hint is bool:
-        return Field(label, spec, None, False, (False, True))
-    return Field(label, spec, None, False, get_args(hint) if get_origin(hint) is Literal else ())
+            return Field(label, spec, interval, NoneType in hints, (), is_resolved)
+    choices = list(map(_list_values, hints))
+    return Field(label, spec, None, False, sum(choices, ()) if all(choices) else ())
 
 
-def _resolve(cls: type, spec: dataclasses.Field[Any]) -> Any:
+def _list_values(hint: Any) -> tuple[Any, ...]:
+    """Return the values of a type that has only a few, and otherwise none."""
+    if get_origin(hint) is Literal:
+        return get_args(hint)
+    return (False, True) if hint is bool else (None,) if hint is NoneType else ()
+
+
+def _resolve(owner: type, field: str, text: str) -> Any:
     """Evaluate a postponed annotation, even one whose names were local or for type checkers."""
-    if not isinstance(spec.type, str):
-        return spec.type
-    owner = next(base for base in cls.__mro__ if spec.name in inspect.get_annotations(base))
     scope = vars(typing) | getattr(sys.modules.get(owner.__module__), "__dict__", {})
-    text = re.sub(r"\b(\w+\.)*Scalar\b", "Scalar", spec.type.strip("'\""))
+    inner = {name: x for name, x in vars(owner).items() if not annotates(owner, name)}
+    text = re.sub(r"\b(\w+\.)*Scalar\b", "Scalar", text)
     try:
-        return eval(text, scope | {"Scalar": Scalar})
+        return eval(text, scope | inner | {"Scalar": Scalar})
     except (NameError, AttributeError):
         if re.search(r"\bScalar\b", text):
-            raise TypeError(f"cannot read the annotation of {cls.__name__}.{spec.name}") from None
+            raise TypeError(f"cannot read the annotation of {owner.__name__}.{field}") from None
         return object

@@ -246,7 +246,10 @@ class Optimizer:
         self.__dict__.update(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise dataclasses.FrozenInstanceError(f"optimizers are frozen: use replace({name}=...)")
+        cure = f"use replace({name}=...)"
+        if not vars(self):  # so this is another constructor's first assignment
+            cure = "annotated attributes are their fields, without @dataclass or an __init__"
+        raise dataclasses.FrozenInstanceError(f"optimizers are frozen: {cure}")
 
     def __delattr__(self, name: str) -> None:
         raise dataclasses.FrozenInstanceError(f"optimizers are frozen: cannot delete {name}")

@@ -154,7 +154,7 @@ class Group:
             name: setting.at(step) if step is not None and setting.is_schedule else setting.value
             for name, setting in self.settings.items()
             if name in also
-            or (setting.is_scalar and setting.is_shared and setting.value is not None)
+            or (_is_listed(setting) and setting.is_shared and setting.value is not None)
         }
         if all(name in found for name in _BETAS):
             found["betas"] = tuple(map(found.pop, _BETAS))
@@ -355,6 +355,11 @@ class Group:
             if name != "eps" or type(pair) in (tuple, list):  # or else it is another rule's
                 fields |= halves(self._name, name, pair)
         return fields | {name: x for name, x in values.items() if name not in self._pairs}
+
+
+def _is_listed(setting: Setting) -> bool:
+    """Schedulers need a rate, even if a rule has it as a static number."""
+    return setting.is_scalar or (setting.name == "lr" and type(setting.value) in (int, float))
 
 
 def _is_slip(key: str, name: str) -> bool:

@@ -7,7 +7,7 @@ from xpoptim._compose.ratios import scale
 from xpoptim._core.optimizer import Optimizer
 from xpoptim.host._group import Group
 from xpoptim.host._nests import is_for_model, walk
-from xpoptim.host._settings import Setting, map_scalars
+from xpoptim.host._settings import map_rates
 
 
 def find_reference_rate(opt: Optimizer) -> float | None:
@@ -27,10 +27,4 @@ def rescale_rates(opt: Optimizer, reference: float, lr: Any) -> Optimizer:
             "reference must be a number, found None: the rates of this optimizer cannot follow "
             "one of the framework's, so step with it as it is"
         )
-
-    def change(setting: Setting) -> Any:
-        if setting.name != "lr":
-            return setting.value
-        return lr if setting.value == reference else scale(lr, setting.value / reference)
-
-    return map_scalars(opt, change)
+    return map_rates(opt, lambda own: lr if own == reference else scale(lr, own / reference))

@@ -100,12 +100,22 @@ def _agree(one: Setting, other: Setting) -> bool:
 
 def map_scalars(opt: _Optimizer, change: Callable[[Setting], Any]) -> _Optimizer:
     """Return a copy of `opt` in which each scalar that is on has the value `change(setting)`."""
+    return _map_settings(opt, change, lambda setting: setting.is_scalar)
 
+
+def map_rates(opt: _Optimizer, change: Callable[[Any], Any]) -> _Optimizer:
+    """Return a copy of `opt` with `change(lr)` for each rate in it, be that a scalar or static."""
+    return _map_settings(opt, lambda x: change(x.value), lambda setting: setting.name == "lr")
+
+
+def _map_settings(
+    opt: _Optimizer, change: Callable[[Setting], Any], is_chosen: Callable[[Setting], bool]
+) -> _Optimizer:
     def changes(member: Optimizer) -> dict[str, Any]:
         new = {}
         for key, field in member._fields.items():
             setting = Setting(field, vars(member)[key])
-            if setting.is_scalar and setting.is_on:
+            if is_chosen(setting) and setting.is_on and setting.value is not None:
                 value, was_signed = change(setting), type(undialed(setting._stored)) is Signed
                 new[key] = Signed(value) if was_signed else value
         return new

@@ -19,6 +19,7 @@ from typing import Any
 import xpoptim as xo
 from xpoptim._core.fields import Scalar
 from xpoptim._core.optimizer import Optimizer, map_rules
+from xpoptim._util.annotations import signature_of
 from xpoptim._util.messages import refuse, refuse_unknown
 from xpoptim._util.stored import stored
 from xpoptim._util.typing import Array
@@ -388,7 +389,7 @@ def _check_momentum(name: str, momentum: Scalar) -> None:
 def _rate(rate: Scalar, ratio: float = 1) -> Scalar:
     if not callable(rate):
         return rate if ratio == 1 else rate * ratio
-    takes_step = bool(inspect.signature(rate).parameters)
+    takes_step = bool(signature_of(rate).parameters)
     return rate if takes_step and ratio == 1 else _Rate(rate, takes_step, ratio)
 
 
