@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import NoneType, UnionType
 from typing import (
     Annotated,
@@ -17,21 +18,19 @@ from typing import (
 )
 
 # Python 3.14 evaluates annotations on demand, which fails for names that only type checkers have.
-_FORWARD_REFERENCES: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    _FORWARD_REFERENCES = {"format": Format.FORWARDREF}
+    _annotations_of = partial(inspect.get_annotations, format=Format.FORWARDREF)
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _annotations_of = inspect.get_annotations
+    signature_of = inspect.signature
 
 
 def annotates(kind: type, name: str) -> bool:
     """Tell whether the body of this very class has an annotation for `name`."""
-    return name in inspect.get_annotations(kind, **_FORWARD_REFERENCES)
-
-
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    options = {f"annotation_{key}": x for key, x in _FORWARD_REFERENCES.items()}
-    return inspect.signature(function, **options)
+    return name in _annotations_of(kind)
 
 
 class Alternative(NamedTuple):
